@@ -1,0 +1,1 @@
+"""DeepSeek Sparse Attention for users: a vLLM backend, offline generation and benchmarks."""
