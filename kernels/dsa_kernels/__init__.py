@@ -1,0 +1,16 @@
+"""The operators of DeepSeek Sparse Attention, on plain tensors. See docs/operators.md."""
+
+from dsa_kernels.attention.ops import paged_sparse_attention, sparse_attention
+from dsa_kernels.indexer.call import Selection
+from dsa_kernels.indexer.ops import indexer_topk, paged_indexer_topk, top_k
+from dsa_kernels.ranges import causal_ranges
+
+__all__ = [
+    "Selection",
+    "causal_ranges",
+    "indexer_topk",
+    "paged_indexer_topk",
+    "paged_sparse_attention",
+    "sparse_attention",
+    "top_k",
+]

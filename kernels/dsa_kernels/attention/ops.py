@@ -1,0 +1,259 @@
+"""The public attention operators: check the arguments, then run an implementation."""
+
+import math
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.attention import reference
+from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.runtime import checks, dispatch
+
+_LATENT = 512
+_ROPE = 64
+_FP8_ROW_BYTES = 656
+
+Queries = Tensor | tuple[Tensor, Tensor]
+
+
+def sparse_attention(
+    q: Queries,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    *,
+    lengths: Tensor | None = None,
+    sink: Tensor | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    implementation: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attend to the rows of `kv` that `indices` names; return out [T, H, 512] and lse [T, H].
+
+    A row's first 512 channels are its value. The LSE is a natural logarithm and leaves out the
+    sink. A query without keys gives zeros and -inf. Both results are differentiable in `q`, `kv`
+    and `sink`, unless the caller supplies their buffers.
+
+    Args:
+        q: [T, H, 576 or 512], or a pair of [T, H, 512] and [T, H, 64].
+        kv: [N, width of q] of the queries' type, or uint8 [N, 656] in the FP8 format.
+        indices: int32 [T, K]. Entries outside `[0, N)` are skipped; duplicates count twice.
+        scale: multiplies the logits.
+        lengths: int32 [T]; only the first `lengths[t]` entries of a list count.
+        sink: [H], an unscaled logit that joins each softmax and has no value.
+        out, lse: contiguous buffers for the results.
+        implementation: "reference" or "sm90"; by default DSA_IMPLEMENTATION or the device decides.
+    """
+    latent, rope = _split_queries(q)
+    _check_rows("kv", kv, (None,), latent, rope)
+    _check_lists(latent, indices, scale, lengths, sink)
+    inputs = (latent, rope, kv, indices, float(scale), lengths, sink)
+    if _needs_gradient(latent, rope, kv, sink):
+        if out is not None or lse is not None:
+            raise ValueError("out and lse cannot be given when an input requires a gradient")
+        return _differentiable_op(*inputs, implementation)
+    out, lse = _outputs(latent, out, lse)
+    run = _attend_op if dispatch.is_traced(latent) else _attend
+    run(*inputs, None, None, out, lse, implementation)
+    return out, lse
+
+
+def paged_sparse_attention(
+    q: Queries,
+    pages: Tensor,
+    indices: Tensor,
+    scale: float,
+    block_table: Tensor,
+    requests: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    sink: Tensor | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    implementation: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`sparse_attention` over a paged cache, without gradients.
+
+    Indices are positions within the request. A request outside the table has no keys, and a table
+    entry outside the pool hides that page's positions.
+
+    Args:
+        pages: [P, page, width of q] of the queries' type, or uint8 [P, page, 656]. Pages may be
+            any distance apart.
+        block_table: int32 [R, max_pages]. Prefill is faster with a table cut to the requests and
+            pages in use.
+        requests: int32 [T], each query's row of `block_table`.
+    """
+    latent, rope = _split_queries(q)
+    _check_rows("pages", pages, (None, None), latent, rope)
+    _check_lists(latent, indices, scale, lengths, sink)
+    checks.page_table(block_table, requests, latent.shape[0], latent.device)
+    if _needs_gradient(latent, rope, pages, sink):
+        raise ValueError("paged_sparse_attention has no gradient; call it under torch.no_grad()")
+    out, lse = _outputs(latent, out, lse)
+    inputs = (latent, rope, pages, indices, float(scale), lengths, sink)
+    run = _attend_op if dispatch.is_traced(latent) else _attend
+    run(*inputs, block_table, requests, out, lse, implementation)
+    return out, lse
+
+
+def _split_queries(q: Queries) -> tuple[Tensor, Tensor | None]:
+    if isinstance(q, tuple | list):
+        if len(q) != 2:
+            raise ValueError(f"q must be a tensor or a pair (latent, rope), not {len(q)} items")
+        latent, rope = q
+        device = checks.leading("q[0]", latent, (None, None, _LATENT), checks.FLOATS)
+        queries, heads, _ = latent.shape
+        checks.tensor("q[1]", rope, (queries, heads, _ROPE), (latent.dtype,), device)
+        return latent, rope
+    checks.leading("q", q, (None, None, None), checks.FLOATS)
+    if q.shape[2] == _LATENT:
+        return q, None
+    if q.shape[2] != _LATENT + _ROPE:
+        raise ValueError(f"q must be 576 or 512 wide, not {q.shape[2]}")
+    latent, rope = q.split_with_sizes([_LATENT, _ROPE], 2)
+    return latent, rope
+
+
+def _check_rows(
+    name: str, rows: Tensor, axes: tuple[None, ...], latent: Tensor, rope: Tensor | None
+) -> None:
+    width = _LATENT if rope is None else _LATENT + _ROPE
+    if isinstance(rows, Tensor) and rows.dtype == torch.uint8:
+        width = _FP8_ROW_BYTES
+    checks.tensor(name, rows, (*axes, width), (latent.dtype, torch.uint8), latent.device)
+
+
+def _check_lists(
+    latent: Tensor, indices: Tensor, scale: float, lengths: Tensor | None, sink: Tensor | None
+) -> None:
+    (queries, heads, _), device = latent.shape, latent.device
+    checks.tensor("indices", indices, (queries, None), checks.INT32, device)
+    if not isinstance(scale, float | int | torch.SymFloat):
+        raise TypeError(f"scale must be a float, not {type(scale).__name__}")
+    if lengths is not None:
+        checks.tensor("lengths", lengths, (queries,), checks.INT32, device)
+    if sink is not None:
+        checks.tensor("sink", sink, (heads,), checks.FLOATS, device)
+
+
+def _needs_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
+def _outputs(latent: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    (queries, heads, _), device = latent.shape, latent.device
+    return (
+        checks.output("out", out, (queries, heads, _LATENT), latent.dtype, device),
+        checks.output("lse", lse, (queries, heads), checks.statistics_dtype(latent), device),
+    )
+
+
+def _sm90() -> ModuleType:
+    from dsa_kernels.attention.sm90 import launch
+
+    return launch
+
+
+def _attend(
+    latent: Tensor,
+    rope: Tensor | None,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    lengths: Tensor | None,
+    sink: Tensor | None,
+    block_table: Tensor | None,
+    requests: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    implementation: str | None,
+) -> None:
+    no_keys = indices.numel() == 0 or kv.numel() == 0
+    if no_keys or out.numel() == 0 or (block_table is not None and block_table.numel() == 0):
+        out.zero_()
+        lse.fill_(-math.inf)
+        return
+    call = AttentionCall(latent, rope, kv, indices, scale, lengths, sink, block_table, requests)
+    chosen = dispatch.choose(
+        "sparse_attention", latent.device, implementation, lambda: _sm90().obstacle(call)
+    )
+    (_sm90() if chosen == "sm90" else reference).attend(call, out, lse)
+
+
+_attend_op = torch.library.custom_op("dsa::sparse_attention", _attend, mutates_args=["out", "lse"])
+
+
+@torch.library.custom_op("dsa::differentiable_sparse_attention", mutates_args=())
+def _differentiable_op(
+    latent: Tensor,
+    rope: Tensor | None,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    lengths: Tensor | None,
+    sink: Tensor | None,
+    implementation: str | None,
+) -> tuple[Tensor, Tensor]:
+    out, lse = _outputs(latent, None, None)
+    _attend(latent, rope, kv, indices, scale, lengths, sink, None, None, out, lse, implementation)
+    return out, lse
+
+
+@torch.library.custom_op("dsa::sparse_attention_backward", mutates_args=())
+def _backward_op(
+    latent: Tensor,
+    rope: Tensor | None,
+    kv: Tensor,
+    indices: Tensor,
+    lengths: Tensor | None,
+    sink: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    out_grad: Tensor,
+    lse_grad: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    call = AttentionCall(latent, rope, kv, indices, scale, lengths, sink)
+    return reference.backward(call, out, lse, out_grad, lse_grad)
+
+
+@_differentiable_op.register_fake
+def _(latent: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _outputs(latent, None, None)
+
+
+@_backward_op.register_fake
+def _(latent: Tensor, rope: Tensor | None, kv: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    (queries, heads, _), dtype = latent.shape, checks.statistics_dtype(latent)
+    return (
+        latent.new_empty((queries, heads, _LATENT if rope is None else _LATENT + _ROPE)),
+        kv.new_empty((0,) if kv.dtype == torch.uint8 else kv.shape, dtype=dtype),
+        kv.new_empty(heads, dtype=dtype),
+    )
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    latent, rope, kv, indices, ctx.scale, lengths, sink, _ = inputs
+    ctx.save_for_backward(latent, rope, kv, indices, lengths, sink, *output)
+
+
+def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    _, rope, kv, _, _, sink, _, _ = saved
+    q_grad, kv_grad, sink_grad = _backward_op(*saved, out_grad, lse_grad, ctx.scale)
+    return (
+        q_grad[:, :, :_LATENT],
+        None if rope is None else q_grad[:, :, _LATENT:],
+        None if kv.dtype == torch.uint8 else kv_grad.to(kv.dtype),
+        None,
+        None,
+        None,
+        None if sink is None else sink_grad.to(sink.dtype),
+        None,
+    )
+
+
+_differentiable_op.register_autograd(_backward, setup_context=_save_for_backward)

@@ -1,0 +1,127 @@
+"""Sparse attention in plain PyTorch: the specification, and the backward pass.
+
+Tiles of queries walk their index lists with an online softmax, so memory depends on neither the
+batch nor the lists' length. The forward pass gives each row its own matrix products, works in
+FP64 and rounds once, which keeps a row's bits independent of its batch and of the cache's layout.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.runtime import checks, paging
+
+_LATENT = 512
+_SCALE_GROUPS = 4
+_SLOT_TILE = 128
+_TILE_BYTES = 32 << 20
+
+
+@torch.no_grad()
+def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
+    for rows, q in _query_tiles(call, torch.float64):
+        peak = q.new_full((*q.shape[:2], 1), torch.finfo(q.dtype).min)
+        total = torch.zeros_like(peak)
+        mixed = q.new_zeros((*q.shape[:2], _LATENT))
+        for _, kv, logits in _key_tiles(call, rows, q):
+            new_peak = torch.maximum(peak, logits.amax(2, keepdim=True))
+            decay, weights = (peak - new_peak).exp(), (logits - new_peak).exp()
+            total = total * decay + weights.sum(2, keepdim=True)
+            mixed.mul_(decay).add_(torch.bmm(weights, kv[:, :, :_LATENT]))
+            peak = new_peak
+        row_lse = peak + total.log()
+        out[rows] = mixed.mul_((_share_of_keys(call, row_lse) / total).where(total != 0, 0))
+        lse[rows] = row_lse.squeeze(2)
+
+
+@torch.no_grad()
+def backward(
+    call: AttentionCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of the whole queries, of contiguous `kv` (empty if FP8) and the sink."""
+    dtype = checks.statistics_dtype(call.q_latent)
+    queries, heads, _ = call.q_latent.shape
+    quantised = call.kv.dtype == torch.uint8
+    q_grad = call.q_latent.new_zeros((queries, heads, _width(call)))
+    kv_grad = call.kv.new_zeros((0,) if quantised else call.kv.shape, dtype=dtype)
+    sink_grad = call.kv.new_zeros(heads, dtype=dtype)
+    if call.kv.numel() == 0:
+        return q_grad, kv_grad, sink_grad
+
+    for rows, q in _query_tiles(call, dtype):
+        empty = lse[rows, :, None] == -math.inf
+        row_lse = lse[rows, :, None].masked_fill(empty, 0)
+        share = _share_of_keys(call, row_lse)
+        upstream = out_grad[rows].to(dtype).masked_fill(empty, 0)
+        delta = (upstream * out[rows]).sum(2, keepdim=True)
+        sink_grad -= ((1 - share) * delta).sum((0, 2))
+        baseline = (share * delta - lse_grad[rows, :, None]).masked_fill(empty, 0)
+        upstream *= share
+        row_grad = torch.zeros_like(q)
+        for positions, kv, logits in _key_tiles(call, rows, q):
+            weights = (logits - row_lse).exp()
+            logit_grad = weights * (upstream @ kv[:, :, :_LATENT].mT - baseline) * call.scale
+            row_grad += logit_grad @ kv
+            if not quantised:
+                slot_grad = logit_grad.mT @ q
+                slot_grad[:, :, :_LATENT] += weights.mT @ upstream
+                slot_grad.masked_fill_(positions[:, :, None] < 0, 0)
+                kv_grad.index_add_(0, positions.clamp(min=0).flatten(), slot_grad.flatten(0, 1))
+        q_grad[rows] = row_grad
+    return q_grad, kv_grad, sink_grad
+
+
+def _width(call: AttentionCall) -> int:
+    return _LATENT + (0 if call.q_rope is None else call.q_rope.shape[2])
+
+
+def _share_of_keys(call: AttentionCall, lse: Tensor) -> Tensor:
+    """The part of the softmax's mass that the sink leaves to the keys."""
+    return torch.ones_like(lse) if call.sink is None else (lse - call.sink[:, None]).sigmoid()
+
+
+def _query_tiles(call: AttentionCall, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    queries, heads, _ = call.q_latent.shape
+    step = max(1, _TILE_BYTES // (8 * _width(call) * (2 * _SLOT_TILE + 4 * heads)))
+    parts = [call.q_latent] if call.q_rope is None else [call.q_latent, call.q_rope]
+    for first in range(0, queries, step):
+        rows = slice(first, first + step)
+        yield rows, torch.cat([part[rows] for part in parts], 2).to(dtype)
+
+
+def _key_tiles(
+    call: AttentionCall, rows: slice, q: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield `(positions, kv, logits)`, which hold -1, zeros and -inf in slots that do not count."""
+    for first in range(0, call.indices.shape[1], _SLOT_TILE):
+        positions = call.indices[rows, first : first + _SLOT_TILE].long()
+        if call.block_table is None or call.requests is None:
+            address: tuple[Tensor, ...] = (positions.clamp(0, len(call.kv) - 1),)
+            valid = address[0] == positions
+        else:
+            page, slot, valid = paging.locate(
+                call.kv, call.block_table, call.requests[rows], positions
+            )
+            address = (page, slot)
+        if call.lengths is not None:
+            slots = torch.arange(first, first + positions.shape[1], device=q.device)
+            valid &= slots < call.lengths[rows, None]
+        if valid.is_cpu and not valid.any():
+            continue
+        stored = call.kv[address].masked_fill_(~valid[:, :, None], 0)
+        kv = _dequantise(stored)[:, :, : q.shape[2]].to(q.dtype)
+        logits = torch.bmm(q, kv.mT).mul_(call.scale).masked_fill_(~valid[:, None], -math.inf)
+        yield positions.where(valid, -1), kv, logits
+
+
+def _dequantise(rows: Tensor) -> Tensor:
+    """Turn 656-byte rows (512 E4M3 values, four FP32 scales, 64 BF16 values) into BF16."""
+    if rows.dtype != torch.uint8:
+        return rows
+    values, scales, rope = rows.contiguous().tensor_split([_LATENT, _LATENT + 4 * _SCALE_GROUPS], 2)
+    groups = values.view(torch.float8_e4m3fn).float().unflatten(2, (_SCALE_GROUPS, -1))
+    latent = (groups * scales.view(torch.float32)[..., None]).flatten(2)
+    return torch.cat([latent.bfloat16(), rope.view(torch.bfloat16)], 2)

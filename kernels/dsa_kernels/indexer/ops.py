@@ -1,0 +1,231 @@
+"""The public selection operators: check the arguments, then run an implementation."""
+
+import math
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.indexer import reference
+from dsa_kernels.indexer.call import IndexerCall, Selection
+from dsa_kernels.runtime import checks, dispatch
+
+_WIDTH = 128
+_FP8_BYTES_PER_KEY = _WIDTH + 4
+_QUERY_DTYPES = (torch.float8_e4m3fn, *checks.FLOATS)
+
+
+def top_k(
+    scores: Tensor,
+    lengths: Tensor,
+    k: int,
+    *,
+    out: Tensor | None = None,
+    implementation: str | None = None,
+) -> Tensor:
+    """Return the columns of each row's k highest scores: int32 [R, k], ascending, then -1.
+
+    Ties go to the lower column, +0 equals -0, -inf can be selected and NaN cannot.
+
+    Args:
+        scores: floating-point [R, N].
+        lengths: int32 [R]; row r has only its first `lengths[r]` columns.
+        out: a buffer for the result, with any row stride.
+        implementation: "reference" or "sm90"; by default DSA_IMPLEMENTATION or the device decides.
+    """
+    device = checks.leading("scores", scores, (None, None), checks.FLOATS)
+    rows = scores.shape[0]
+    checks.tensor("lengths", lengths, (rows,), checks.INT32, device)
+    checks.at_least("k", k, 1)
+    out = checks.output("out", out, (rows, k), torch.int32, device, any_row_stride=True)
+    if dispatch.is_traced(scores):
+        _top_k_op(scores.detach(), lengths, out, implementation)
+    else:
+        _top_k(scores, lengths, out, implementation)
+    return out
+
+
+def indexer_topk(
+    q: Tensor,
+    keys: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    k: int,
+    *,
+    key_scales: Tensor | None = None,
+    return_scores: bool = False,
+    return_softmax: bool = False,
+    return_lse: bool = False,
+    max_keys: int | None = None,
+    out: Selection | None = None,
+    implementation: str | None = None,
+) -> Selection:
+    """Score keys `[starts[t], ends[t])` for each query t and select the best k, as `top_k` does.
+
+    The score is `key_scales[j] * sum_h weights[t, h] * relu(q[t, h] . keys[j])`. Indices are rows
+    of `keys`. No result has a gradient.
+
+    Args:
+        q, keys: [T, heads, 128] and [N, 128], both E4M3 or both of one floating-point type.
+        weights: [T, heads], holding every scale factor of the queries.
+        starts, ends: int32 [T], clamped to `[0, N]`.
+        key_scales: float32 [N].
+        return_scores, return_softmax, return_lse: which statistics of `Selection` to compute.
+        max_keys: a bound on `ends - starts`. Keys past it are not seen; a tight one is faster.
+        out: buffers for the results. Every buffer given is filled.
+        implementation: "reference" or "sm90"; by default DSA_IMPLEMENTATION or the device decides.
+    """
+    device = _check_queries(q, weights, ends)
+    checks.tensor("keys", keys, (None, _WIDTH), (q.dtype,), device)
+    checks.tensor("starts", starts, ends.shape, checks.INT32, device)
+    if key_scales is not None:
+        checks.tensor("key_scales", key_scales, (keys.shape[0],), (torch.float32,), device)
+    max_keys = _bound(max_keys, keys.shape[0])
+    out = _outputs(q, k, out, return_scores, return_softmax, return_lse)
+    run = _select_op if dispatch.is_traced(q) else _select
+    run(
+        q, keys, weights, ends, max_keys, starts, key_scales, None, None, None, *out, implementation
+    )
+    return out
+
+
+def paged_indexer_topk(
+    q: Tensor,
+    pages: Tensor,
+    weights: Tensor,
+    block_table: Tensor,
+    requests: Tensor,
+    ends: Tensor,
+    k: int,
+    *,
+    return_scores: bool = False,
+    return_softmax: bool = False,
+    return_lse: bool = False,
+    max_keys: int | None = None,
+    tokens_per_request: int | None = None,
+    out: Selection | None = None,
+    implementation: str | None = None,
+) -> Selection:
+    """`indexer_topk` over a paged cache. Query t sees positions `[0, ends[t])` of its request.
+
+    Indices are positions within the request. A request outside the table has no keys, and a table
+    entry outside the pool hides that page's positions.
+
+    Args:
+        pages: uint8 [P, page, 132] in the planar FP8 format, for E4M3 queries, or
+            [P, page, 128] of the queries' type. Pages may be any distance apart.
+        block_table: int32 [R, max_pages].
+        requests: int32 [T], each query's row of `block_table`.
+        tokens_per_request: for decode, how many adjacent rows each request has. It affects only
+            the speed. Leave it None for prefill.
+    """
+    device = _check_queries(q, weights, ends)
+    if q.dtype == torch.float8_e4m3fn:
+        shape = (None, None, _FP8_BYTES_PER_KEY)
+        checks.tensor("pages (for FP8 queries)", pages, shape, (torch.uint8,), device)
+        if pages.stride(2) != 1 or (pages.shape[1] > 1 and pages.stride(1) != _FP8_BYTES_PER_KEY):
+            raise ValueError(f"each FP8 page must be contiguous, but strides are {pages.stride()}")
+    else:
+        checks.tensor("pages", pages, (None, None, _WIDTH), (q.dtype,), device)
+    checks.page_table(block_table, requests, q.shape[0], device)
+    if tokens_per_request is not None:
+        checks.at_least("tokens_per_request", tokens_per_request, 1)
+    max_keys = _bound(max_keys, block_table.shape[1] * pages.shape[1])
+    out = _outputs(q, k, out, return_scores, return_softmax, return_lse)
+    run = _select_op if dispatch.is_traced(q) else _select
+    paging = (block_table, requests, tokens_per_request)
+    run(q, pages, weights, ends, max_keys, None, None, *paging, *out, implementation)
+    return out
+
+
+def _check_queries(q: Tensor, weights: Tensor, ends: Tensor) -> torch.device:
+    device = checks.leading("q", q, (None, None, _WIDTH), _QUERY_DTYPES)
+    queries, heads, _ = q.shape
+    checks.at_least("the number of heads", heads, 1)
+    checks.tensor("weights", weights, (queries, heads), checks.FLOATS, device)
+    checks.tensor("ends", ends, (queries,), checks.INT32, device)
+    return device
+
+
+def _bound(max_keys: int | None, existing: int) -> int:
+    if max_keys is None:
+        return existing
+    checks.at_least("max_keys", max_keys, 0)
+    return min(max_keys, existing)
+
+
+def _outputs(
+    q: Tensor, k: int, out: Selection | None, scores: bool, softmax: bool, lse: bool
+) -> Selection:
+    checks.at_least("k", k, 1)
+    if out is not None and not isinstance(out, Selection):
+        raise TypeError(f"out must be a Selection, not {type(out).__name__}")
+    given = (None, None, None, None) if out is None else out
+    shape, device = (q.shape[0], k), q.device
+
+    def statistic(name: str, wanted: bool, buffer: Tensor | None, axes: int) -> Tensor | None:
+        if buffer is None and not wanted:
+            return None
+        return checks.output(name, buffer, shape[:axes], checks.statistics_dtype(q), device)
+
+    return Selection(
+        checks.output("out.indices", given[0], shape, torch.int32, device, any_row_stride=True),
+        statistic("out.scores", scores, given[1], 2),
+        statistic("out.softmax", softmax, given[2], 2),
+        statistic("out.lse", lse, given[3], 1),
+    )
+
+
+def _sm90() -> ModuleType:
+    from dsa_kernels.indexer.sm90 import launch
+
+    return launch
+
+
+def _top_k(scores: Tensor, lengths: Tensor, out: Tensor, implementation: str | None) -> None:
+    if scores.numel() == 0:
+        out.fill_(-1)
+        return
+    chosen = dispatch.choose(
+        "top_k", scores.device, implementation, lambda: _sm90().top_k_obstacle(scores, out.shape[1])
+    )
+    (_sm90() if chosen == "sm90" else reference).top_k(scores, lengths, out)
+
+
+def _select(
+    q: Tensor,
+    keys: Tensor,
+    weights: Tensor,
+    ends: Tensor,
+    max_keys: int,
+    starts: Tensor | None,
+    key_scales: Tensor | None,
+    block_table: Tensor | None,
+    requests: Tensor | None,
+    tokens_per_request: int | None,
+    indices: Tensor,
+    scores: Tensor | None,
+    softmax: Tensor | None,
+    lse: Tensor | None,
+    implementation: str | None,
+) -> None:
+    out = Selection(indices, scores, softmax, lse)
+    no_keys = max_keys == 0 or keys.numel() == 0
+    if no_keys or q.numel() == 0 or (block_table is not None and block_table.numel() == 0):
+        for buffer, padding in zip(out, (-1, -math.inf, 0, -math.inf), strict=True):
+            if buffer is not None:
+                buffer.fill_(padding)
+        return
+    paging = (block_table, requests, tokens_per_request)
+    call = IndexerCall(q, keys, weights, ends, max_keys, starts, key_scales, *paging)
+    chosen = dispatch.choose(
+        "indexer_topk", q.device, implementation, lambda: _sm90().obstacle(call, indices.shape[1])
+    )
+    (_sm90() if chosen == "sm90" else reference).select(call, out)
+
+
+_top_k_op = torch.library.custom_op("dsa::top_k", _top_k, mutates_args=["out"])
+_select_op = torch.library.custom_op(
+    "dsa::indexer_topk", _select, mutates_args=["indices", "scores", "softmax", "lse"]
+)

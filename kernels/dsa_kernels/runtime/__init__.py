@@ -1,0 +1,1 @@
+"""What the operators share: the choice of implementation, compiled kernels, scratch memory."""

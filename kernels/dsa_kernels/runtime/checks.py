@@ -1,0 +1,87 @@
+"""Argument checks. They look at shapes and types only, and format nothing unless they fail."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+INT32 = (torch.int32,)
+FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+
+
+def tensor(
+    name: str,
+    value: Tensor,
+    shape: Sequence[int | None],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+) -> None:
+    """Raise unless `value` has this shape (None is any size) and device, and one of the dtypes."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {value.dtype}")
+    if not _fits(value.shape, shape):
+        wanted = ", ".join("*" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(value.shape)}")
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but the other arguments are on {device}")
+
+
+def leading(
+    name: str, value: Tensor, shape: Sequence[int | None], dtypes: Sequence[torch.dtype]
+) -> torch.device:
+    """Check the argument that decides the device, and return that device."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    device = value.device
+    tensor(name, value, shape, dtypes, device)
+    return device
+
+
+def at_least(name: str, value: int, least: int) -> None:
+    if not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def output(
+    name: str,
+    given: Tensor | None,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    any_row_stride: bool = False,
+) -> Tensor:
+    """Return the caller's buffer once it is checked, or a new one."""
+    if given is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    tensor(name, given, shape, (dtype,), device)
+    if given.is_contiguous():
+        return given
+    if not any_row_stride:
+        raise ValueError(f"{name} must be contiguous, but has strides {given.stride()}")
+    if (shape[1] > 1 and given.stride(1) != 1) or given.stride(0) < shape[1]:
+        raise ValueError(f"{name} needs contiguous, separate rows, not strides {given.stride()}")
+    return given
+
+
+def page_table(block_table: Tensor, requests: Tensor, queries: int, device: torch.device) -> None:
+    tensor("block_table", block_table, (None, None), INT32, device)
+    tensor("requests", requests, (queries,), INT32, device)
+
+
+def statistics_dtype(q: Tensor) -> torch.dtype:
+    """The type of the scores and LSEs that go with these queries."""
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def _fits(actual: torch.Size, wanted: Sequence[int | None]) -> bool:
+    if len(actual) != len(wanted):
+        return False
+    for axis, size in enumerate(wanted):  # noqa: SIM110 (a generator costs twice as much)
+        if size is not None and actual[axis] != size:
+            return False
+    return True
