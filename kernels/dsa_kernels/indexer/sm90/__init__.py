@@ -1,0 +1,1 @@
+"""The indexer on Hopper. `launch.py` runs on the host; the compiler traces the kernels."""

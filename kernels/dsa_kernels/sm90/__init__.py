@@ -1,0 +1,1 @@
+"""Parts that all Hopper kernels share."""

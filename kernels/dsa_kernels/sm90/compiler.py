@@ -1,0 +1,42 @@
+"""Turn a kernel variant into machine code. Needs no GPU."""
+
+import importlib
+import re
+import tempfile
+from typing import Any
+
+from cutlass import Constexpr, Float32, Int32, Int64, cute
+
+from dsa_kernels.runtime.compile_cache import ARCHITECTURE, Binary, Variant
+from dsa_kernels.sm90.parameters import signature
+
+SHARED_LIMIT = 227 * 1024
+_TYPES = {"Q": Int64, "q": Int64, "i": Int32, "f": Float32}
+
+
+@cute.jit
+def _trace(kernel: Constexpr, parameters: Any) -> None:
+    kernel.run(parameters).launch(
+        grid=(1, 1, 1),
+        block=(kernel.threads, 1, 1),
+        smem=kernel.shared_bytes,
+        min_blocks_per_mp=kernel.resident_blocks,
+    )
+
+
+def compile_variant(variant: Variant) -> Binary:
+    module = importlib.import_module(f"dsa_kernels.{variant.module}")
+    kernel = module.Kernel(**dict(variant.options))
+    if kernel.shared_bytes > SHARED_LIMIT:
+        raise ValueError(f"{variant.name} needs {kernel.shared_bytes} bytes of shared memory")
+    codes = signature(kernel.Parameters)
+    parameters = kernel.Parameters(*(_TYPES[code](0) for code in codes))
+    module.Kernel.run.set_name_prefix(
+        variant.name, remove_cutlass_symbol=True, keep_mangled_name=False
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        options = f"--gpu-arch {ARCHITECTURE} --keep-ptx --keep-cubin --dump-dir {folder}"
+        compiled = cute.compile(_trace, kernel, parameters, options=options)
+        ptx, cubin = compiled.__ptx__, compiled.__cubin__
+    (entry,) = re.findall(r"\.entry (\w+)", ptx)
+    return Binary(entry, kernel.threads, kernel.shared_bytes, codes, ptx, cubin)

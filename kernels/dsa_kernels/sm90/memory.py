@@ -1,0 +1,110 @@
+"""Loads, stores and asynchronous copies.
+
+Addresses are plain integers: Int64 in global memory, Int32 in shared memory. A *block* of shared
+memory has rows of 128 bytes whose 16-byte chunks are swizzled as the tensor cores expect.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Int32, Int64, cute
+
+from dsa_kernels.sm90.ptx import emit, operand_list
+
+ROW_BYTES = 128
+BLOCK_BYTES = 64 * ROW_BYTES
+
+
+def shared_base() -> Int32:
+    return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
+
+
+def swizzled(row: Int32, chunk: Int32) -> Int32:
+    """The offset of a 16-byte chunk within a block."""
+    return row * ROW_BYTES + (((row & 7) ^ chunk) << 4)
+
+
+def _space(address: Any) -> tuple[str, str]:
+    return ("global", "l") if isinstance(address, Int64) else ("shared", "r")
+
+
+def _shape(kinds: str) -> str:
+    vector = f".v{len(kinds)}" if len(kinds) > 1 else ""
+    return vector + (".f32" if kinds[0] == "f" else ".b32")
+
+
+def load_vector(address: Any, kinds: str, *, when: Any = None, otherwise: Any = 0) -> list[Any]:
+    """Load one word for each letter of `kinds` (r or f)."""
+    space, pointer = _space(address)
+    count = len(kinds)
+    targets = operand_list(0, count) if count > 1 else "$0"
+    initial = [] if when is None else [otherwise] * count
+    text = f"ld.{space}{_shape(kinds)} {targets}, [${count}];"
+    return emit(text, kinds, pointer, address, when=when, initial=initial)
+
+
+def load(address: Any, kind: str = "r", *, when: Any = None, otherwise: Any = 0) -> Any:
+    return load_vector(address, kind, when=when, otherwise=otherwise)[0]
+
+
+def store(address: Any, *values: Any, when: Any = None, streaming: bool = False) -> None:
+    """`streaming` marks data that should not push anything else out of the L2 cache."""
+    space, pointer = _space(address)
+    kinds = ("f" if isinstance(values[0], float | cutlass.Float32) else "r") * len(values)
+    sources = operand_list(1, len(values)) if len(values) > 1 else "$1"
+    text = f"st.{space}{'.cs' * streaming}{_shape(kinds)} [$0], {sources};"
+    emit(text, "", pointer + kinds, address, *values, when=when)
+
+
+def store_byte(address: Int32, value: Int32, *, when: Any = None) -> None:
+    emit("st.shared.u8 [$0], $1;", "", "rr", address, value, when=when)
+
+
+def increment(address: Int32, *, when: Any = None) -> None:
+    emit("red.shared.add.u32 [$0], 1;", "", "r", address, when=when)
+
+
+def atomic(operation: str, address: Int32, value: Int32, *, when: Any = None) -> Int32:
+    """`operation` is add.u32 or or.b32. Returns the old value, or 0 unless `when` holds."""
+    text = f"atom.shared.{operation} $0, [$1], $2;"
+    return emit(text, "r", "rr", address, value, when=when, initial=[] if when is None else [0])[0]
+
+
+def copy_chunk(target: Int32, source: Int64, *, when: Any = None) -> None:
+    """Start copying 16 bytes into shared memory."""
+    emit("cp.async.cg.shared.global [$0], [$1], 16;", "", "rl", target, source, when=when)
+
+
+def copy_or_clear_chunk(target: Int32, source: Int64, size: Int32, *, when: Any = None) -> None:
+    """With `size` 16 a copy. With 0 it reads nothing and writes zeros."""
+    text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
+    emit(text, "", "rlr", target, source, size, when=when)
+
+
+def copy_word(target: Int32, source: Int64, *, when: Any = None) -> None:
+    emit("cp.async.ca.shared.global [$0], [$1], 4;", "", "rl", target, source, when=when)
+
+
+def commit_copies() -> None:
+    emit("cp.async.commit_group;")
+
+
+def wait_for_copies(pending: int = 0) -> None:
+    """Wait until at most `pending` of this thread's committed groups are in flight."""
+    emit(f"cp.async.wait_group {pending};")
+
+
+def prefetch(address: Int64, *, when: Any = None) -> None:
+    emit("prefetch.global.L2 [$0];", "", "l", address, when=when)
+
+
+def load_matrices(address: Int32) -> list[Int32]:
+    """Four 8x8 matrices; lane i gives the address of row i % 8 of matrix i // 8."""
+    text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    return emit(text, "rrrr", "r", address)
+
+
+def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
+    text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
+    emit(text, "", "rrrrr", address, *words)

@@ -1,0 +1,67 @@
+"""Barriers, fences and the hand-over between kernels."""
+
+from typing import Any
+
+from cutlass import Boolean, Int32
+
+from dsa_kernels.sm90.ptx import emit
+
+
+def follow_previous_kernel() -> None:
+    """Must precede all global memory access: kernels start before their predecessor ends."""
+    emit("griddepcontrol.wait;")
+    emit("griddepcontrol.launch_dependents;")
+
+
+def block() -> None:
+    emit("bar.sync 0;")
+
+
+def warp() -> None:
+    emit("bar.warp.sync -1;")
+
+
+def meet(barrier: Int32, threads: int) -> None:
+    """Wait until `threads` threads have met at, or passed, a numbered barrier."""
+    emit(f"bar.sync $0, {threads};", "", "r", barrier)
+
+
+def pass_by(barrier: int, threads: int) -> None:
+    emit(f"bar.arrive {barrier}, {threads};")
+
+
+def initialise(barrier: Int32, arrivals: int, *, when: Any = None) -> None:
+    """Set up a barrier in 8 bytes of shared memory."""
+    emit(f"mbarrier.init.shared.b64 [$0], {arrivals};", "", "r", barrier, when=when)
+
+
+def arrive(barrier: Int32, *, when: Any = None) -> None:
+    emit("mbarrier.arrive.shared.b64 _, [$0];", "", "r", barrier, when=when)
+
+
+def arrive_after_copies(barrier: Int32) -> None:
+    """Counts as one arrival once this thread's asynchronous copies have landed."""
+    emit("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "", "r", barrier)
+
+
+def has_completed(barrier: Int32, parity: Int32) -> Boolean:
+    return emit("mbarrier.test_wait.parity.shared.b64 $0, [$1], $2;", "b", "rr", barrier, parity)[0]
+
+
+def wait(barrier: Int32, parity: Int32) -> None:
+    text = """{
+    .reg .pred done;
+    RETRY:
+    mbarrier.try_wait.parity.shared.b64 done, [$0], $1;
+    @!done bra RETRY;
+    }"""
+    emit(text, "", "rr", barrier, parity)
+
+
+def publish_to_tensor_cores() -> None:
+    """Order this thread's shared-memory stores before matrix instructions that read them."""
+    emit("fence.proxy.async.shared::cta;")
+
+
+def set_registers(count: int, *, grow: bool) -> None:
+    emit(f"setmaxnreg.{'inc' if grow else 'dec'}.sync.aligned.u32 {count};")

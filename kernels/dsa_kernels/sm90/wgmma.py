@@ -1,0 +1,65 @@
+"""Warpgroup matrix products on swizzled blocks of shared memory.
+
+Accumulators are lists of floats. Of a 64 x N product, a thread holds row `16 * warp + lane // 4`
+and the row 8 below it: entry `4 * j + 2 * half + e` is column `8 * j + 2 * (lane % 4) + e`.
+"""
+
+from collections.abc import Sequence
+
+from cutlass import Float32, Int32, Int64
+
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.ptx import emit, operand_list
+
+STEP_BYTES = 32  # the depth of one instruction
+_SWIZZLE_128 = 1 << 30
+
+
+def descriptor(address: Int32, offset: int = 0) -> Int64:
+    """Names an operand at `address + offset`. Rows go on in the next block when transposed."""
+    low = (address >> 4) + ((offset >> 4) + (BLOCK_BYTES >> 4 << 16))
+    high = (8 * ROW_BYTES >> 4) | _SWIZZLE_128
+    return emit("mov.b64 $0, {$1, $2};", "l", "rr", low, high, pure=True)[0]
+
+
+def multiply(
+    total: Sequence[Float32] | int,
+    a: Int64 | Sequence[Int32],
+    b: Int64,
+    *,
+    fp8: bool = False,
+    transpose_b: bool = False,
+) -> list[Float32]:
+    """Start `total + a @ b.T`. Given a number of columns as `total`, start a new product.
+
+    `a` is a descriptor or four registers. The result may be read only after `wait`.
+    """
+    count, initial = (total // 2, ()) if isinstance(total, int) else (len(total), total)
+    if isinstance(a, Int64):
+        kinds, values, a_text, flags = "ll", [a, b], f"${count}", ", 0"
+    else:
+        kinds, values, a_text, flags = "rrrrl", [*a, b], operand_list(count, 4), ""
+    shape = f"m64n{2 * count}" + ("k32.f32.e4m3.e4m3" if fp8 else "k16.f32.bf16.bf16")
+    flags = "" if fp8 else f"{flags}, {int(transpose_b)}"
+    operands = f"{operand_list(0, count)}, {a_text}, ${count + len(kinds) - 1}"
+    text = f"wgmma.mma_async.sync.aligned.{shape} {operands}, {int(bool(initial))}, 1, 1{flags};"
+    return emit(text, "f" * count, kinds, *values, initial=initial)
+
+
+def begin() -> None:
+    emit("wgmma.fence.sync.aligned;")
+
+
+def commit() -> None:
+    emit("wgmma.commit_group.sync.aligned;")
+
+
+def pin(values: Sequence[Float32]) -> list[Float32]:
+    """Keep the compiler from moving arithmetic on `values` across this point."""
+    return emit("", "f" * len(values), initial=values)
+
+
+def wait(total: Sequence[Float32], pending: int = 0) -> list[Float32]:
+    """Wait until at most `pending` groups are in flight, and return the finished `total`."""
+    emit(f"wgmma.wait_group.sync.aligned {pending};")
+    return pin(total)
