@@ -1,0 +1,189 @@
+"""The backend as vLLM sees it: one object per attention layer, which adopts the layer's indexer."""
+
+import functools
+import os
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from dsa_backend.vllm import internals
+from dsa_backend.vllm.indexer import Indexer, IndexerBackend
+from dsa_backend.vllm.internals import (
+    DeepseekV32Indexer,
+    SparseMLACommonImpl,
+    current_platform,
+    get_current_vllm_config,
+    logger,
+)
+from dsa_backend.vllm.metadata import PAGE_SIZE, Metadata, MetadataBuilder, Segment
+from dsa_backend.vllm.support import FP8_PAGES, NAME
+from dsa_kernels import paged_sparse_attention
+
+Query = Tensor | tuple[Tensor, Tensor]
+
+
+class AttentionBackend(internals.AttentionBackend):
+    # The reference operators, which run where there is no GPU, also take FP32.
+    supported_dtypes: ClassVar = [torch.bfloat16] + [torch.float32] * current_platform.is_cpu()
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", FP8_PAGES]
+
+    @staticmethod
+    def get_name() -> str:
+        return NAME
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return Attention
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return MetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+        return [PAGE_SIZE]
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return [576]
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return capability.major == 9
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False
+
+
+class Attention(SparseMLACommonImpl):
+    """Sparse attention over pages. The base class keeps vLLM's dense path for short prefills."""
+
+    can_return_lse_for_decode = True
+    supports_dcp = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+    supports_pcp = False
+    supports_shardq = True
+
+    def __init__(
+        self,
+        *,
+        indexer: Any,
+        topk_indices_buffer: Tensor,
+        index_group_builder: Any = None,
+        **arguments: Any,
+    ) -> None:
+        # Without the buffer, the base class sets up no translation of positions to cache rows.
+        super().__init__(**arguments)
+        self.init_topk_indices_buffer(indexer, topk_indices_buffer)
+        self.supports_dense_mha_prefill = self.dcp_world_size == 1
+
+        config = get_current_vllm_config()
+        self.device = topk_indices_buffer.device
+        # Asking by name makes a call that the Hopper kernels cannot take an error, not a slow step.
+        default = "sm90" if self.device.type == "cuda" else "reference"
+        self.implementation = os.environ.get("DSA_IMPLEMENTATION") or default
+        self.index_heads = config.model_config.hf_text_config.index_n_heads
+        self.head_counts = {self.num_heads * self.dcp_world_size}
+        if self.use_shardq:
+            self.head_counts.add(self.num_heads * config.parallel_config.tensor_parallel_size)
+
+        if indexer is not None:
+            if not isinstance(indexer, DeepseekV32Indexer):
+                raise ValueError(
+                    f"The {NAME} attention backend does not support the indexer "
+                    f"{type(indexer).__module__}.{type(indexer).__qualname__}"
+                )
+            output_width = self.num_heads * self.dcp_world_size * self.kv_lora_rank
+            ours = Indexer(indexer.prefix, config, self.implementation, output_width)
+            internals.replace_indexer(indexer, ours.select, IndexerBackend)
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        for heads in sorted(self.head_counts):
+            _take_over(
+                self.device,
+                self.implementation,
+                self.index_heads,
+                heads,
+                self.kv_cache_dtype == FP8_PAGES,
+            )
+
+    def forward_mqa(
+        self, q: Query, kv_cache: Tensor, metadata: Metadata, layer: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Attend for the batch's leading rows, or for this rank's share of a sharded prefill."""
+        segments = metadata.segments
+        if len(segments) == 1:
+            return self._attend(q, kv_cache, segments[0])
+
+        latent = q[0] if isinstance(q, tuple) else q
+        out = latent.new_empty((*latent.shape[:2], self.kv_lora_rank))
+        lse = latent.new_empty(latent.shape[:2], dtype=torch.float32)
+        for segment in segments:
+            rows = segment.rows
+            part = (q[0][rows], q[1][rows]) if isinstance(q, tuple) else q[rows]
+            self._attend(part, kv_cache, segment, out[rows], lse[rows])
+        return out, lse
+
+    def _attend(
+        self,
+        q: Query,
+        pages: Tensor,
+        segment: Segment,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        indices = self.topk_indices_buffer[segment.rows]
+        lengths = segment.lengths
+        if self.dcp_world_size > 1:  # this rank kept only its part of the selection
+            lengths = (indices >= 0).sum(dim=1, dtype=torch.int32)
+        return paged_sparse_attention(
+            q,
+            pages,
+            indices,
+            self.scale,
+            segment.block_table,
+            segment.requests,
+            lengths=lengths,
+            out=out,
+            lse=lse,
+            implementation=self.implementation,
+        )
+
+
+@functools.cache
+def _take_over(
+    device: torch.device, implementation: str, index_heads: int, heads: int, fp8_cache: bool
+) -> None:
+    """Load every kernel that such a layer can reach, so that none compiles while serving."""
+    if implementation == "sm90":
+        from dsa_kernels.runtime import catalog, driver
+
+        if obstacle := driver.obstacle(device):
+            raise ValueError(f"The {NAME} attention backend cannot run here: {obstacle}")
+        catalog.preload(
+            device,
+            index_heads=index_heads,
+            index_dtype=torch.float8_e4m3fn,
+            attention_heads=heads,
+            rope=True,
+            fp8_cache=fp8_cache,
+        )
+    logger.info(
+        "%s took over the indexer (%d heads) and sparse attention (%d heads, %s cache) "
+        "with its %s kernels",
+        NAME,
+        index_heads,
+        heads,
+        "FP8" if fp8_cache else "unquantised",
+        implementation,
+    )
