@@ -1,0 +1,77 @@
+"""The gradients of `sparse_attention` against FP64 autograd through the oracle."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dsa_kernels import sparse_attention
+from tests.kernels.attention_problem import AttentionProblem
+from tests.kernels.compare import assert_within
+from tests.kernels.pools import int32
+
+
+def leaf(tensor, dtype=None):
+    return tensor.detach().to(dtype).clone().requires_grad_()
+
+
+def check_gradients(target, problem, *, pair=False):
+    __tracebackhide__ = True
+    out_grad = torch.randn(*problem.q.shape[:2], 512).to(problem.q.dtype)
+    lse_grad = torch.randn(problem.q.shape[:2])
+    inputs = {name: leaf(getattr(problem, name), torch.float64) for name in ("q", "rows", "sink")}
+    exact = replace(problem, **inputs).oracle()[:2]
+    torch.autograd.backward(exact, (out_grad.double(), lse_grad.double()))
+
+    arguments = problem.contiguous().arguments
+    trained = {"q": "q", "sink": "sink"} | (
+        {} if problem.stored.dtype == torch.uint8 else {"kv": "rows"}
+    )
+    leaves = {name: leaf(arguments[name]) for name in trained}
+    arguments |= leaves
+    if pair:
+        arguments["q"] = leaves["q"].split([512, 64], 2)
+    out, lse = target.call(sparse_attention, **arguments)
+    problem.check((out.detach(), lse.detach()))
+    torch.autograd.backward((out, lse), (out_grad, lse_grad.to(lse.dtype)))
+
+    # Each gradient is rounded once, and inherits the rounding of the saved output through a sum
+    # with cancellation, so its error follows the tensor's largest entries.
+    rounding = 2**-40 if problem.q.dtype == torch.float64 else 2**-8
+    for name, source in trained.items():
+        expected = inputs[source].grad.view_as(leaves[name])
+        assert leaves[name].grad.dtype == leaves[name].dtype
+        tolerance = rounding * (expected.abs() + 4 * expected.abs().max())
+        assert_within(f"gradient of {name}", leaves[name].grad, expected, tolerance)
+
+
+def overlapping_lists(heads, **options):
+    problem = AttentionProblem.random([0] * 5, heads, 200, pattern="shared", **options)
+    problem.lengths, problem.sink = int32([0, 1, 65, 200, 200]), torch.randn(heads) + 4
+    problem.indices[3, ::5], problem.indices[4, 150:] = -1, problem.indices[4, :50].clone()
+    return problem
+
+
+@pytest.mark.parametrize(
+    ("cache", "width", "pair"),
+    [("bf16", 576, False), ("bf16", 576, True), ("bf16", 512, False), ("fp8", 576, False)],
+)
+def test_gradients(target, cache, width, pair):
+    check_gradients(target, overlapping_lists(32, cache=cache, width=width), pair=pair)
+
+
+@pytest.mark.parametrize("scale", [0.07, 1.5])
+def test_fp64_gradients_even_with_logits_near_100(target, scale):
+    problem = replace(overlapping_lists(4, cache="plain", dtype=torch.float64), scale=scale)
+    problem.sink = problem.sink.double() + 60 * (scale > 1)
+    with target.may_refuse():
+        check_gradients(target, problem)
+
+
+def test_infinite_sinks_give_finite_gradients(target):
+    arguments = overlapping_lists(8, cache="bf16").contiguous().arguments
+    arguments["sink"][:2] = torch.tensor([torch.inf, -torch.inf])
+    leaves = {name: leaf(arguments[name]) for name in ("q", "kv", "sink")}
+    target.call(sparse_attention, **arguments | leaves)[0].sum().backward()
+    assert all(tensor.grad.isfinite().all() for tensor in leaves.values())
+    assert (leaves["q"].grad[:, 0] == 0).all() and (leaves["sink"].grad[:2] == 0).all()
