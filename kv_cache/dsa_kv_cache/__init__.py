@@ -1,0 +1,26 @@
+"""A paged cache for DeepSeek Sparse Attention, in vLLM's page formats."""
+
+from dsa_kv_cache.allocator import OutOfPagesError, PageAllocator
+from dsa_kv_cache.formats import empty_index_pages, empty_latent_pages
+from dsa_kv_cache.ops import (
+    quantize_index_queries,
+    read_index_keys,
+    read_latent,
+    write_index_keys,
+    write_latent,
+)
+from dsa_kv_cache.tables import block_table_from_csr, slot_mapping
+
+__all__ = [
+    "OutOfPagesError",
+    "PageAllocator",
+    "block_table_from_csr",
+    "empty_index_pages",
+    "empty_latent_pages",
+    "quantize_index_queries",
+    "read_index_keys",
+    "read_latent",
+    "slot_mapping",
+    "write_index_keys",
+    "write_latent",
+]

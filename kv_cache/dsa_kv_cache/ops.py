@@ -1,0 +1,124 @@
+"""Writing and reading pages by slot: `slot = page * page_size + offset`.
+
+A slot that does not exist, such as the padding value -1, is skipped by writers and reads as zeros.
+"""
+
+import functools
+import importlib
+import importlib.util
+import logging
+import os
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from dsa_kv_cache import formats, reference
+
+logger = logging.getLogger(__name__)
+
+
+def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+    """Store `latent` [T, 512] and `rope` [T, 64] at `slots` [T], quantising for FP8 pages.
+
+    A model without RoPE passes None, which zeroes the tail of an FP8 row.
+    """
+    formats.check_latent_pages(pages)
+    _check_slots(slots, pages)
+    _check_rows("latent", latent, formats.LATENT_DIM, slots)
+    if rope is not None:
+        _check_rows("rope", rope, formats.ROPE_DIM, slots)
+    if pages.dtype != torch.uint8 and (rope is None) != (pages.shape[2] == formats.LATENT_DIM):
+        raise ValueError(
+            f"pages of width {pages.shape[2]} {'need' if rope is None else 'have no room for'} rope"
+        )
+    write = _write_latent_op if torch.compiler.is_compiling() else _write_latent
+    write(pages, latent, rope, slots)
+
+
+def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
+    """Store `keys` [T, 128] at `slots` [T], quantising for FP8 pages."""
+    formats.check_index_pages(pages)
+    _check_slots(slots, pages)
+    _check_rows("keys", keys, formats.INDEX_DIM, slots)
+    write = _write_index_keys_op if torch.compiler.is_compiling() else _write_index_keys
+    write(pages, keys, slots)
+
+
+def read_latent(pages: Tensor, slots: Tensor) -> Tensor:
+    """Return the rows at `slots` [T]; FP8 pages give BF16 [T, 576]."""
+    formats.check_latent_pages(pages)
+    _check_slots(slots, pages)
+    return reference.read_latent(pages, slots)
+
+
+def read_index_keys(pages: Tensor, slots: Tensor) -> Tensor:
+    """Return the keys at `slots` [T]; FP8 pages give BF16 [T, 128]."""
+    formats.check_index_pages(pages)
+    _check_slots(slots, pages)
+    return reference.read_index_keys(pages, slots)
+
+
+def quantize_index_queries(q: Tensor) -> tuple[Tensor, Tensor]:
+    """Return E4M3 queries for FP8 index pages, and FP32 scales [T, heads] for their weights."""
+    if q.ndim != 3 or q.shape[2] != formats.INDEX_DIM or q.dtype not in formats.FLOAT_DTYPES:
+        raise ValueError(
+            f"q must be bfloat16 or float32 [T, heads, 128]; got {q.dtype} {list(q.shape)}"
+        )
+    return reference.quantize(q, formats.MIN_INDEX_SCALE)
+
+
+def _write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+    if len(slots):
+        _writers(pages.device).write_latent(pages, latent, rope, slots)
+
+
+def _write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
+    if len(slots):
+        _writers(pages.device).write_index_keys(pages, keys, slots)
+
+
+# Eager calls skip the dispatcher, which costs more than a launch.
+_write_latent_op = torch.library.custom_op(
+    "dsa_kv_cache::write_latent", _write_latent, mutates_args=["pages"]
+)
+_write_index_keys_op = torch.library.custom_op(
+    "dsa_kv_cache::write_index_keys", _write_index_keys, mutates_args=["pages"]
+)
+
+
+def _writers(device: torch.device) -> ModuleType:
+    if device.type != "cuda" or os.environ.get("DSA_IMPLEMENTATION") == "reference":
+        return reference
+    return _gpu_writers(device)
+
+
+@functools.cache
+def _gpu_writers(device: torch.device) -> ModuleType:
+    if importlib.util.find_spec("triton") is None:
+        obstacle = "Triton is not installed"
+    elif torch.cuda.get_device_capability(device) < (8, 9):
+        obstacle = "the GPU has no E4M3 conversion"
+    else:
+        return importlib.import_module("dsa_kv_cache.portable")
+    logger.warning("Writing cache pages on %s with the PyTorch reference: %s", device, obstacle)
+    return reference
+
+
+def _check_slots(slots: Tensor, pages: Tensor) -> None:
+    if slots.ndim != 1 or slots.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"slots must be int32 or int64 [T]; got {slots.dtype} {list(slots.shape)}")
+    if slots.device != pages.device:
+        raise ValueError(f"slots are on {slots.device} but pages are on {pages.device}")
+
+
+def _check_rows(name: str, rows: Tensor, width: int, slots: Tensor) -> None:
+    if rows.shape != (len(slots), width) or rows.dtype not in formats.FLOAT_DTYPES:
+        raise ValueError(
+            f"{name} must be bfloat16 or float32 [{len(slots)}, {width}], one row per slot; "
+            f"got {rows.dtype} {list(rows.shape)}"
+        )
+    if len(slots) and rows.stride(1) != 1:
+        raise ValueError(f"each row of {name} must be contiguous; got strides {rows.stride()}")
+    if rows.device != slots.device:
+        raise ValueError(f"{name} is on {rows.device} but pages are on {slots.device}")

@@ -1,0 +1,144 @@
+"""Triton page writers: one warp per token, and nothing that waits for the host."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsa_kv_cache import formats
+
+_LATENT_DIM = tl.constexpr(formats.LATENT_DIM)
+_ROPE_DIM = tl.constexpr(formats.ROPE_DIM)
+_INDEX_DIM = tl.constexpr(formats.INDEX_DIM)
+_GROUP_SIZE = tl.constexpr(formats.GROUP_SIZE)
+_GROUPS = tl.constexpr(formats.LATENT_DIM // formats.GROUP_SIZE)
+_SCALES_OFFSET = tl.constexpr(formats.FP8_SCALES_OFFSET)
+_ROPE_OFFSET = tl.constexpr(formats.FP8_ROPE_OFFSET)
+_MIN_LATENT_SCALE = tl.constexpr(formats.MIN_LATENT_SCALE)
+_MIN_INDEX_SCALE = tl.constexpr(formats.MIN_INDEX_SCALE)
+
+
+@triton.jit
+def _scale_for(largest: tl.tensor, MIN_SCALE: tl.constexpr) -> tl.tensor:
+    """The least power of two that brings `largest` down to 448, which is 1.75 * 2**8."""
+    bits = largest.to(tl.int32, bitcast=True)
+    # The addition carries into the exponent exactly when the significand exceeds 1.75.
+    exponent = tl.maximum(((bits + 0x1FFFFF) >> 23) - 8, 1)
+    return tl.maximum((exponent << 23).to(tl.float32, bitcast=True), MIN_SCALE)
+
+
+@triton.jit
+def _e4m3_bytes(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    return tl.div_rn(values, scales).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["num_slots"])
+def write_latent_kernel(
+    pages: tl.tensor,
+    latent: tl.tensor,
+    rope: tl.tensor,
+    slots: tl.tensor,
+    page_stride: int,
+    latent_stride: int,
+    rope_stride: int,
+    slot_stride: int,
+    num_slots: int,
+    PAGE_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HAS_ROPE: tl.constexpr,
+    FP8: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token * slot_stride).to(tl.int64)
+    if (slot < 0) | (slot >= num_slots):
+        return
+    row = pages + slot // PAGE_SIZE * page_stride + slot % PAGE_SIZE * WIDTH
+
+    groups = tl.arange(0, _GROUPS)
+    columns = groups[:, None] * _GROUP_SIZE + tl.arange(0, _GROUP_SIZE)[None, :]
+    values = tl.load(latent + token * latent_stride + columns)
+    rope_columns = tl.arange(0, _ROPE_DIM)
+    if HAS_ROPE:
+        tail = tl.load(rope + token * rope_stride + rope_columns)
+    else:
+        tail = tl.zeros([_ROPE_DIM], tl.float32)
+
+    if FP8:
+        values = values.to(tl.float32)
+        scales = _scale_for(tl.max(tl.abs(values), axis=1), _MIN_LATENT_SCALE)
+        tl.store(row + columns, _e4m3_bytes(values, scales[:, None]))
+        tl.store((row + _SCALES_OFFSET).to(tl.pointer_type(tl.float32)) + groups, scales)
+        tl.store((row + _ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16)) + rope_columns, tail)
+    else:
+        tl.store(row + columns, values)
+        if HAS_ROPE:
+            tl.store(row + _LATENT_DIM + rope_columns, tail)
+
+
+@triton.jit(do_not_specialize=["num_slots"])
+def write_index_keys_kernel(
+    pages: tl.tensor,
+    keys: tl.tensor,
+    slots: tl.tensor,
+    page_stride: int,
+    key_stride: int,
+    slot_stride: int,
+    num_slots: int,
+    PAGE_SIZE: tl.constexpr,
+    FP8: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token * slot_stride).to(tl.int64)
+    if (slot < 0) | (slot >= num_slots):
+        return
+    page = pages + slot // PAGE_SIZE * page_stride
+    offset = slot % PAGE_SIZE
+
+    columns = tl.arange(0, _INDEX_DIM)
+    values = tl.load(keys + token * key_stride + columns)
+    if FP8:
+        values = values.to(tl.float32)
+        scale = _scale_for(tl.max(tl.abs(values), axis=0), _MIN_INDEX_SCALE)
+        tl.store(page + offset * _INDEX_DIM + columns, _e4m3_bytes(values, scale))
+        tl.store((page + PAGE_SIZE * _INDEX_DIM).to(tl.pointer_type(tl.float32)) + offset, scale)
+    else:
+        tl.store(page + offset * _INDEX_DIM + columns, values)
+
+
+def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+    num_pages, page_size, width = pages.shape
+    rope_or_unread = latent if rope is None else rope
+    with torch.cuda.device_of(pages):
+        write_latent_kernel[(len(slots),)](
+            pages,
+            latent,
+            rope_or_unread,
+            slots,
+            pages.stride(0),
+            latent.stride(0),
+            rope_or_unread.stride(0),
+            slots.stride(0),
+            num_pages * page_size,
+            PAGE_SIZE=page_size,
+            WIDTH=width,
+            HAS_ROPE=rope is not None,
+            FP8=pages.dtype == torch.uint8,
+            num_warps=1,
+        )
+
+
+def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
+    num_pages, page_size, _ = pages.shape
+    with torch.cuda.device_of(pages):
+        write_index_keys_kernel[(len(slots),)](
+            pages,
+            keys,
+            slots,
+            pages.stride(0),
+            keys.stride(0),
+            slots.stride(0),
+            num_pages * page_size,
+            PAGE_SIZE=page_size,
+            FP8=pages.dtype == torch.uint8,
+            num_warps=1,
+        )
