@@ -1,0 +1,19 @@
+"""The error for anything that the user can put right: prompts, options, the model, the output."""
+
+from collections.abc import Sequence
+
+_MOST_SHOWN = 10
+
+
+class InputError(ValueError):
+    """A prompt, option, model or output file cannot be used. The message says which, and why."""
+
+
+def raise_if_any(problems: Sequence[str]) -> None:
+    """Report the problems together, so that a file can be repaired in one pass."""
+    if not problems:
+        return
+    shown = list(problems[:_MOST_SHOWN])
+    if len(problems) > _MOST_SHOWN:
+        shown.append(f"... and {len(problems) - _MOST_SHOWN} more")
+    raise InputError("\n".join(shown))

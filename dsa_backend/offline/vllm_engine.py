@@ -1,0 +1,103 @@
+"""Generation on vLLM, with the `DSA` attention backend."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.exceptions import VLLMClientError
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from dsa_backend.offline.engine import Request, Sampling, Steps, Update
+from dsa_backend.offline.errors import InputError
+
+
+def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
+    """Turn vLLM's engine flags into the keyword arguments that differ from its defaults."""
+    parser = FlexibleArgumentParser(prog="dsa-backend generate", usage="%(prog)s --help")
+    EngineArgs.add_cli_args(parser)
+    defaults = vars(parser.parse_args([]))
+    given = vars(parser.parse_args(list(arguments)))
+    return {
+        name: value
+        for name, value in given.items()
+        if name in _option_names() and value != defaults[name]
+    }
+
+
+def _option_names() -> set[str]:
+    return {field.name for field in dataclasses.fields(EngineArgs)} - {"model"}
+
+
+class VllmEngine:
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        if unknown := sorted(options.keys() - _option_names()):
+            raise InputError(f"vLLM has no engine argument {', '.join(unknown)}")
+        defaults = {"model": model, "attention_backend": "DSA", "disable_log_stats": True}
+        self._arguments = defaults | options
+        self._llm: Any = None
+        try:
+            config = EngineArgs(**copy.deepcopy(self._arguments)).create_model_config()
+            self.tokenizer = cached_tokenizer_from_config(config)
+        except (OSError, ValueError, VLLMClientError) as error:
+            raise InputError(f"vLLM cannot load {model}: {error}") from error
+        self.vocab_size: int = config.get_vocab_size()
+        self.max_length: int = config.max_model_len
+
+    def start(self) -> None:
+        if self._llm is not None:
+            return
+        # As in `vllm serve`: a fork of a process that has used PyTorch can hang, or lose the GPU.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        try:
+            self._llm = LLM(**self._arguments)
+        except (ValueError, VLLMClientError) as error:
+            raise InputError(f"vLLM refused to start: {error}") from error
+        self.max_length = self._llm.model_config.max_model_len
+
+    def run(self, requests: Sequence[Request], sampling: Sampling) -> Steps:
+        engine = self._llm.llm_engine
+        unfinished = set()
+        try:
+            for request in requests:
+                prompt = tokens_input(request.token_ids)
+                engine.add_request(str(request.id), prompt, self._parameters(request, sampling))
+                unfinished.add(str(request.id))
+            while unfinished:
+                updates = []
+                for output in engine.step():
+                    (sample,) = output.outputs
+                    if output.finished:
+                        unfinished.remove(output.request_id)
+                    ids = list(sample.token_ids)
+                    updates.append(Update(int(output.request_id), ids, sample.finish_reason))
+                # A failed request must not be recorded as finished, or a rerun would skip it.
+                failed = [u for u in updates if u.finish_reason not in (None, "stop", "length")]
+                yield [update for update in updates if update not in failed]
+                if failed:
+                    index, _, reason = failed[0]
+                    raise RuntimeError(f"vLLM gave up on prompt {index}: {reason}")
+        finally:
+            if unfinished:
+                engine.abort_request(list(unfinished))
+
+    def close(self) -> None:
+        if self._llm is not None:
+            self._llm.llm_engine.engine_core.shutdown()
+            self._llm = None
+
+    def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=min(sampling.max_tokens, self.max_length - len(request.token_ids)),
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            seed=request.seed if sampling.temperature else None,
+            ignore_eos=sampling.ignore_eos,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )

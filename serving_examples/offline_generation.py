@@ -1,0 +1,36 @@
+"""Generate through the Python API: python offline_generation.py [MODEL]
+
+Without MODEL it uses a small model with random weights, and needs no GPU.
+"""
+
+import argparse
+
+from dsa_backend.offline import Generator, Sampling
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", help="a checkpoint folder or Hugging Face id")
+    parser.add_argument("--tensor-parallel-size", type=int, default=1)
+    arguments = parser.parse_args()
+
+    with Generator(
+        arguments.model,
+        kv_cache_dtype="fp8",
+        max_model_len=4096,
+        tensor_parallel_size=arguments.tensor_parallel_size,
+    ) as generator:
+        completions = generator.generate(
+            [
+                "The capital of France is",
+                {"messages": [{"role": "user", "content": "What is sparse attention?"}]},
+            ],
+            Sampling(max_tokens=24),
+        )
+    for completion in completions:
+        print(f"{completion.prompt!r} -> {completion.text!r} ({completion.finish_reason})")
+
+
+# vLLM's workers import this file, so the guard is needed.
+if __name__ == "__main__":
+    main()
