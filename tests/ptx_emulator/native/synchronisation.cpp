@@ -1,0 +1,263 @@
+// Exchanges within a warp, named barriers and mbarriers.
+#include "decoder.hpp"
+
+namespace {
+
+// The scheduler runs the instruction once all lanes named by its last operand have reached it.
+int converge_on_members(Decoder& op) {
+  require(op.take("sync"));
+  return op.instruction.members = op.slot(op.count() - 1);
+}
+
+Handler decode_shuffle(Decoder& op) {
+  enum Mode { UP, DOWN, BUTTERFLY, INDEX };
+  int mode = op.choose({"up", "down", "bfly", "idx"}), members = converge_on_members(op);
+  require(mode >= 0 && op.take("b32"));
+  return [=, targets = op.group(0), a = op.slot(1), b = op.slot(2), c = op.slot(3)](Warp& warp,
+                                                                                    Mask lanes) {
+    Register values, in_range;
+    for (int lane = 0; lane < LANES; ++lane) {
+      int step = warp[b][lane] & 31, clamp = warp[c][lane] & 31, segment = warp[c][lane] >> 8 & 31;
+      int first = lane & segment, bound = first | (clamp & ~segment);
+      int source = mode == UP          ? lane - step
+                   : mode == DOWN      ? lane + step
+                   : mode == BUTTERFLY ? lane ^ step
+                                       : first | (step & ~segment);
+      in_range[lane] = mode == UP ? source >= bound : source <= bound;
+      if (!in_range[lane]) source = lane;
+      values[lane] = (lanes & warp[members][lane]) >> source & 1 ? warp[a][source] : POISON;
+    }
+    warp.write(targets[0], lanes, values);
+    if (targets.size() > 1) warp.write(targets[1], lanes, in_range);
+    return true;
+  };
+}
+
+// Gives `reduce(values, members)` to every lane, for each distinct member mask.
+template <class Reduce>
+Handler across_members(Decoder& op, Reduce reduce) {
+  return [=, members = converge_on_members(op), target = op.slot(0), source = op.slot(1)](
+             Warp& warp, Mask lanes) {
+    while (lanes) {
+      Mask team = lanes & warp[members][first_lane(lanes)];
+      u64 result = reduce(warp[source], team);
+      for_lanes(team, [&](int lane) { warp[target][lane] = result; });
+      lanes &= ~team;
+    }
+    return true;
+  };
+}
+
+Handler decode_vote(Decoder& op) {
+  enum Mode { ALL, ANY, UNIFORM, BALLOT };
+  int mode = op.choose({"all", "any", "uni", "ballot"});
+  op.take_type();
+  return across_members(op, [=](const Register& predicate, Mask team) -> u64 {
+    Mask ayes = true_lanes(predicate) & team;
+    if (mode == BALLOT) return ayes;
+    return mode == ALL ? ayes == team : mode == ANY ? ayes != 0 : ayes == team || !ayes;
+  });
+}
+
+Handler decode_reduction(Decoder& op) {
+  enum Operation { ADD, MIN, MAX, AND, OR, XOR };
+  int operation = op.choose({"add", "min", "max", "and", "or", "xor"});
+  Type type = op.take_type();
+  require(type.is_integer());
+  return across_members(op, [=](const Register& values, Mask team) {
+    u64 total = values[first_lane(team)];
+    for_lanes(team & (team - 1), [&](int lane) {
+      u64 value = values[lane];
+      if (operation == ADD) total += value;
+      else if (operation == AND) total &= value;
+      else if (operation == OR) total |= value;
+      else if (operation == XOR) total ^= value;
+      else if ((type.rank(value) < type.rank(total)) == (operation == MIN)) total = value;
+    });
+    return total;
+  });
+}
+
+Handler decode_match(Decoder& op) {
+  require(op.take("any"));
+  return [members = converge_on_members(op), type = op.take_type(), target = op.slot(0),
+          source = op.slot(1)](Warp& warp, Mask lanes) {
+    Register peers{};
+    for_lanes(lanes, [&](int lane) {
+      for_lanes(lanes & warp[members][lane], [&](int other) {
+        peers[lane] |= u64(!type.truncate(warp[source][lane] ^ warp[source][other])) << other;
+      });
+    });
+    warp.write(target, lanes, peers);
+    return true;
+  };
+}
+
+Handler decode_election(Decoder& op) {
+  return [members = converge_on_members(op), leader = op.slot(0), elected = op.slot(0, 1)](
+             Warp& warp, Mask lanes) {
+    for_lanes(lanes, [&](int lane) {
+      int first = first_lane(lanes & warp[members][lane]);
+      warp[leader][lane] = first;
+      warp[elected][lane] = lane == first;
+    });
+    return true;
+  };
+}
+
+NamedBarrier& arrive_at_barrier(Warp& warp, int lane, u32 id, u32 threads) {
+  Block& block = *warp.block;
+  if (id >= block.barriers.size()) throw Fault{lane, text("there is no barrier ", id)};
+  if (threads % LANES) throw Fault{lane, text(threads, " threads are not whole warps")};
+  NamedBarrier& barrier = block.barriers[id];
+  auto or_all = [&](u32 count) { return count ? count : LANES * block.warps.size(); };
+  if (barrier.arrived && or_all(barrier.threads) != or_all(threads))
+    throw Fault{lane, text("barrier ", id, " is counting to ", or_all(barrier.threads), ", not ",
+                           or_all(threads))};
+  if (barrier.arrived >> warp.index & 1)
+    throw Fault{lane, text("the warp arrives twice in one phase of barrier ", id)};
+  barrier.threads = threads;
+  barrier.arrived |= 1u << warp.index;
+  block.stalls = 0;
+  return barrier;
+}
+
+Handler decode_barrier(Decoder& op) {
+  if (op.take("warp")) {
+    converge_on_members(op);
+    return [](Warp&, Mask) { return true; };
+  }
+  enum Reduction { COUNT, AND, OR };
+  op.ignore({"cta", "aligned", "sync", "u32", "pred"});
+  op.instruction.members = Instruction::WHOLE_WARP;
+  bool waits = !op.take("arrive"), reduces = op.take("red");
+  int reduction = op.choose({"popc", "and", "or"}), id = op.slot(reduces);
+  int threads = op.count() > 1 + 2 * reduces ? op.slot(1 + reduces) : -1;
+  return [=, target = op.slot(0), vote = op.slot(op.count() - 1)](Warp& warp, Mask lanes) {
+    if (warp.barrier_state == Warp::RUNNING) {
+      int lane = first_lane(lanes);
+      NamedBarrier& barrier =
+          arrive_at_barrier(warp, lane, warp[id][lane], threads < 0 ? 0 : warp[threads][lane]);
+      if (waits) barrier.waiting |= 1u << warp.index, warp.barrier_state = Warp::AT_BARRIER;
+      if (reduces) barrier.votes += __builtin_popcount(true_lanes(warp[vote]) & lanes);
+      barrier.voters += __builtin_popcount(lanes);
+      release_if_complete(*warp.block, barrier);
+    }
+    if (warp.barrier_state == Warp::AT_BARRIER) return false;
+    warp.barrier_state = Warp::RUNNING;
+    u32 votes = warp.barrier_votes;
+    if (reduces)
+      warp[target].fill(reduction == COUNT ? votes
+                        : reduction == AND ? votes == warp.barrier_voters
+                                           : votes > 0);
+    return true;
+  };
+}
+
+// The state lives outside shared memory. This marks its place, so that overwriting it is noticed.
+constexpr u64 MBARRIER_MARK = POISON - 0xba;
+
+Mbarrier& find_mbarrier(Warp& warp, int lane, const Address& address) {
+  Block& block = *warp.block;
+  const u8* place = address.at(warp, lane, 8);
+  auto found = block.mbarriers.find(place - block.shared.data());
+  if (found == block.mbarriers.end()) throw Fault{lane, "the mbarrier is not initialised"};
+  if (std::memcmp(place, &MBARRIER_MARK, 8)) throw Fault{lane, "the mbarrier was overwritten"};
+  return found->second;
+}
+
+void arrive_at_mbarrier(Warp& warp, int lane, Mbarrier& barrier, u32 count) {
+  if (count > barrier.pending)
+    throw Fault{lane, text(count, " arrivals at an mbarrier that awaits ", barrier.pending)};
+  barrier.pending -= count;
+  if (!barrier.pending) barrier.pending = barrier.expected, ++barrier.phase;
+  warp.block->stalls = 0;
+}
+
+// Lands only as many copies as it takes to complete the phase.
+bool complete_phase(Warp& warp, int lane, Mbarrier& barrier, u64 phase) {
+  auto complete = [&] { return (barrier.phase ^ phase) & 1; };
+  for (; !complete() && !barrier.deferred.empty(); barrier.deferred.pop_front()) {
+    auto [queue, count] = barrier.deferred.front();
+    queue->land(count);
+    arrive_at_mbarrier(warp, lane, barrier, 1);
+  }
+  return complete();
+}
+
+Handler decode_mbarrier(Decoder& op) {
+  op.ignore_ordering();
+  require(op.take("b64"));
+  Space space = op.take_space();
+  if (op.is("cp.async.mbarrier") && op.take("arrive"))
+    return each_lane(
+        [address = Address(op, 0, space), counted = op.take("noinc")](Warp& warp, int lane) {
+          Mbarrier& barrier = find_mbarrier(warp, lane, address);
+          barrier.pending += !counted;
+          barrier.deferred.emplace_back(&warp.copies[lane], warp.copies[lane].issued);
+        });
+  if (op.take("init"))
+    return each_lane([address = Address(op, 0, space), count = op.slot(1)](Warp& warp, int lane) {
+      u32 expected = warp[count][lane];
+      if (!expected || expected >> 20)
+        throw Fault{lane, text("an mbarrier cannot count to ", expected)};
+      u8* place = address.at(warp, lane, 8);
+      std::memcpy(place, &MBARRIER_MARK, 8);
+      warp.block->mbarriers[place - warp.block->shared.data()] = {expected, expected, 0, {}};
+    });
+  Address address(op, 1, space);
+  if (op.take("arrive"))
+    return each_lane(
+        [=, state = op.slot(0), count = op.count() > 2 ? op.slot(2) : -1](Warp& warp, int lane) {
+          Mbarrier& barrier = find_mbarrier(warp, lane, address);
+          u64 phase = barrier.phase;
+          arrive_at_mbarrier(warp, lane, barrier, count < 0 ? 1 : warp[count][lane]);
+          warp[state][lane] = phase;
+        });
+  require(op.take("try_wait") || op.take("test_wait"));
+  return [=, by_parity = op.take("parity"), target = op.slot(0), phase = op.slot(2)](Warp& warp,
+                                                                                     Mask lanes) {
+    Register complete{};
+    for_lanes(lanes, [&](int lane) {
+      u32 awaited = warp[phase][lane];
+      if (by_parity && awaited > 1)
+        throw Fault{lane, text("the parity is ", awaited, ", not 0 or 1")};
+      complete[lane] = complete_phase(warp, lane, find_mbarrier(warp, lane, address), awaited);
+    });
+    // Blocking, rather than spinning, is what lets the scheduler see a deadlock.
+    if (true_lanes(complete) != lanes && !warp.timed_out) return false;
+    warp.timed_out = false;
+    warp.write(target, lanes, complete);
+    return true;
+  };
+}
+
+}  // namespace
+
+void release_if_complete(Block& block, NamedBarrier& barrier) {
+  u32 arrived = LANES * __builtin_popcount(barrier.arrived);
+  if (barrier.threads ? arrived < barrier.threads : block.live_warps & ~barrier.arrived) return;
+  for_lanes(barrier.waiting, [&](int index) {
+    Warp& warp = block.warps[index];
+    warp.barrier_state = Warp::RELEASED;
+    warp.barrier_votes = barrier.votes;
+    warp.barrier_voters = barrier.voters;
+  });
+  barrier = {};
+}
+
+Handler decode_synchronisation(Decoder& op) {
+  if (op.is("shfl")) return decode_shuffle(op);
+  if (op.is("vote")) return decode_vote(op);
+  if (op.is("redux")) return decode_reduction(op);
+  if (op.is("match")) return decode_match(op);
+  if (op.is("elect")) return decode_election(op);
+  if (op.is("bar") || op.is("barrier")) return decode_barrier(op);
+  if (op.is("mbarrier") || op.is("cp.async.mbarrier")) return decode_mbarrier(op);
+  if (op.is("activemask") && op.take("b32"))
+    return [target = op.slot(0)](Warp& warp, Mask lanes) {
+      for_lanes(lanes, [&](int lane) { warp[target][lane] = lanes; });
+      return true;
+    };
+  return {};
+}
