@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dsa_kernels.runtime.compile_cache import Binary
+from dsa_kernels.runtime.compile_cache import Binary, Variant, ensure
 
 Argument = torch.Tensor | int | float | None
 
@@ -55,6 +55,15 @@ def launch(
             launch(binary, torch.device("cuda", torch.cuda.current_device()), grid, arguments)
 
 
+def run(
+    variant: Variant, device: torch.device, grid: tuple[int, int, int], parameters: tuple[Any, ...]
+) -> None:
+    """Launch a variant, compiling it if need be. Only the first parameter may be a tuple."""
+    if isinstance(parameters[0], tuple):
+        parameters = parameters[0] + parameters[1:]
+    launch(ensure(variant), device, grid, parameters)
+
+
 class _Function:
     """A kernel on one GPU, with the buffers that its launches reuse."""
 
@@ -80,7 +89,9 @@ class _Function:
         codes = binary.signature
         self.layout = struct.Struct(codes)
         self.values = ctypes.create_string_buffer(self.layout.size)
-        offsets = [struct.calcsize(codes[: i + 1]) - struct.calcsize(c) for i, c in enumerate(codes)]
+        offsets = [
+            struct.calcsize(codes[: i + 1]) - struct.calcsize(c) for i, c in enumerate(codes)
+        ]
         first = ctypes.addressof(self.values)
         self.pointers = (ctypes.c_void_p * len(codes))(*(first + offset for offset in offsets))
         self.lock = threading.Lock()

@@ -8,7 +8,7 @@ from typing import Any
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from dsa_kernels.runtime.compile_cache import ARCHITECTURE, Binary, Variant
-from dsa_kernels.sm90.parameters import signature
+from dsa_kernels.sm90.parameters import filled, signature
 
 SHARED_LIMIT = 227 * 1024
 _TYPES = {"Q": Int64, "q": Int64, "i": Int32, "f": Float32}
@@ -21,6 +21,7 @@ def _trace(kernel: Constexpr, parameters: Any) -> None:
         block=(kernel.threads, 1, 1),
         smem=kernel.shared_bytes,
         min_blocks_per_mp=kernel.resident_blocks,
+        preferred_smem_carveout=0,  # this launch never runs; the default would ask a GPU
     )
 
 
@@ -30,7 +31,7 @@ def compile_variant(variant: Variant) -> Binary:
     if kernel.shared_bytes > SHARED_LIMIT:
         raise ValueError(f"{variant.name} needs {kernel.shared_bytes} bytes of shared memory")
     codes = signature(kernel.Parameters)
-    parameters = kernel.Parameters(*(_TYPES[code](0) for code in codes))
+    parameters = filled(kernel.Parameters, lambda code: _TYPES[code](0))
     module.Kernel.run.set_name_prefix(
         variant.name, remove_cutlass_symbol=True, keep_mangled_name=False
     )

@@ -71,6 +71,29 @@ def choose(condition: Boolean, if_true: Any, if_false: Any, kind: str = "r") -> 
     return cast(arith.select(*(operand.ir_value() for operand in operands)))
 
 
+def imin(a: Int32, b: Int32) -> Int32:
+    return Int32(arith.minsi(Int32(a).ir_value(), Int32(b).ir_value()))
+
+
+def imax(a: Int32, b: Int32) -> Int32:
+    return Int32(arith.maxsi(Int32(a).ir_value(), Int32(b).ir_value()))
+
+
+def clamp(value: Int32, limit: Int32) -> Int32:
+    """Into [0, limit]."""
+    return imax(imin(value, limit), 0)
+
+
+def add_if(condition: Boolean, value: Int32, step: int) -> Int32:
+    """One predicated instruction, where the compiler would use two."""
+    return emit(f"add.s32 $0, $0, {step};", "r", when=condition, initial=[value], pure=True)[0]
+
+
+def pinned(value: Any, kind: str = "f") -> Any:
+    """Keep the compiler from moving arithmetic on `value` above this point."""
+    return emit("", kind, initial=[value])[0]
+
+
 def fma(a: Float32, b: Float32, c: Float32) -> Float32:
     return _apply("fma.rn.f32", "f", "fff", a, b, c)
 

@@ -6,7 +6,7 @@ and the row 8 below it: entry `4 * j + 2 * half + e` is column `8 * j + 2 * (lan
 
 from collections.abc import Sequence
 
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 from dsa_kernels.sm90.ptx import emit, operand_list
@@ -22,6 +22,12 @@ def descriptor(address: Int32, offset: int = 0) -> Int64:
     return emit("mov.b64 $0, {$1, $2};", "l", "rr", low, high, pure=True)[0]
 
 
+def narrow_descriptor(address: Int32) -> Int64:
+    """Names 64 unswizzled rows of one step: every row's first 16 bytes, then their second."""
+    low = (address >> 4) + (64 << 16)
+    return emit("mov.b64 $0, {$1, $2};", "l", "rr", low, 8, pure=True)[0]
+
+
 def multiply(
     total: Sequence[Float32] | int,
     a: Int64 | Sequence[Int32],
@@ -29,10 +35,12 @@ def multiply(
     *,
     fp8: bool = False,
     transpose_b: bool = False,
+    keep: Boolean | None = None,
 ) -> list[Float32]:
     """Start `total + a @ b.T`. Given a number of columns as `total`, start a new product.
 
-    `a` is a descriptor or four registers. The result may be read only after `wait`.
+    `a` is a descriptor or four registers. The result may be read only after `wait`. If
+    `keep` is false at run time, the product replaces `total` in the very same registers.
     """
     count, initial = (total // 2, ()) if isinstance(total, int) else (len(total), total)
     if isinstance(a, Int64):
@@ -42,7 +50,10 @@ def multiply(
     shape = f"m64n{2 * count}" + ("k32.f32.e4m3.e4m3" if fp8 else "k16.f32.bf16.bf16")
     flags = "" if fp8 else f"{flags}, {int(transpose_b)}"
     operands = f"{operand_list(0, count)}, {a_text}, ${count + len(kinds) - 1}"
-    text = f"wgmma.mma_async.sync.aligned.{shape} {operands}, {int(bool(initial))}, 1, 1{flags};"
+    accumulate = str(int(bool(initial)))
+    if keep is not None:
+        accumulate, kinds, values = f"${count + len(kinds)}", kinds + "b", [*values, keep]
+    text = f"wgmma.mma_async.sync.aligned.{shape} {operands}, {accumulate}, 1, 1{flags};"
     return emit(text, "f" * count, kinds, *values, initial=initial)
 
 

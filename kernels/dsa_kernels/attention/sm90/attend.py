@@ -1,0 +1,324 @@
+"""Sparse attention for one query's block of 64 heads, or for one split of its keys.
+
+A key costs 34 tensor-core cycles per block of heads. With the queries in shared memory the
+operand traffic would cost 37, and only two tiles would fit beside them. So the latent queries
+live in the registers of one warpgroup, which cuts the traffic to 30 cycles and frees a third tile:
+
+- the *scorer* warpgroup multiplies queries by keys and takes the softmax. It writes the
+  probabilities over the tile's spent rotary block;
+- two *summer* warpgroups each accumulate 256 output channels. They have little else to issue, so
+  they also gather, and dequantise, the tiles.
+
+The scorer releases a tile's probabilities only after it has queued the next tile's product, so
+the summers' product fills the tensor cores during the softmax.
+"""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
+
+from dsa_kernels.attention.sm90 import gather, results
+from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Row
+from dsa_kernels.attention.sm90.parameters import TILE, Attend
+from dsa_kernels.attention.sm90.work import Work, find_work, query_of
+from dsa_kernels.sm90 import memory, ptx, sync, wgmma
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+
+STAGES = 3
+QUERY_TILE = (STAGES - 1) * TILE_BYTES  # the queries pass through the last stage
+QUERY_ROPE = STAGES * TILE_BYTES
+QUERY_TAIL = QUERY_ROPE + BLOCK_BYTES  # the last 16 latent channels, for want of four registers
+FACTORS = QUERY_TAIL + TILE * wgmma.STEP_BYTES  # a float for each row of each stage
+FINAL_FACTORS = QUERY_ROPE
+MASKS = FACTORS + STAGES * TILE * 4  # a byte for each key of each stage
+TILE_READY = MASKS + STAGES * TILE
+PROBABILITIES_READY = TILE_READY + STAGES * 8
+SCORER, SUMMERS, QUERIES_READ, FINISHED = 1, 2, 3, 4  # numbered barriers
+
+NO_MAXIMUM = -1e30  # finite, so that masked scores give exp(-inf) and never inf - inf
+RESCALE_MARGIN = 6.0  # a stale maximum is kept while probabilities stay below 2**6
+
+
+class Kernel:
+    Parameters = Attend
+    threads = 384
+    resident_blocks = 1
+    shared_bytes = PROBABILITIES_READY + STAGES * 8
+
+    def __init__(self, fp8: bool, rope: bool, queries: int, defer: bool = True) -> None:
+        self.fp8, self.rope, self.queries, self.defer = fp8, rope, queries, defer
+
+    @cute.kernel
+    def run(self, p: Attend) -> None:
+        shared, thread = memory.shared_base(), ptx.thread()
+        arrivals = 8 if const_expr(self.fp8) else 8 + 256
+        sync.initialise(shared + TILE_READY + thread * 8, arrivals, when=thread < STAGES)
+        sync.initialise(shared + PROBABILITIES_READY + thread * 8, 4, when=thread < STAGES)
+        sync.block()
+        sync.follow_previous_kernel()
+        warp = ptx.warp()
+        if warp < 4:
+            sync.set_registers(184, grow=True)
+            self.score(p, shared, warp)
+        else:
+            sync.set_registers(160, grow=False)
+            self.sum_values(p, shared, warp - 4)
+
+    @cute.jit
+    def score(self, p: Attend, shared: Int32, warp: Int32) -> None:
+        work = find_work(p, self.queries)
+        q = self.load_queries(p, work, shared, warp)
+        leader = ptx.lane() == 0
+        maxima, sums = [Float32(NO_MAXIMUM)] * 2, [Float32(0)] * 2
+        stage, parity, previous = Int32(0), Int32(0), Int32(0)
+        for tile in cutlass.range(work.tiles, unroll=1):
+            owed = leader & (tile > 0)
+            loaded = cutlass.Boolean(False)
+            if const_expr(self.defer):
+                loaded = sync.has_completed(shared + TILE_READY + stage * 8, parity)
+            sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=owed & ~loaded)
+            sync.wait(shared + TILE_READY + stage * 8, parity)
+            scores = self.start_scores(q, shared, shared + stage * TILE_BYTES)
+            sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=owed & loaded)
+            scores = self.mask(wgmma.wait(scores), shared + MASKS + stage * TILE, warp)
+            maxima, sums = self.softmax(p, scores, maxima, sums, shared, stage, warp)
+            previous = stage
+            stage, parity = _advance(stage, parity)
+        sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (work.tiles > 0))
+        factors = results.write_lse(p, work, self.queries, warp, maxima, sums)
+        _store_factors(shared + FINAL_FACTORS, warp, factors)
+        sync.pass_by(FINISHED, self.threads)
+        self.prefetch_successor(p)
+
+    def load_queries(self, p: Attend, work: Work, shared: Int32, warp: Int32) -> list[list[Int32]]:
+        """The warp's 16 rows of latent queries, as matrix fragments."""
+        lane = ptx.lane()
+        for part in range(4):
+            row = 16 * warp + 4 * part + (lane >> 3)
+            token, head, real = query_of(p, work, self.queries, row)
+            size, column = ptx.choose(real, 16, 0), Int64((lane & 7) * 16)
+            target = shared + memory.swizzled(row, lane & 7)
+            source = p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
+            for block in range(LATENT_BLOCKS):
+                chunk = target + (QUERY_TILE + block * BLOCK_BYTES)
+                memory.copy_or_clear_chunk(chunk, source + column + block * ROW_BYTES, size)
+            tail = shared + QUERY_TAIL + ((lane & 1) * TILE + row) * 16
+            last = source + column + (LATENT_BLOCKS - 1) * ROW_BYTES
+            memory.copy_or_clear_chunk(tail, last, size, when=lane & 7 >= 6)
+            if self.rope:
+                source = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
+                memory.copy_or_clear_chunk(target + QUERY_ROPE, source + column, size)
+        memory.commit_copies()
+        memory.wait_for_copies()
+        sync.publish_to_tensor_cores()
+        sync.meet(SCORER, 128)
+        first = shared + QUERY_TILE + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
+        fragments = [
+            memory.load_matrices((first ^ (step % 4 << 5)) + step // 4 * BLOCK_BYTES)
+            for step in range(4 * LATENT_BLOCKS - 1)
+        ]
+        sync.pass_by(QUERIES_READ, self.threads)
+        return fragments
+
+    def start_scores(self, q: list[list[Int32]], shared: Int32, tile: Int32) -> list[Float32]:
+        wgmma.begin()
+        tail = wgmma.descriptor(tile, ROPE_BLOCK - BLOCK_BYTES + 3 * wgmma.STEP_BYTES)
+        scores = wgmma.multiply(TILE, wgmma.narrow_descriptor(shared + QUERY_TAIL), tail)
+        for step in range(4 * self.rope):
+            offset = step * wgmma.STEP_BYTES
+            a = wgmma.descriptor(shared, QUERY_ROPE + offset)
+            scores = wgmma.multiply(scores, a, wgmma.descriptor(tile, ROPE_BLOCK + offset))
+        for step, fragment in enumerate(q):
+            offset = step // 4 * BLOCK_BYTES + step % 4 * wgmma.STEP_BYTES
+            scores = wgmma.multiply(scores, fragment, wgmma.descriptor(tile, offset))
+        wgmma.commit()
+        return scores
+
+    @cute.jit
+    def mask(self, scores: list[Float32], masks: Int32, warp: Int32) -> list[Float32]:
+        """Bit i of a key's byte says whether the block's query i sees it."""
+        words = memory.load_vector(masks + (ptx.lane() & 3) * 16, "rrrr")
+        if const_expr(self.queries > 1):
+            scores = _masked(scores, words, warp, self.queries)
+        else:
+            seen_by_all = words[0] & words[1] & words[2] & words[3]
+            if ptx.ballot(seen_by_all != 0x01010101) != 0:
+                scores = _masked(scores, words, warp, 1)
+        return scores
+
+    def softmax(
+        self,
+        p: Attend,
+        scores: list[Float32],
+        maxima: list[Float32],
+        sums: list[Float32],
+        shared: Int32,
+        stage: Int32,
+        warp: Int32,
+    ) -> tuple[list[Float32], list[Float32]]:
+        """Write a tile's probabilities, and the factors by which earlier sums shrink."""
+        new_maxima, factors = [], []
+        for half, old in enumerate(maxima):
+            top = ptx.largest([s for i, s in enumerate(scores) if i >> 1 & 1 == half])
+            for distance in (1, 2):
+                top = ptx.fmax(top, ptx.exchange(top, distance))
+            top *= p.scale_log2
+            new_maxima.append(ptx.choose(top > old + RESCALE_MARGIN, top, old, "f"))
+            factors.append(ptx.exp2(old - new_maxima[half]))
+        _store_factors(shared + FACTORS + stage * (TILE * 4), warp, factors)
+        sums = [total * factor for total, factor in zip(sums, factors, strict=True)]
+        pairs = []
+        for first in range(0, len(scores), 2):
+            half = first >> 1 & 1
+            shift = -new_maxima[half]
+            low, high = (ptx.exp2(ptx.fma(s, p.scale_log2, shift)) for s in scores[first:][:2])
+            sums[half] += low + high
+            pairs.append(ptx.pack_bf16(low, high))
+        sync.meet(SCORER, 128)  # every warp has finished reading the rotary block
+        lane = ptx.lane()
+        target = shared + stage * TILE_BYTES + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
+        for step in range(4):
+            memory.store_matrices((target ^ (step << 5)) + ROPE_BLOCK, pairs[4 * step :][:4])
+        sync.publish_to_tensor_cores()
+        sync.warp()
+        return new_maxima, sums
+
+    def prefetch_successor(self, p: Attend) -> None:
+        """Fetch into L2 the queries of a block that starts about when this one ends."""
+        work = find_work(p, self.queries, ahead=p.multiprocessors)
+        thread = ptx.thread()
+        token, head, real = query_of(p, work, self.queries, thread >> 1)
+        source = p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
+        for line in range(4):
+            memory.prefetch(source + Int64((thread & 1) * 512) + line * 128, when=real)
+        if self.rope:
+            source = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
+            memory.prefetch(source, when=real)
+
+    @cute.jit
+    def sum_values(self, p: Attend, shared: Int32, warp: Int32) -> None:
+        work = find_work(p, self.queries)
+        request = gather.table_row(p, work.token)
+        # Indices run two tiles ahead of the copies and pages one, so no lookup is waited for.
+        entries = [self.read_entry(p, work, warp, tile) for tile in range(STAGES + 2)]
+        rows = [self.locate(p, work, warp, request, entries[t], t) for t in range(STAGES + 1)]
+        for tile in range_constexpr(STAGES):
+            if const_expr(tile == STAGES - 1):
+                self.finish_tile(work, shared, warp, 0, 0)
+                sync.meet(QUERIES_READ, self.threads)
+            self.start_tile(p, work, shared, warp, rows[tile], tile, tile)
+        self.finish_tile(work, shared, warp, 1, 1)
+
+        row, entry = rows[STAGES], entries[STAGES + 1]
+        total = [Float32(0)] * 128
+        stage, parity = Int32(0), Int32(0)
+        for index in cutlass.range(work.tiles, unroll=1):
+            sync.wait(shared + PROBABILITIES_READY + stage * 8, parity)
+            factors = _load_factors(shared + FACTORS + stage * (TILE * 4), warp)
+            if ptx.ballot((factors[0] != 1.0) | (factors[1] != 1.0)) != 0:
+                total = results.rescaled(total, factors)
+            total = _add_values(total, shared + stage * TILE_BYTES, warp >> 2)
+            sync.meet(SUMMERS, 256)
+            self.start_tile(p, work, shared, warp, row, index + STAGES, stage)
+            row = self.locate(p, work, warp, request, entry, index + STAGES + 1)
+            entry = self.read_entry(p, work, warp, index + STAGES + 2)
+            before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
+            self.finish_tile(work, shared, warp, index + STAGES - 1, before)
+            stage, parity = _advance(stage, parity)
+        sync.meet(FINISHED, self.threads)
+        shares = _load_factors(shared + FINAL_FACTORS, warp)
+        results.write_output(p, work, self.queries, shared, warp, total, shares)
+
+    def read_entry(self, p: Attend, work: Work, warp: Int32, tile: Int32) -> list[Int32]:
+        """This lane's index in `tile`; in a merged list, a page and a packed offset and mask."""
+        slot = _slot(work, warp, tile)
+        kinds = "rr" if self.queries > 1 else "r"
+        address = p.indices + Int64(work.list) * p.indices_stride + Int64(slot * (4 * len(kinds)))
+        limit = work.length if self.queries > 1 else p.slots
+        return memory.load_vector(address, kinds, when=slot < limit, otherwise=-1)
+
+    def locate(
+        self, p: Attend, work: Work, warp: Int32, request: Int32, entry: list[Int32], tile: Int32
+    ) -> Row:
+        if self.queries > 1:
+            return Row(*entry)
+        counts = _slot(work, warp, tile) < work.length
+        return gather.locate(p, request, ptx.choose(counts, entry[0], -1))
+
+    @cute.jit
+    def start_tile(
+        self, p: Attend, work: Work, shared: Int32, warp: Int32, row: Row, tile: Int32, stage: Int32
+    ) -> None:
+        if tile < work.tiles:
+            lane = ptx.lane()
+            place, seen = row, Int32(1)
+            if const_expr(self.queries > 1):
+                place, seen = Row(row.page, row.offset >> 8), row.offset
+            target = shared + stage * TILE_BYTES
+            gather.copy_rows(p, place, target, warp, fp8=self.fp8, rope=self.rope)
+            # Bytes are ordered so that a scorer thread's 16 keys are adjacent.
+            mask = shared + MASKS + stage * TILE + (lane >> 1) * 16 + 2 * warp + (lane & 1)
+            memory.store_byte(mask, ptx.choose(gather.exists(p, row), seen, 0), when=lane < 8)
+            if const_expr(not self.fp8):
+                sync.arrive_after_copies(shared + TILE_READY + stage * 8)
+                sync.warp()
+                sync.arrive(shared + TILE_READY + stage * 8, when=lane == 0)
+        if const_expr(self.fp8):
+            memory.commit_copies()
+
+    @cute.jit
+    def finish_tile(
+        self, work: Work, shared: Int32, warp: Int32, tile: Int32, stage: Int32
+    ) -> None:
+        """Dequantise the tile before the one last started."""
+        if const_expr(self.fp8):
+            if tile < work.tiles:
+                memory.wait_for_copies(1)
+                gather.widen_rows(shared + stage * TILE_BYTES, warp)
+                sync.publish_to_tensor_cores()
+                sync.warp()
+                sync.arrive(shared + TILE_READY + stage * 8, when=ptx.lane() == 0)
+
+
+def _advance(stage: Int32, parity: Int32) -> tuple[Int32, Int32]:
+    wraps = stage == STAGES - 1
+    return ptx.choose(wraps, 0, stage + 1), ptx.choose(wraps, parity ^ 1, parity)
+
+
+def _slot(work: Work, warp: Int32, tile: Int32) -> Int32:
+    return (work.first_tile + tile) * TILE + 8 * warp + (ptx.lane() & 7)
+
+
+def _masked(scores: list[Float32], words: list[Int32], warp: Int32, queries: int) -> list[Float32]:
+    query = [(16 * warp + 8 * half) * queries >> 6 if queries > 1 else 0 for half in range(2)]
+    masked = []
+    for index, score in enumerate(scores):
+        key = index // 4 * 2 + index % 2
+        seen = (words[key // 4] >> query[index >> 1 & 1]) & (1 << key % 4 * 8)
+        masked.append(ptx.choose(seen != 0, score, -ptx.INF, "f"))
+    return masked
+
+
+def _own_factors(table: Int32, warp: Int32) -> Int32:
+    return table + (warp & 3) * 64 + (ptx.lane() >> 2) * 8
+
+
+def _store_factors(table: Int32, warp: Int32, factors: Sequence[Float32]) -> None:
+    memory.store(_own_factors(table, warp), *factors, when=ptx.lane() & 3 == 0)
+
+
+def _load_factors(table: Int32, warp: Int32) -> list[Float32]:
+    return memory.load_vector(_own_factors(table, warp), "ff")
+
+
+def _add_values(total: list[Float32], tile: Int32, half: Int32) -> list[Float32]:
+    values = tile + half * (4 * BLOCK_BYTES)
+    total = wgmma.pin(total)
+    wgmma.begin()
+    for step in range(4):
+        probabilities = wgmma.descriptor(tile, ROPE_BLOCK + step * wgmma.STEP_BYTES)
+        rows = wgmma.descriptor(values, step * 16 * ROW_BYTES)
+        total = wgmma.multiply(total, probabilities, rows, transpose_b=True)
+    wgmma.commit()
+    return wgmma.wait(total)

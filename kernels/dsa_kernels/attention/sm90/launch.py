@@ -1,0 +1,143 @@
+"""Choose sparse attention's Hopper kernels by shape and launch them."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.attention.sm90.parameters import LATENT, TILE, UNITED_SLOTS, Attend, Merge, Unite
+from dsa_kernels.runtime import driver, workspace
+from dsa_kernels.runtime.compile_cache import Variant
+from dsa_kernels.sm90.layout import (
+    address,
+    ceil_div,
+    chunked,
+    chunks,
+    dense_rows,
+    is_chunked,
+    strides,
+)
+
+HEAD_CLASSES = (8, 16, 32, 64)
+
+_PER_TOKEN = ("q_latent", "q_rope", "indices", "lengths", "requests", "out", "lse")
+_MERGERS = {n: Variant.of("attention.sm90.merge", splits=n) for n in (4, 8, 32)}
+_UNITERS = {n: Variant.of("attention.sm90.unite", queries=n) for n in (2, 4, 8)}
+
+
+def variants(heads: int, rope: bool, fp8: bool) -> list[Variant]:
+    found = [_attender(fp8, rope, 1), *_MERGERS.values()]
+    if (queries := _queries_per_block(heads)) > 1:
+        found += [_UNITERS[queries], _attender(fp8, rope, queries)]
+    return found
+
+
+def obstacle(call: AttentionCall) -> str | None:
+    q, kv = call.q_latent, call.kv
+    if q.dtype != torch.bfloat16 or kv.dtype not in (torch.bfloat16, torch.uint8):
+        return f"the queries are {q.dtype} and the cache {kv.dtype}, not BF16 or FP8 pages"
+    if not call.scale > 0:
+        return f"the scale, {call.scale}, is not positive"
+    if not is_chunked(kv):
+        return "the cache's rows are not dense and aligned to 16 bytes"
+    if call.block_table is not None and kv.shape[1] & (kv.shape[1] - 1):
+        return f"the page size, {kv.shape[1]}, is not a power of two"
+    return None
+
+
+def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
+    if out.numel() == 0:
+        return
+    p = _describe(call, out, lse)
+    queries = _queries_per_block(p.heads)
+    # United lists pay off when they still fill the GPU and neighbours mostly share a request.
+    prefill = 2 * p.tokens >= queries * max(p.multiprocessors, 4 * p.table_rows)
+    if queries > 1 and prefill and 0 < p.slots <= UNITED_SLOTS:
+        _attend_in_groups(p, queries)
+    else:
+        _attend_singly(p)
+
+
+def _describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:
+    kv, latent, indices = call.kv, chunked(call.q_latent), dense_rows(call.indices)
+    rope = None if call.q_rope is None else chunked(call.q_rope)
+    table = None if call.block_table is None else dense_rows(call.block_table)
+    page_stride, row_stride = strides(kv, 2)
+    return Attend._make((
+        latent, *strides(latent, 2),
+        rope, *((0, 0) if rope is None else strides(rope, 2)),
+        *latent.shape[:2],
+        kv, page_stride, *((0, 0) if table is None else (row_stride, kv.shape[1].bit_length() - 1)),
+        kv.shape[0],
+        indices, *strides(indices, 1), indices.shape[1],
+        None if call.lengths is None else call.lengths.contiguous(),
+        table, *((0, 0, 0) if table is None else (*strides(table, 1), *table.shape)),
+        None if call.requests is None else call.requests.contiguous(),
+        call.scale * math.log2(math.e),
+        None if call.sink is None else call.sink.float().contiguous(),
+        out, lse,
+        ceil_div(indices.shape[1], TILE), None, None,
+        driver.multiprocessors(out.device),
+    ))  # fmt: skip
+
+
+def _attend_singly(p: Attend) -> None:
+    device, blocks = p.out.device, p.tokens * ceil_div(p.heads, TILE)
+    attender = _attender(p.kv.dtype == torch.uint8, p.q_rope is not None, 1)
+    padded_heads = ceil_div(p.heads, 8) * 8
+    splits = _splits(blocks, p.split_tiles, p.tokens * padded_heads, p.multiprocessors)
+    if splits == 1:
+        driver.run(attender, device, (blocks, 1, 1), p)
+        return
+    scratch = workspace.borrow(device)
+    lses = scratch.data_ptr() + p.tokens * splits * padded_heads * LATENT * 4
+    tiles = ceil_div(p.split_tiles, splits)
+    p = p._replace(split_tiles=tiles, partial_out=scratch, partial_lse=lses)
+    driver.run(attender, device, (blocks, splits, 1), p)
+    merger = next(variant for most, variant in _MERGERS.items() if splits <= most)
+    merge = Merge(scratch, lses, splits, p.heads, p.sink, p.out, p.lse)
+    driver.run(merger, device, (padded_heads, p.tokens, 1), merge)
+
+
+def _attend_in_groups(p: Attend, queries: int) -> None:
+    device, list_bytes = p.out.device, queries * p.slots * 8
+    attender = _attender(p.kv.dtype == torch.uint8, p.q_rope is not None, queries)
+    scratch = workspace.borrow(device)
+    for first, size in chunks(p.tokens, workspace.BYTES // (list_bytes + 4) * queries, queries):
+        part = p._replace(tokens=size, **{n: address(getattr(p, n), first) for n in _PER_TOKEN})
+        groups = ceil_div(size, queries)
+        lengths = scratch.data_ptr() + groups * list_bytes
+        driver.run(_UNITERS[queries], device, (groups, 1, 1), Unite(part, scratch, lengths))
+        united = part._replace(
+            indices=scratch,
+            indices_stride=list_bytes,
+            slots=queries * p.slots,
+            lengths=lengths,
+            split_tiles=queries * p.split_tiles,
+        )
+        driver.run(attender, device, (groups, 1, 1), united)
+
+
+def _queries_per_block(heads: int) -> int:
+    return TILE // next((size for size in HEAD_CLASSES if heads <= size), TILE)
+
+
+@functools.cache
+def _attender(fp8: bool, rope: bool, queries: int) -> Variant:
+    return Variant.of("attention.sm90.attend", fp8=fp8, rope=rope, queries=queries)
+
+
+@functools.lru_cache(maxsize=4096)
+def _splits(blocks: int, tiles: int, partial_rows: int, multiprocessors: int) -> int:
+    """The number of key splits with the least estimated time, in units of one tile's time."""
+    start_up, merging, rows_per_unit = 3.0, 1.5, 2500
+
+    def time(splits: int) -> float:
+        waves = ceil_div(blocks * splits, multiprocessors)
+        merge = merging + splits * partial_rows / rows_per_unit if splits > 1 else 0
+        return waves * (ceil_div(tiles, splits) + start_up) + merge
+
+    fitting = workspace.BYTES // (partial_rows * (LATENT + 1) * 4)
+    return min(range(1, max(min(fitting, tiles, max(_MERGERS)), 1) + 1), key=time)

@@ -1,0 +1,59 @@
+"""Merge the splits of a query's keys. Latency is the limit, so all loads are issued at once.
+
+Partial outputs are FP32 and stay in the order of the accumulators that produced them, which makes
+both kernels' accesses contiguous: [token, split, head // 8, channel // 16, head % 8, 4 lanes, 4],
+where lane c holds channels 2c, 2c + 1, 2c + 8 and 2c + 9. Partial LSEs are base 2.
+"""
+
+from cutlass import Float32, Int32, Int64, cute
+
+from dsa_kernels.attention.sm90.parameters import LATENT, Merge
+from dsa_kernels.attention.sm90.results import normaliser
+from dsa_kernels.sm90 import memory, ptx, sync
+
+
+class Kernel:
+    """The grid is (groups of 8 heads x 8 ranges of 64 channels, tokens)."""
+
+    Parameters = Merge
+    threads = 128
+    resident_blocks = 1
+    shared_bytes = 0
+
+    def __init__(self, splits: int) -> None:
+        self.splits = splits
+
+    @cute.kernel
+    def run(self, p: Merge) -> None:
+        sync.follow_previous_kernel()
+        self.merge(p)
+
+    def merge(self, p: Merge) -> None:
+        block, token, _ = (Int32(index) for index in cute.arch.block_idx())
+        lane, step = ptx.lane(), (block & 7) * 4 + (ptx.thread() >> 5)
+        head, padded_heads = (block & ~7) + (lane >> 2), (p.heads + 7) & ~7
+        real = head < p.heads
+        sink = memory.load(p.sink + head * 4, "f", when=real & (p.sink != 0), otherwise=-ptx.INF)
+        lses, parts = [], []
+        for split in range(self.splits):
+            row, used = (token * p.splits + split) * padded_heads, real & (split < p.splits)
+            lse_at = p.partial_lse + Int64((row + head) * 4)
+            lses.append(memory.load(lse_at, "f", when=used, otherwise=-ptx.INF))
+            offset = (row + (block & ~7)) * (4 * LATENT) + step * 512 + lane * 16
+            parts.append(memory.load_vector(p.partial_out + Int64(offset), "ffff", when=used))
+
+        maximum = ptx.fmax(ptx.largest(lses), -3e38)
+        total, values = Float32(0), [Float32(0)] * 4
+        for lse, part in zip(lses, parts, strict=True):
+            weight = ptx.exp2(lse - maximum)
+            total += weight
+            values = [ptx.fma(weight, x, value) for x, value in zip(part, values, strict=True)]
+        factor = normaliser(total, maximum, sink)
+
+        row = Int64(token * p.heads + head)
+        address = p.out + row * (2 * LATENT) + Int64(step * 32 + (lane & 3) * 4)
+        for half in range(2):
+            pair = ptx.pack_bf16(values[2 * half] * factor, values[2 * half + 1] * factor)
+            memory.store(address + 16 * half, pair, when=real)
+        lse = (maximum + ptx.log2(total)) * ptx.LN_2
+        memory.store(p.lse + row * 4, lse, when=real & (step == 0) & (lane & 3 == 0))

@@ -1,0 +1,61 @@
+"""Parameters and sizes that the attention kernels and their launcher share. Strides are bytes."""
+
+from typing import NamedTuple
+
+from dsa_kernels.sm90.parameters import Float, Int, Long, Pointer
+
+TILE = 64  # keys in a tile, and query rows in a thread block
+LATENT = 512
+ROPE = 64
+UNITED_SLOTS = 2048  # the longest lists that can be united
+FP8_SCALES_AT = 512
+FP8_ROPE_AT = 528
+
+
+class Attend(NamedTuple):
+    q_latent: Pointer
+    latent_token_stride: Long
+    latent_head_stride: Long
+    q_rope: Pointer
+    rope_token_stride: Long
+    rope_head_stride: Long
+    tokens: Int
+    heads: Int
+    kv: Pointer
+    page_stride: Long
+    row_stride: Int
+    page_shift: Int  # contiguous rows are pages of one row
+    pages: Int
+    indices: Pointer
+    indices_stride: Long
+    slots: Int
+    lengths: Pointer
+    block_table: Pointer
+    table_stride: Long
+    table_rows: Int
+    table_width: Int
+    requests: Pointer
+    scale_log2: Float
+    sink: Pointer
+    out: Pointer
+    lse: Pointer
+    split_tiles: Int
+    partial_out: Pointer  # null unless the keys are split; see merge.py for the layout
+    partial_lse: Pointer
+    multiprocessors: Int
+
+
+class Unite(NamedTuple):
+    call: Attend
+    lists: Pointer  # [groups, queries x slots, 2]
+    lengths: Pointer
+
+
+class Merge(NamedTuple):
+    partial_out: Pointer
+    partial_lse: Pointer
+    splits: Int
+    heads: Int
+    sink: Pointer
+    out: Pointer
+    lse: Pointer

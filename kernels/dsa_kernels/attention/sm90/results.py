@@ -1,0 +1,103 @@
+"""Write what a thread block of `attend.py` has accumulated: final results, or one split's."""
+
+from collections.abc import Sequence
+
+from cutlass import Constexpr, Float32, Int32, Int64, cute
+
+from dsa_kernels.attention.sm90.parameters import LATENT, Attend
+from dsa_kernels.attention.sm90.work import Work, query_of
+from dsa_kernels.sm90 import memory, ptx, sync, wgmma
+from dsa_kernels.sm90.memory import BLOCK_BYTES
+
+
+def rescaled(total: Sequence[Float32], factors: Sequence[Float32]) -> list[Float32]:
+    """Multiply each of an accumulator's two rows by its factor."""
+    return [value * factors[index >> 1 & 1] for index, value in enumerate(total)]
+
+
+def normaliser(total: Float32, maximum: Float32, sink: Float32) -> Float32:
+    """One over the softmax's denominator, whose terms are relative to 2**maximum."""
+    share = ptx.reciprocal(total + ptx.exp2(sink * ptx.LOG2_E - maximum))
+    return ptx.choose(total == 0.0, 0.0, share, "f")
+
+
+def _partial_row(p: Attend, work: Work, token: Int64, head: Int64) -> Int64:
+    splits = Int64(cute.arch.grid_dim()[1])
+    return (token * splits + Int64(work.split)) * Int64((p.heads + 7) & ~7) + head
+
+
+def write_lse(
+    p: Attend, work: Work, queries: int, warp: Int32, maxima: list[Float32], sums: list[Float32]
+) -> list[Float32]:
+    """Returns the factors that normalise this thread's two rows."""
+    lane, whole = ptx.lane(), p.partial_out == 0
+    factors = []
+    for half, (maximum, total) in enumerate(zip(maxima, sums, strict=True)):
+        for distance in (1, 2):
+            total += ptx.exchange(total, distance)
+        token, head, real = query_of(p, work, queries, 16 * warp + 8 * half + (lane >> 2))
+        sink = memory.load(p.sink + head * 4, "f", when=whole & (p.sink != 0), otherwise=-ptx.INF)
+        factors.append(normaliser(total, maximum, sink))
+        lse_log2, writes = maximum + ptx.log2(total), real & (lane & 3 == 0)
+        final = p.lse + (token * Int64(p.heads) + head) * 4
+        memory.store(final, lse_log2 * ptx.LN_2, when=writes & whole)
+        partial = p.partial_lse + _partial_row(p, work, token, head) * 4
+        memory.store(partial, lse_log2, when=writes & ~whole)
+    return factors
+
+
+@cute.jit
+def write_output(
+    p: Attend,
+    work: Work,
+    queries: Constexpr,
+    staging: Int32,
+    warp: Int32,
+    total: list[Float32],
+    factors: list[Float32],
+) -> None:
+    if p.partial_out == 0:
+        _write_final(p, work, queries, staging, warp, total, factors)
+    else:
+        _write_partial(p, work, queries, warp, total, factors)
+
+
+def _write_final(
+    p: Attend,
+    work: Work,
+    queries: int,
+    staging: Int32,
+    warp: Int32,
+    total: list[Float32],
+    factors: list[Float32],
+) -> None:
+    """Passes through shared memory so that each store covers 512 adjacent bytes."""
+    lane, first_row = ptx.lane(), 16 * (warp & 3)
+    staging += (warp >> 2) * (4 * BLOCK_BYTES)
+    target = staging + memory.swizzled(first_row + (lane & 15), lane >> 4)
+    for step in range(16):
+        values = rescaled(wgmma.pin(total[8 * step :][:8]), factors)
+        pairs = [ptx.pack_bf16(*values[i:][:2]) for i in range(0, 8, 2)]
+        memory.store_matrices((target ^ (step % 4 << 5)) + step // 4 * BLOCK_BYTES, pairs)
+    sync.warp()
+    column = Int64((warp >> 2) * LATENT + lane * 16)
+    for row in range(16):
+        source = staging + (lane >> 3) * BLOCK_BYTES + memory.swizzled(first_row + row, lane & 7)
+        token, head, real = query_of(p, work, queries, first_row + row)
+        address = p.out + (token * Int64(p.heads) + head) * (2 * LATENT) + column
+        memory.store(address, *memory.load_vector(source, "rrrr"), when=real, streaming=True)
+
+
+def _write_partial(
+    p: Attend, work: Work, queries: int, warp: Int32, total: list[Float32], factors: list[Float32]
+) -> None:
+    lane = ptx.lane()
+    for half in range(2):
+        token, head, real = query_of(p, work, queries, 16 * (warp & 3) + 8 * half + (lane >> 2))
+        address = p.partial_out + _partial_row(p, work, token, head & ~7) * (4 * LATENT)
+        address += Int64((warp >> 2) * (16 * 512) + lane * 16)
+        for step in range(16):
+            values = [
+                ptx.pinned(total[8 * step + 2 * half + i]) * factors[half] for i in (0, 1, 4, 5)
+            ]
+            memory.store(address + step * 512, *values, when=real)

@@ -1,0 +1,157 @@
+"""Unite the index lists of neighbouring queries, so that each cache row is gathered once.
+
+With few heads, prefill is limited by gathering rows from L2, and neighbouring queries choose
+mostly the same ones. A united list lets 2, 4 or 8 queries share the 64 rows of `attend.py`.
+Its entries are two words: the page, and `offset in page << 8 | a bit for each query that sees it`.
+
+A bitmap of the positions gives each its rank in the union. Groups that a bit a query cannot
+describe (a repeated index, or two requests) get their lists end to end instead, which costs what
+the queries would cost alone. The limit is the rate of shared-memory atomics.
+"""
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, cute, range_constexpr
+
+from dsa_kernels.attention.sm90 import gather
+from dsa_kernels.attention.sm90.parameters import UNITED_SLOTS, Attend, Unite
+from dsa_kernels.sm90 import memory, ptx, scan, sync
+
+THREADS = 512
+WINDOW = 1 << 17  # positions in the bitmap; a wider range takes several passes
+WORDS = WINDOW // 32 // THREADS  # of the bitmap, for each thread
+ROUNDS = UNITED_SLOTS // THREADS
+NOWHERE = 2**31 - 1
+
+BITMAP = 0
+RANKS = BITMAP + WINDOW // 8  # of each bitmap word's first position
+SCRATCH = RANKS + WINDOW // 8
+ENTRIES = SCRATCH + scan.SHARED_BYTES  # position in the window << 8 | queries
+
+
+class Kernel:
+    Parameters = Unite
+    threads = THREADS
+    resident_blocks = 2
+
+    def __init__(self, queries: int) -> None:
+        self.queries = queries
+        self.shared_bytes = ENTRIES + queries * UNITED_SLOTS * 4
+
+    @cute.kernel
+    def run(self, parameters: Unite) -> None:
+        sync.follow_previous_kernel()
+        p, shared, group = parameters.call, memory.shared_base(), Int32(cute.arch.block_idx()[0])
+        first = group * self.queries
+        united = parameters.lists + Int64(group) * Int64(self.queries * p.slots * 8)
+        request = gather.table_row(p, first)
+        last = ptx.imin(first + self.queries, p.tokens) - 1
+        other = gather.table_row(p, ptx.imin(first + (ptx.thread() & (self.queries - 1)), last))
+        apart = ptx.ballot(other != request) != 0
+        positions = self.read_positions(p, first, last)
+        count, window = Int32(0), _first_from(positions, Int32(0), shared)
+        while (window != NOWHERE) & ~apart:
+            size = _rank_positions(positions, window, shared)
+            apart = _mark_queries(positions, window, shared)
+            for rank in cutlass.range(ptx.thread(), size, THREADS, unroll=4):
+                entry = memory.load(shared + ENTRIES + rank * 4)
+                _write(p, united, count + rank, request, window + (entry >> 8), entry & 255)
+            count += size
+            window = _first_from(positions, ptx.imin(window, NOWHERE - WINDOW) + WINDOW, shared)
+        if apart:
+            count = self.concatenate(p, united, first, last)
+        memory.store(parameters.lengths + Int64(group) * 4, count, when=ptx.thread() == 0)
+
+    def read_positions(self, p: Attend, first: Int32, last: Int32) -> list[list[Int32]]:
+        """For each query, this thread's indices; negative where there is none."""
+        positions = []
+        for query in range(self.queries):
+            token = ptx.imin(first + query, last)
+            length = ptx.choose(first + query <= last, gather.row_length(p, token), 0)
+            row = p.indices + Int64(token) * p.indices_stride
+            slots = [ptx.thread() + i * THREADS for i in range(ROUNDS)]
+            positions.append(
+                [memory.load(row + Int64(s * 4), when=s < length, otherwise=-1) for s in slots]
+            )
+        return positions
+
+    @cute.jit
+    def concatenate(self, p: Attend, united: Int64, first: Int32, last: Int32) -> Int32:
+        count = Int32(0)
+        for token in cutlass.range(first, last + 1, unroll=1):
+            request, length = gather.table_row(p, token), gather.row_length(p, token)
+            for slot in cutlass.range(ptx.thread(), length, THREADS, unroll=1):
+                position = memory.load(
+                    p.indices + Int64(token) * p.indices_stride + Int64(slot * 4)
+                )
+                _write(p, united, count + slot, request, position, Int32(1) << (token - first))
+            count += length
+        return count
+
+
+def _write(
+    p: Attend, united: Int64, slot: Int32, request: Int32, position: Int32, queries: Int32
+) -> None:
+    row = gather.locate(p, request, position)
+    memory.store(united + Int64(slot * 8), row.page, row.offset << 8 | queries)
+
+
+def _first_from(positions: list[list[Int32]], start: Int32, shared: Int32) -> Int32:
+    """The block's lowest position at or after `start`, or NOWHERE."""
+    lowest = Int32(NOWHERE)
+    for position in sum(positions, []):
+        lowest = ptx.imin(lowest, ptx.choose(position >= start, position, NOWHERE))
+    return scan.minimum(lowest, shared + SCRATCH, THREADS)
+
+
+def _within(position: Int32, window: Int32) -> tuple[Int32, Boolean]:
+    offset = position - window
+    return offset, (position >= window) & (offset < WINDOW) & (position != NOWHERE)
+
+
+@cute.jit
+def _rank_positions(positions: list[list[Int32]], window: Int32, shared: Int32) -> Int32:
+    """Fill the bitmap and the ranks, and clear as many entries. Returns how many."""
+    own = shared + ptx.thread() * (4 * WORDS)
+    for at in range_constexpr(0, 4 * WORDS, 16):
+        memory.store(own + BITMAP + at, 0, 0, 0, 0)
+    sync.block()
+    _set_bits(positions, window, shared)
+    sync.block()
+    size = _store_ranks(own, shared)
+    for rank in cutlass.range(ptx.thread() * 4, size, THREADS * 4):
+        memory.store(shared + ENTRIES + rank * 4, 0, 0, 0, 0)
+    sync.block()
+    return size
+
+
+def _set_bits(positions: list[list[Int32]], window: Int32, shared: Int32) -> None:
+    for position in sum(positions, []):
+        offset, inside = _within(position, window)
+        word = shared + BITMAP + (offset >> 5) * 4
+        memory.atomic("or.b32", word, Int32(1) << (offset & 31), when=inside)
+
+
+def _store_ranks(own: Int32, shared: Int32) -> Int32:
+    chunks = range(0, 4 * WORDS, 16)
+    ranks = [Int32(0)]
+    for at in chunks:
+        for word in memory.load_vector(own + BITMAP + at, "rrrr"):
+            ranks.append(ranks[-1] + ptx.count_bits(word))
+    earlier, size = scan.sums(ranks[-1], shared + SCRATCH, THREADS)
+    for at in chunks:
+        memory.store(own + RANKS + at, *(earlier + rank for rank in ranks[at // 4 :][:4]))
+    return size
+
+
+def _mark_queries(positions: list[list[Int32]], window: Int32, shared: Int32) -> Boolean:
+    """Fill the entries. Returns whether some query names a position twice."""
+    repeated = Int32(0)
+    for query, its_positions in enumerate(positions):
+        for position in its_positions:
+            offset, inside = _within(ptx.pinned(position, "r"), window)
+            word = shared + ptx.choose(inside, offset >> 5, 0) * 4
+            below = memory.load(word + BITMAP) & ((Int32(1) << (offset & 31)) - 1)
+            entry = shared + ENTRIES + (memory.load(word + RANKS) + ptx.count_bits(below)) * 4
+            old = memory.atomic("or.b32", entry, offset << 8 | 1 << query, when=inside)
+            repeated |= old & 1 << query
+    return scan.minimum(-repeated, shared + SCRATCH, THREADS) < 0

@@ -1,0 +1,45 @@
+"""Which queries, heads and keys a thread block of `attend.py` takes.
+
+The grid is (lists of indices x blocks of heads, splits). A list belongs to one query, or to a
+group of neighbouring queries with few heads, which then share the block's 64 rows.
+"""
+
+from typing import NamedTuple
+
+from cutlass import Boolean, Int32, Int64, cute
+
+from dsa_kernels.attention.sm90 import gather
+from dsa_kernels.attention.sm90.parameters import TILE, Attend
+from dsa_kernels.sm90 import ptx
+
+
+class Work(NamedTuple):
+    list: Int32
+    token: Int32  # the first of the list's queries
+    head: Int32
+    split: Int32
+    first_tile: Int32
+    tiles: Int32
+    length: Int32  # of the whole list
+
+
+def find_work(p: Attend, queries: int, ahead: Int32 | None = None) -> Work:
+    """With `ahead`, only the queries and heads of the block that many places later."""
+    block, split, _ = (Int32(index) for index in cute.arch.block_idx())
+    if ahead is not None:
+        block += ahead
+    head_blocks = (p.heads + (TILE - 1)) >> 6 if queries == 1 else 1
+    index = block // head_blocks
+    head = (block - index * head_blocks) * TILE
+    length = gather.row_length(p, index) if ahead is None else Int32(0)
+    first_tile = split * p.split_tiles
+    tiles = ptx.clamp(((length + (TILE - 1)) >> 6) - first_tile, p.split_tiles)
+    return Work(index, index * queries, head, split, first_tile, ptx.shuffle(tiles, 0), length)
+
+
+def query_of(p: Attend, work: Work, queries: int, row: Int32) -> tuple[Int64, Int64, Boolean]:
+    """The token and head in a row of the block, and whether they exist; zeros if not."""
+    token = work.token + (row * queries >> 6)
+    head = work.head + (row & (TILE // queries - 1))
+    real = (token < p.tokens) & (head < p.heads)
+    return Int64(ptx.choose(real, token, 0)), Int64(ptx.choose(real, head, 0)), real

@@ -1,0 +1,164 @@
+"""Choose the indexer's Hopper kernels by shape and launch them, a chunk of rows at a time."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.indexer.call import IndexerCall, Selection
+from dsa_kernels.indexer.sm90.parameters import (
+    DEPTH,
+    MAX_K,
+    SPAN,
+    WIDTH_STEP,
+    Rows,
+    Score,
+    Select,
+    Stage,
+    Summarise,
+)
+from dsa_kernels.runtime import driver, workspace
+from dsa_kernels.runtime.compile_cache import Variant
+from dsa_kernels.sm90.layout import (
+    address,
+    ceil_div,
+    chunked,
+    chunks,
+    dense_rows,
+    is_chunked,
+    strides,
+)
+
+HEAD_CLASSES = (16, 32, 64)
+MAX_KEYS = 4 << 20  # keeps the schedule's arithmetic within 32 bits
+SMALLEST_PAGE = 16
+
+_ELEMENTS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+_STAGERS = {d: Variant.of("indexer.sm90.stage", element=name) for d, name in _ELEMENTS.items()}
+_QUICK_SELECTOR = Variant.of("indexer.sm90.select", threads=1024)
+_DENSE_SELECTOR = Variant.of("indexer.sm90.select", threads=512)  # two rows to a multiprocessor
+_SUMMARISER = Variant.of("indexer.sm90.summarise")
+
+
+def top_k_variants() -> list[Variant]:
+    return [*_STAGERS.values(), _QUICK_SELECTOR, _DENSE_SELECTOR]
+
+
+def variants(heads: int, fp8: bool) -> list[Variant]:
+    if heads > HEAD_CLASSES[-1]:
+        return []
+    scorers = [_scorer(heads, fp8, tokens)[0] for tokens in (1, 2, 4, None)]
+    return [*scorers, _QUICK_SELECTOR, _DENSE_SELECTOR, _SUMMARISER]
+
+
+def top_k_obstacle(scores: Tensor, k: int) -> str | None:
+    if scores.dtype not in _ELEMENTS:
+        return f"the scores are {scores.dtype}, not FP32, BF16 or FP16"
+    return _size_obstacle(scores.shape[1], k)
+
+
+def obstacle(call: IndexerCall, k: int) -> str | None:
+    q, keys = call.q, call.keys
+    if q.dtype not in (torch.bfloat16, torch.float8_e4m3fn):
+        return f"the queries are {q.dtype}, not BF16 or E4M3"
+    if q.element_size() != keys.element_size() or keys.dtype == torch.float16:
+        return f"the queries are {q.dtype} and the keys {keys.dtype}"
+    if q.shape[2] != DEPTH or q.shape[1] > HEAD_CLASSES[-1]:
+        return f"{q.shape[1]} heads of {q.shape[2]}; at most {HEAD_CLASSES[-1]} of {DEPTH} fit"
+    if call.weights.dtype != torch.float32:
+        return f"the weights are {call.weights.dtype}, not FP32"
+    if call.key_scales is not None and q.dtype == torch.bfloat16:
+        return "BF16 keys come with scales"
+    if call.block_table is not None:
+        page = keys.shape[1]
+        if page < SMALLEST_PAGE or page & (page - 1):
+            return f"the page size, {page}, is not a power of two from {SMALLEST_PAGE}"
+        if keys.stride()[1:] != (keys.shape[2], 1) or not is_chunked(keys[:, 0]):
+            return "the pages are not dense and aligned to 16 bytes"
+    return _size_obstacle(call.max_keys, k)
+
+
+def _size_obstacle(keys: int, k: int) -> str | None:
+    if k > MAX_K:
+        return f"k is {k}, above {MAX_K}"
+    if keys > MAX_KEYS:
+        return f"a row may see {keys} keys, above {MAX_KEYS}"
+    return None
+
+
+def top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
+    device, (count, keys) = scores.device, scores.shape
+    scratch, lengths = workspace.borrow(device), lengths.contiguous()
+    width, pitch = _pyramid(keys)
+    for first, size in chunks(count, workspace.BYTES // pitch, 1):
+        rows = Rows(None, address(lengths, first), None, 1, keys, keys, scratch, pitch, width)
+        stage = Stage(rows, address(scores, first), *strides(scores, 2))
+        driver.run(_STAGERS[scores.dtype], device, (size, width // 2048, 1), stage)
+        _select_rows(rows, first, size, Selection(out))
+
+
+def select(call: IndexerCall, out: Selection) -> None:
+    q, weights, device = chunked(call.q), dense_rows(call.weights), call.q.device
+    starts, ends, requests, scales = (
+        None if tensor is None else tensor.contiguous()
+        for tensor in (call.starts, call.ends, call.requests, call.key_scales)
+    )
+    count, heads, _ = q.shape
+    fp8 = q.dtype == torch.float8_e4m3fn
+    source: tuple[Tensor | int | None, ...]
+    if call.block_table is None:
+        keys, table_rows, existing = chunked(call.keys.contiguous()), 1, len(call.keys)
+        source = keys, scales, 0, 0, 1, None, 0
+    else:
+        keys, table = call.keys, dense_rows(call.block_table)
+        pages, page, _ = keys.shape
+        table_rows, existing = table.shape[0], table.shape[1] * page
+        planar_scales = keys.data_ptr() + page * DEPTH if fp8 else None
+        shift = page.bit_length() - 1
+        source = keys, planar_scales, *strides(keys, 1), shift, pages, table, *strides(table, 1)
+
+    scorer, tile_rows, most_tiles = _scorer(heads, fp8, call.tokens_per_request)
+    width, pitch = _pyramid(call.max_keys + (0 if starts is None else SPAN - 1))
+    fitting = workspace.BYTES // pitch
+    tile_rows = min(tile_rows, fitting)
+    scratch, grid = workspace.borrow(device), (driver.multiprocessors(device), 1, 1)
+    for first, size in chunks(count, min(fitting, most_tiles * tile_rows), tile_rows):
+        bounds = (address(tensor, first) for tensor in (starts, ends, requests))
+        rows = Rows._make((*bounds, table_rows, existing, call.max_keys, scratch, pitch, width))
+        queries = address(q, first), *strides(q, 2), heads
+        weighting = address(weights, first), *strides(weights, 1)
+        score = Score._make((rows, size, tile_rows, *queries, *weighting, *source))
+        driver.run(scorer, device, grid, score)
+        _select_rows(rows, first, size, out)
+
+
+@functools.cache
+def _scorer(heads: int, fp8: bool, tokens_per_request: int | None) -> tuple[Variant, int, int]:
+    """The variant, the rows in its tiles, and how many tiles one launch can take."""
+    padded = next(size for size in HEAD_CLASSES if heads <= size)
+    if tokens_per_request is not None and tokens_per_request <= 4:
+        queries, warpgroups = 1 << (tokens_per_request - 1).bit_length(), 1
+    else:
+        queries, warpgroups = (4 if padded == 64 else 8), 2
+    variant = Variant.of(
+        "indexer.sm90.score", fp8=fp8, heads=padded, queries=queries, warpgroups=warpgroups
+    )
+    most_rows = queries * warpgroups
+    return variant, min(tokens_per_request or most_rows, most_rows), 128 * (warpgroups + 1)
+
+
+def _pyramid(columns: int) -> tuple[int, int]:
+    """The width of a row's pyramid, and its size in bytes."""
+    width = max(ceil_div(columns, WIDTH_STEP), 1) * WIDTH_STEP
+    return width, width * 37 // 32 * 4  # 37/32 covers 1 + 1/8 + 1/64 + 1/512
+
+
+def _select_rows(rows: Rows, first: int, size: int, out: Selection) -> None:
+    indices, grid = out.indices, (size, 1, 1)
+    device = indices.device
+    select = Select(rows, indices.shape[1], address(indices, first), *strides(indices, 1))
+    crowded = size > driver.multiprocessors(device)
+    driver.run(_DENSE_SELECTOR if crowded else _QUICK_SELECTOR, device, grid, select)
+    if any(tensor is not None for tensor in out[1:]):
+        statistics = (address(tensor, first) for tensor in out[1:])
+        driver.run(_SUMMARISER, device, grid, Summarise._make((*select, *statistics)))

@@ -1,0 +1,329 @@
+"""Index scores and their group maxima, for contiguous or paged keys.
+
+With 64 FP8 heads a query-key pair costs 2 tensor-core cycles and 1 issue cycle of ReLU and
+weighted sum, so the tensor cores limit prefill if nothing else needs issuing. Hence:
+
+- keys are the rows of the product and (query, head) pairs its columns, ordered so that in prefill
+  a thread holds every head of one query and needs no shuffle;
+- keys are permuted as they are loaded, so a thread ends a span with 8 adjacent scores: one
+  memory sector, whose maximum costs 7 instructions;
+- two accumulators alternate, and one is summed while the other is multiplied.
+
+Decode is limited by reading 132 bytes a key. It spreads a query over 2 or 4 lanes to keep the
+product narrow, and all of a request's speculative tokens share one read. Every variant adds the
+heads in the same four chains, so a score has the same bits in prefill and in decode.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
+
+from dsa_kernels.indexer.sm90 import schedule
+from dsa_kernels.indexer.sm90.parameters import DEPTH, GROUP, SPAN, Score
+from dsa_kernels.indexer.sm90.rows import View, pyramid_of, store_group, view_of
+from dsa_kernels.indexer.sm90.schedule import Run, Share
+from dsa_kernels.sm90 import memory, ptx, sync, wgmma
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+
+CHAINS = 4
+STAGE_BYTES = 4 * BLOCK_BYTES  # a span of FP8 keys, or half a span of BF16 keys
+LOADER_KEYS = 16  # adjacent keys that eight lanes load; the smallest page
+REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}  # warpgroups: (theirs, the loader's)
+
+
+class Ring(NamedTuple):
+    stage: Int32
+    parity: Int32
+
+
+class Kernel:
+    Parameters = Score
+    resident_blocks = 1
+
+    def __init__(
+        self,
+        fp8: bool,
+        heads: int,
+        queries: int,
+        warpgroups: int,
+        unit: int = 128,
+        ahead: int = 1,
+    ) -> None:
+        """Each warpgroup takes `queries` queries of up to `heads` heads."""
+        self.fp8, self.heads, self.queries, self.warpgroups = fp8, heads, queries, warpgroups
+        self.threads = 128 * (warpgroups + 1)
+        self.lanes = max(4 // queries, 1)  # that share a query
+        self.turns = max(queries // 4, 1)  # queries that a thread holds
+        self.columns = queries * heads
+        self.unit, self.ahead = min(unit, self.columns), ahead
+        self.lines = 1 if fp8 else 2  # 128-byte lines in a key, and stages in a span
+        self.scale_bytes = 4 * (SPAN if fp8 else SPAN // LOADER_KEYS)
+
+        self.query_bytes = self.lines * self.columns * ROW_BYTES
+        self.keys_at = warpgroups * self.query_bytes
+        self.stages = min((224 * 1024 - self.keys_at) // (STAGE_BYTES + 1024 * fp8), 5)
+        self.scales_at = self.keys_at + self.stages * STAGE_BYTES
+        self.full_at = self.scales_at + self.stages * self.scale_bytes
+        self.empty_at = self.full_at + self.stages * 8
+        self.plan_at = self.empty_at + self.stages * 8
+        self.shared_bytes = self.plan_at + schedule.shared_bytes(self.threads)
+
+    @cute.kernel
+    def run(self, p: Score) -> None:
+        shared, thread = memory.shared_base(), ptx.thread()
+        first = thread < self.stages
+        sync.initialise(shared + self.full_at + thread * 8, 2 * 128, when=first)
+        sync.initialise(shared + self.empty_at + thread * 8, 4 * self.warpgroups, when=first)
+        sync.follow_previous_kernel()
+        share = schedule.plan(p, shared + self.plan_at, self.threads)
+        warp = ptx.warp()
+        if warp < 4:
+            if const_expr(self.warpgroups > 1):
+                sync.set_registers(REGISTERS[self.warpgroups][1], grow=False)
+            self.visit_runs(p, shared, share, warp, self.load_run)
+        else:
+            if const_expr(self.warpgroups > 1):
+                sync.set_registers(REGISTERS[self.warpgroups][0], grow=True)
+            self.visit_runs(p, shared, share, warp - 4, self.score_run)
+
+    @cute.jit
+    def visit_runs(
+        self, p: Score, shared: Int32, share: Share, warp: Int32, visit: Constexpr
+    ) -> None:
+        ring, tile = Ring(Int32(0), Int32(0)), share.first_tile
+        row = tile * p.tile_rows
+        while schedule.cost_before(shared + self.plan_at, tile) < share.end:
+            stop = ptx.imin((tile + 1) * p.tile_rows, p.count)
+            run = schedule.run_at(p, shared + self.plan_at, share, tile, row, stop)
+            if run.first_span < run.end_span:
+                ring = visit(p, shared, warp, run, ring)
+            row += run.count
+            tile += Int32(row == stop)
+
+    def advance(self, ring: Ring) -> Ring:
+        wraps = ring.stage == self.stages - 1
+        return Ring(ptx.choose(wraps, 0, ring.stage + 1), ring.parity ^ Int32(wraps))
+
+    @cute.jit
+    def load_run(self, p: Score, shared: Int32, warp: Int32, run: Run, ring: Ring) -> Ring:
+        offset = (ptx.thread() >> 3) * LOADER_KEYS
+        upcoming = _page_of(p, run, run.first_span * SPAN + offset)
+        for span in cutlass.range(run.first_span, run.end_span, unroll=1):
+            key, page = span * SPAN + offset, upcoming
+            upcoming = _page_of(p, run, key + SPAN)
+            for part in range_constexpr(self.lines):
+                sync.wait(shared + self.empty_at + ring.stage * 8, ring.parity ^ 1)
+                self.copy_keys(p, shared, ring.stage, warp, key, page, part)
+                sync.arrive_after_copies(shared + self.full_at + ring.stage * 8)
+                sync.arrive(shared + self.full_at + ring.stage * 8)
+                ring = self.advance(ring)
+        return ring
+
+    def copy_keys(
+        self, p: Score, shared: Int32, stage: Int32, warp: Int32, key: Int32, page: Int32, part: int
+    ) -> None:
+        """Key 64w + 8r + 2b + e of a span goes to row 16w + 8e + r of product b.
+
+        Keys that do not exist are not copied; a scale of NaN hides what is there instead.
+        """
+        lane, paged = ptx.lane(), p.block_table != 0
+        chunk = lane & 7
+        present = ptx.choose((page >= 0) & (page < p.pages), p.rows.keys - key, 0)
+        within = Int64(ptx.choose(paged, key & ((Int32(1) << p.page_shift) - 1), key))
+        page_at = Int64(page) * p.page_stride
+        source = p.keys + page_at + within * (self.lines * DEPTH) + Int64(chunk * 16)
+        first_row = shared + self.keys_at + stage * STAGE_BYTES + warp * (16 * ROW_BYTES)
+        products = 4 // self.lines
+        for index in range(LOADER_KEYS):
+            product = index % 8 // 2 - part * products
+            if 0 <= product < products:
+                target = first_row + memory.swizzled(2 * (lane >> 3) + index // 8, chunk)
+                target += index % 2 * 8 * ROW_BYTES
+                for line in range(self.lines):
+                    memory.copy_chunk(
+                        target + (product * self.lines + line) * BLOCK_BYTES,
+                        source + (index * self.lines + line) * ROW_BYTES,
+                        when=index < present,
+                    )
+        scales = shared + self.scales_at + stage * self.scale_bytes
+        stand_in = ptx.choose(present > 0, 1.0, ptx.NAN, "f")
+        if not self.fp8:
+            memory.store(scales + (ptx.thread() >> 3) * 4, stand_in, when=chunk == 0)
+            return
+        for index in (chunk, chunk + 8):
+            target = scales + ((ptx.thread() >> 3) * LOADER_KEYS + index) * 4
+            stored = (p.key_scales != 0) & (index < present)
+            scale_at = p.key_scales + page_at + (within + Int64(index)) * 4
+            memory.copy_word(target, scale_at, when=stored)
+            memory.store(target, stand_in, when=~stored)
+
+    @cute.jit
+    def score_run(self, p: Score, shared: Int32, warp: Int32, run: Run, ring: Ring) -> Ring:
+        queries = shared + (warp >> 2) * self.query_bytes
+        sync.meet(1 + (warp >> 2), 128)  # the last run's queries are no longer being read
+        self.copy_queries(p, queries, warp, run)
+        weights = self.read_weights(p, warp, run)
+        views, pyramids = self.destinations(p, warp, run)
+        memory.wait_for_copies()
+        sync.publish_to_tensor_cores()
+        sync.meet(1 + (warp >> 2), 128)
+        offset = (warp & 3) * 64 + (ptx.lane() >> 2) * GROUP
+        for span in cutlass.range(run.first_span, run.end_span, unroll=1):
+            scores, ring = self.score_span(p, shared, queries, weights, offset, ring)
+            for turn in range_constexpr(self.turns):
+                self.write(p, views[turn], pyramids[turn], span, offset, scores[turn])
+        return ring
+
+    def column_owner(self, warp: Int32, quad_lane: Int32, slot: Int32) -> tuple[Int32, Int32]:
+        """The query of the run, and the head, in a thread's `slot`-th column."""
+        per_lane, quad_queries = self.heads // self.lanes, 4 // self.lanes
+        query = (warp >> 2) * self.queries + slot // per_lane * quad_queries
+        return query + quad_lane // self.lanes, quad_lane % self.lanes * per_lane + slot % per_lane
+
+    def copy_queries(self, p: Score, queries: Int32, warp: Int32, run: Run) -> None:
+        thread = ptx.thread() & 127
+        for first in range(0, self.columns, 16):
+            column = first + (thread >> 3)
+            slot = first // 4 + (thread >> 6) * 2 + (thread >> 3 & 1)
+            query, head = self.column_owner(warp, thread >> 4 & 3, slot)
+            real = (query < run.count) & (head < p.heads)
+            source = p.q + Int64(run.row + ptx.choose(real, query, 0)) * p.q_token_stride
+            source += Int64(ptx.choose(real, head, 0)) * p.q_head_stride + Int64((thread & 7) * 16)
+            for line in range(self.lines):
+                target = queries + line * self.columns * ROW_BYTES
+                target += memory.swizzled(column, thread & 7)
+                size = ptx.choose(real, 16, 0)
+                memory.copy_or_clear_chunk(target, source + line * ROW_BYTES, size)
+        memory.commit_copies()
+
+    def read_weights(self, p: Score, warp: Int32, run: Run) -> list[Float32]:
+        weights = []
+        for slot in range(self.columns // 4):
+            query, head = self.column_owner(warp, ptx.lane() & 3, slot)
+            address = p.weights + Int64(run.row + query) * p.weights_token_stride
+            real = (query < run.count) & (head < p.heads)
+            weights.append(memory.load(address + Int64(head) * 4, "f", when=real))
+        return weights
+
+    def destinations(self, p: Score, warp: Int32, run: Run) -> tuple[list[View], list[Int64]]:
+        """For each of the thread's queries. Of lanes that share one, the others see nothing."""
+        views, pyramids = [], []
+        for turn in range(self.turns):
+            query, head = self.column_owner(warp, ptx.lane() & 3, turn * self.heads)
+            views.append(view_of(p.rows, run.row + query, (query < run.count) & (head == 0)))
+            pyramids.append(pyramid_of(p.rows, run.row + query))
+        return views, pyramids
+
+    def score_span(
+        self,
+        p: Score,
+        shared: Int32,
+        queries: Int32,
+        weights: list[Float32],
+        offset: Int32,
+        ring: Ring,
+    ) -> tuple[list[list[Float32]], Ring]:
+        """Each of the thread's queries against its 8 keys."""
+        chains: dict[tuple[int, int], Float32] = {}  # by key and chain
+        products, chain_length = 4 // self.lines, self.heads // CHAINS
+        units = [(b, c) for b in range(products) for c in range(0, self.columns, self.unit)]
+        for part in range(self.lines):
+            sync.wait(shared + self.full_at + ring.stage * 8, ring.parity)
+            keys = shared + self.keys_at + ring.stage * STAGE_BYTES
+            running = [self.start_unit(p, keys, queries, unit) for unit in units[: self.ahead]]
+            dots = None
+            for index, (product, column) in enumerate(units):
+                if index + self.ahead < len(units):
+                    running.append(
+                        self.start_unit(p, keys, queries, units[index + self.ahead], dots)
+                    )
+                dots = wgmma.wait(running.pop(0), len(running))
+                if index == len(units) - 1:
+                    scales = self.read_scales(shared, ring.stage, offset)
+                    sync.warp()
+                    sync.arrive(shared + self.empty_at + ring.stage * 8, when=ptx.lane() == 0)
+                touched = set()
+                for entry, dot in enumerate(dots):
+                    slot = column // 4 + entry // 4 * 2 + entry % 2
+                    name = (2 * (part * products + product) + entry // 2 % 2, slot // chain_length)
+                    if name in chains:
+                        chains[name] = ptx.fma(ptx.relu(dot), weights[slot], chains[name])
+                    else:
+                        chains[name] = ptx.multiply(ptx.relu(dot), weights[slot])
+                    touched.add(name)
+                names = sorted(touched)  # finish these sums before the accumulator is reused
+                chains.update(zip(names, wgmma.pin([chains[name] for name in names]), strict=True))
+            ring = self.advance(ring)
+        return [
+            [ptx.multiply(self.add_chains(chains, key, turn), scales[key]) for key in range(GROUP)]
+            for turn in range(self.turns)
+        ], ring
+
+    def start_unit(
+        self,
+        p: Score,
+        keys: Int32,
+        queries: Int32,
+        unit: tuple[int, int],
+        spent: list[Float32] | None = None,
+    ) -> list[Float32]:
+        """Overwrites `spent`. Left to choose, the assembler takes a third accumulator and spills."""
+        product, column = unit
+        dots: list[Float32] | int = spent or self.unit
+        keep = p.count < 0 if spent else None  # false, but the assembler cannot tell
+        wgmma.begin()
+        for line in range(self.lines):
+            for step in range(0, ROW_BYTES, wgmma.STEP_BYTES):
+                a = wgmma.descriptor(keys, (product * self.lines + line) * BLOCK_BYTES + step)
+                b = wgmma.descriptor(queries, (line * self.columns + column) * ROW_BYTES + step)
+                dots, keep = wgmma.multiply(dots, a, b, fp8=self.fp8, keep=keep), None
+        wgmma.commit()
+        assert isinstance(dots, list)
+        return dots
+
+    def read_scales(self, shared: Int32, stage: Int32, offset: Int32) -> list[Float32]:
+        scales = shared + self.scales_at + stage * self.scale_bytes
+        if not self.fp8:
+            return [memory.load(scales + (offset >> 4) * 4, "f")] * GROUP
+        return [s for at in (0, 16) for s in memory.load_vector(scales + offset * 4 + at, "ffff")]
+
+    def add_chains(self, chains: dict[tuple[int, int], Float32], key: int, turn: int) -> Float32:
+        """(c0 + c1) + (c2 + c3), wherever the chains are."""
+        held = CHAINS // self.lanes
+        sums = [chains[key, turn * held + chain] for chain in range(held)]
+        while len(sums) > 1:
+            sums = [a + b for a, b in zip(sums[::2], sums[1::2], strict=True)]
+        total = sums[0]
+        for distance in (1, 2)[: self.lanes // 2]:
+            total += ptx.exchange(total, distance)
+        return total
+
+    @cute.jit
+    def write(
+        self,
+        p: Score,
+        view: View,
+        pyramid: Int64,
+        span: Int32,
+        offset: Int32,
+        scores: list[Float32],
+    ) -> None:
+        key = span * SPAN + offset
+        wanted = (span >= view.first_span) & (span < view.end_span)
+        if wanted & ((key < view.start) | (key + GROUP > view.end)):
+            scores = _hidden_outside(view, key, scores)
+        store_group(p.rows, pyramid, key - view.origin, scores, wanted)
+
+
+def _page_of(p: Score, run: Run, key: Int32) -> Int32:
+    """Contiguous keys are one page."""
+    entry = p.block_table + Int64(run.request) * p.table_stride + Int64(key >> p.page_shift) * 4
+    return memory.load(entry, when=(p.block_table != 0) & (key < p.rows.keys))
+
+
+def _hidden_outside(view: View, first: Int32, scores: list[Float32]) -> list[Float32]:
+    return [
+        ptx.choose((first + i >= view.start) & (first + i < view.end), score, ptx.NAN, "f")
+        for i, score in enumerate(scores)
+    ]

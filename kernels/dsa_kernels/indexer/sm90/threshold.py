@@ -1,0 +1,187 @@
+"""The k-th highest of the values that a thread block holds in registers. NaN does not count.
+
+One histogram with evenly spaced bins usually leaves a few values in the deciding bin, which are
+then ranked directly. Rounding is monotonic, so the bins never misorder two values. When that bin
+is crowded, or the range is zero or infinite, three radix passes over the bits decide instead.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, cute, range_constexpr
+
+from dsa_kernels.sm90 import memory, ptx, scan, sync
+
+BINS = 2048
+FINALISTS = 256
+_ROUNDER = 2.0**23  # adding it leaves an integer in a float's low bits
+_ROUNDER_BITS = 0x4B000000
+
+_HISTOGRAM = 0
+_FINALISTS = _HISTOGRAM + BINS * 4
+_WARP_TOTALS = _FINALISTS + FINALISTS * 4
+_WARP_EXTREMES = _WARP_TOTALS + scan.SHARED_BYTES
+_BIN = _WARP_EXTREMES + 32 * 8  # a `Bin`, then the number of finalists so far
+_CUT = _BIN + 16
+SHARED_BYTES = _CUT + 16
+
+
+class Held(NamedTuple):
+    values: list[list[Float32]]  # four a round
+    rounds: Int32  # later rounds hold only NaN
+
+
+class Bin(NamedTuple):
+    number: Int32
+    wanted: Int32  # of its values
+    size: Int32
+
+
+class Cut(NamedTuple):
+    """Keep what is above `value`, and the first `ties_kept` of the `ties` values equal to it."""
+
+    value: Float32
+    ties_kept: Int32
+    ties: Int32
+
+
+def _ordered(word: Int32) -> Int32:
+    """Maps a float's bits to an integer of the same order, and back."""
+    return word ^ ((word >> 31) & 0x7FFFFFFF)
+
+
+def _own_bins(shared: Int32, threads: int) -> Int32:
+    return shared + _HISTOGRAM + ptx.thread() * (BINS // threads * 4)
+
+
+def clear_histogram(shared: Int32, threads: int) -> None:
+    memory.store(_own_bins(shared, threads), *[0] * (BINS // threads))
+
+
+def extremes(held: Held, shared: Int32, threads: int) -> tuple[Float32, Float32]:
+    low, high = Float32(ptx.INF), Float32(-ptx.INF)
+    for values in held.values:
+        for x in values:
+            low, high = ptx.fmin(low, x), ptx.fmax(high, x)
+    lane = ptx.lane()
+    low = ptx.warp_reduce("min", _ordered(ptx.bits(low)))
+    high = ptx.warp_reduce("max", _ordered(ptx.bits(high)))
+    memory.store(shared + _WARP_EXTREMES + (ptx.thread() >> 5) * 8, low, high, when=lane == 0)
+    sync.block()
+    low, high = memory.load_vector(shared + _WARP_EXTREMES + (lane & (threads // 32 - 1)) * 8, "rr")
+    low, high = ptx.warp_reduce("min", low), ptx.warp_reduce("max", high)
+    return ptx.from_bits(_ordered(low)), ptx.from_bits(_ordered(high))
+
+
+def _deciding_bin(wanted: Int32, shared: Int32, threads: int) -> Bin:
+    """The bin of the `wanted`-th value, or the last value if there are fewer. Clears the bins.
+
+    Bin 0 holds the highest values. An empty histogram gives a bin of size 0.
+    """
+    sync.block()
+    per_thread, thread = BINS // threads, ptx.thread()
+    sizes = memory.load_vector(_own_bins(shared, threads), "r" * per_thread)
+    clear_histogram(shared, threads)
+    earlier, total = scan.sums(sum(sizes[1:], sizes[0]), shared + _WARP_TOTALS, threads)
+    left = ptx.imin(wanted, total) - earlier
+    memory.store(shared + _BIN, 0, 0, 0, 0, when=(total == 0) & (thread == 0))
+    for index, size in enumerate(sizes):
+        decides = (left > 0) & (left <= size)
+        memory.store(shared + _BIN, thread * per_thread + index, left, size, 0, when=decides)
+        left -= size
+    sync.block()
+    return Bin(*memory.load_vector(shared + _BIN, "rrrr")[:3])
+
+
+def _even_bins(values: list[Float32], high: Float32, scale: Float32) -> list[Float32]:
+    return [ptx.fma(high - x, scale, _ROUNDER) for x in values]
+
+
+def _count_evenly(values: list[Float32], high: Float32, scale: Float32, shared: Int32) -> None:
+    for rounded in _even_bins(values, high, scale):
+        address = shared + _HISTOGRAM + (ptx.bits(rounded) - _ROUNDER_BITS) * 4
+        memory.increment(address, when=rounded < _ROUNDER + BINS)
+
+
+def _any(conditions: list[Boolean]) -> Boolean:
+    return conditions[0] | conditions[1] | conditions[2] | conditions[3]
+
+
+def _matches(values: list[Float32], target: Float32) -> list[Boolean]:
+    return [x == target for x in values]
+
+
+@cute.jit
+def _rank_finalists(held: Held, high: Float32, scale: Float32, deciding: Bin, shared: Int32) -> Cut:
+    target = ptx.from_bits(deciding.number + _ROUNDER_BITS)
+    for index in range_constexpr(len(held.values)):
+        if index < held.rounds:
+            inside = _matches(_even_bins(held.values[index], high, scale), target)
+            if _any(inside):
+                for i in range_constexpr(4):
+                    slot = memory.atomic("add.u32", shared + _BIN + 12, 1, when=inside[i])
+                    address = shared + _FINALISTS + slot * 4
+                    memory.store(address, held.values[index][i], when=inside[i])
+    sync.block()
+    if ptx.thread() < deciding.size:
+        own = memory.load(shared + _FINALISTS + ptx.thread() * 4, "f")
+        higher, ties = Int32(0), Int32(0)
+        for first in cutlass.range(0, deciding.size, 4, unroll=2):
+            others = memory.load_vector(shared + _FINALISTS + first * 4, "ffff")
+            for i in range_constexpr(4):
+                higher += Int32((first + i < deciding.size) & (others[i] > own))
+                ties += Int32((first + i < deciding.size) & (others[i] == own))
+        kept = deciding.wanted - higher
+        memory.store(shared + _CUT, ptx.bits(own), kept, ties, 0, when=(kept > 0) & (kept <= ties))
+    sync.block()
+    words = memory.load_vector(shared + _CUT, "rrrr")
+    return Cut(ptx.from_bits(words[0]), words[1], words[2])
+
+
+def _descending(word: Int32) -> Int32:
+    """Maps a float's bits to a word that, unsigned, falls as the float rises; and back."""
+    return word ^ (~(word >> 31) & 0x7FFFFFFF)
+
+
+def _count_digits(
+    values: list[Float32], low: Float32, prefix: Int32, known: Int32, shift: Int32, shared: Int32
+) -> None:
+    for x in values:
+        # Pinned so that the keys are not all computed ahead of the loop and spilled.
+        key = _descending(ptx.bits(ptx.pinned(x) + 0.0))  # -0 becomes +0
+        address = shared + _HISTOGRAM + (key >> shift & (BINS - 1)) * 4
+        memory.increment(address, when=(x >= low) & (key & known == prefix))
+
+
+@cute.jit
+def _radix_cut(held: Held, low: Float32, k: Int32, shared: Int32, threads: Constexpr) -> Cut:
+    prefix, known, deciding = Int32(0), Int32(0), Bin(Int32(0), k, Int32(0))
+    for step in cutlass.range(3, unroll=1):
+        shift = ptx.imax(21 - 11 * step, 0)
+        for index in range_constexpr(len(held.values)):
+            if index < held.rounds:
+                _count_digits(held.values[index], low, prefix, known, shift, shared)
+        deciding = _deciding_bin(deciding.wanted, shared, threads)
+        prefix, known = prefix | deciding.number << shift, known | Int32(BINS - 1) << shift
+    # With no values this is NaN, which nothing reaches.
+    return Cut(ptx.from_bits(_descending(prefix)), deciding.wanted, deciding.size)
+
+
+@cute.jit
+def find_cut(
+    held: Held, low: Float32, high: Float32, k: Int32, shared: Int32, threads: Constexpr
+) -> Cut:
+    """No value exceeds `high`, and the cut is not below `low`."""
+    spread, deciding = high - low, Bin(Int32(0), Int32(0), Int32(0))
+    scale = ptx.reciprocal(spread) * (BINS - 1)
+    if (spread > 1e-30) & (spread < 1e30):
+        for index in range_constexpr(len(held.values)):
+            if index < held.rounds:
+                _count_evenly(held.values[index], high, scale, shared)
+        deciding = _deciding_bin(k, shared, threads)
+    cut = Cut(Float32(0), Int32(0), Int32(0))
+    if (deciding.size > 0) & (deciding.size <= FINALISTS):
+        cut = _rank_finalists(held, high, scale, deciding, shared)
+    else:
+        cut = _radix_cut(held, low, k, shared, threads)
+    return cut

@@ -1,0 +1,38 @@
+"""Every Hopper kernel variant that the operators can launch."""
+
+import torch
+
+from dsa_kernels.attention.sm90 import launch as attention
+from dsa_kernels.indexer.sm90 import launch as indexer
+from dsa_kernels.runtime import compile_cache, driver
+from dsa_kernels.runtime.compile_cache import Variant
+
+_BOTH = (False, True)
+
+
+def variants() -> list[Variant]:
+    found = indexer.top_k_variants()
+    for fp8 in _BOTH:
+        for heads in indexer.HEAD_CLASSES:
+            found += indexer.variants(heads, fp8)
+        for rope in _BOTH:
+            for heads in attention.HEAD_CLASSES:
+                found += attention.variants(heads, rope, fp8)
+    return list(dict.fromkeys(found))
+
+
+def preload(
+    device: torch.device,
+    *,
+    index_heads: int,
+    index_dtype: torch.dtype,
+    attention_heads: int,
+    rope: bool,
+    fp8_cache: bool,
+) -> None:
+    """Compile or read, and load, all that one model can launch, so that serving never waits."""
+    if driver.obstacle(device) is not None or device.type != "cuda":
+        return
+    needed = indexer.variants(index_heads, index_dtype == torch.float8_e4m3fn)
+    for variant in needed + attention.variants(attention_heads, rope, fp8_cache):
+        driver.load(compile_cache.ensure(variant), device)
