@@ -5,6 +5,7 @@ import ctypes
 import functools
 import random
 import struct
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -48,17 +49,33 @@ def _pack(signature: str, arguments: Sequence[Any]) -> bytes:
     return packed
 
 
-def _storage_bounds(arguments: Sequence[Any]) -> list[int]:
-    """An (address, size) pair for each argument, flattened; scalars have size zero."""
-    bounds = []
-    for argument in arguments:
-        if not isinstance(argument, torch.Tensor):
-            bounds += [0, 0]
-        elif argument.device.type != "cpu":
-            raise EmulationError(f"the emulator takes CPU tensors, not {argument.device}")
-        else:
-            bounds += [argument.untyped_storage().data_ptr(), argument.untyped_storage().nbytes()]
-    return bounds
+class _Storages:
+    """The live storages whose address was taken, since a pointer may arrive as an integer."""
+
+    def __init__(self) -> None:
+        self.live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        original = torch.Tensor.data_ptr
+
+        def data_ptr(tensor: torch.Tensor) -> int:
+            if tensor.is_cpu:
+                self.live.add(tensor.untyped_storage())
+            return original(tensor)
+
+        return mock.patch.object(torch.Tensor, "data_ptr", data_ptr)
+
+    def bounds(self, argument: Any) -> tuple[int, int]:
+        """The address and size of the storage that an argument points into, or zeros."""
+        if isinstance(argument, torch.Tensor):
+            if argument.device.type != "cpu":
+                raise EmulationError(f"the emulator takes CPU tensors, not {argument.device}")
+            return argument.untyped_storage().data_ptr(), argument.untyped_storage().nbytes()
+        if isinstance(argument, int):
+            for storage in self.live:
+                if 0 <= argument - storage.data_ptr() < storage.nbytes():
+                    return storage.data_ptr(), storage.nbytes()
+        return 0, 0
 
 
 @contextlib.contextmanager
@@ -72,12 +89,12 @@ def emulated_hopper(
     """
     from dsa_kernels.runtime import driver
 
-    seeds = random.Random(seed)
+    seeds, storages = random.Random(seed), _Storages()
 
     def launch(binary: Any, device: Any, grid: Sequence[int], arguments: Sequence[Any]) -> None:
         kernel, program = load(binary.ptx, binary.entry)
         _check_launch(kernel, binary, grid)
-        bounds = _storage_bounds(arguments)
+        bounds = [number for argument in arguments for number in storages.bounds(argument)]
         request = Launch(
             grid=tuple(grid),
             threads=binary.threads,
@@ -92,10 +109,13 @@ def emulated_hopper(
         if error := interpreter().ptx_run(program, request):
             raise EmulationError(f"{error.decode()}\nin kernel {binary.entry}")
 
-    with mock.patch.multiple(
-        driver,
-        obstacle=lambda device: None,
-        multiprocessors=lambda device: multiprocessors,
-        launch=launch,
+    with (
+        storages.watching(),
+        mock.patch.multiple(
+            driver,
+            obstacle=lambda device: None,
+            multiprocessors=lambda device: multiprocessors,
+            launch=launch,
+        ),
     ):
         yield

@@ -56,7 +56,7 @@ def _literal(text: str) -> int:
 
 
 def _place_variables(text: str, scope: Scope) -> tuple[int, int]:
-    """Gives variables their addresses; returns local bytes and the start of dynamic shared memory."""
+    """Assigns addresses. Returns the local bytes and the start of dynamic shared memory."""
     ends = {"local": 0, "shared": SHARED_START}
     variables = [match.groups() for match in _VARIABLE.finditer(text)]
     for space, alignment, bits, name, count in sorted(variables, key=lambda v: v[-1] == ""):

@@ -34,7 +34,7 @@ def run(body, values=LANES, **options):
         ptx=ptx, entry="test", threads=len(values), shared_bytes=8192, signature="QQ"
     )
     with emulated_hopper(**options):
-        driver.launch(binary, values.device, (1, 1, 1), [values, result])
+        driver.launch(binary, values.device, (1, 1, 1), [values.data_ptr(), result])
     return result
 
 
@@ -125,6 +125,12 @@ def test_a_copy_lands_only_when_a_wait_covers_it(wait, lands):
     copy = "cp.async.ca.shared.global [%own], [%in], 4, 2;"
     result = run(f"{MBARRIER_INIT} {copy} {wait} ld.shared.b32 %r0, [%own];", LANES + 0x50000)
     assert torch.equal(result, LANES) if lands else result.view(torch.float32).isnan().all()
+
+
+def test_a_peek_at_an_mbarrier_gives_both_answers():
+    peek = "mbarrier.test_wait.parity.shared.b64 %p1, [smem+512], 0; selp.b32 %r0, 1, 0, %p1;"
+    body = MBARRIER_INIT + MBARRIER_ARRIVE + peek
+    assert {run(body, seed=seed)[0].item() for seed in range(16)} == {0, 1}
 
 
 PRODUCT = (

@@ -8,6 +8,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <random>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -128,6 +129,8 @@ struct Mbarrier {
   u32 expected, pending;
   u64 phase = 0;
   std::deque<std::pair<CopyQueue*, u64>> deferred;  // arrivals that follow a thread's copies
+
+  bool is_past(u64 parity) const { return (phase ^ parity) & 1; }
 };
 
 struct NamedBarrier {
@@ -176,6 +179,7 @@ struct Warp {
   enum { RUNNING, AT_BARRIER, RELEASED } barrier_state;
   u32 barrier_votes, barrier_voters;
   bool timed_out;  // the next mbarrier wait returns instead of blocking
+  bool impatient;  // the next test_wait neither blocks nor lands copies
 
   Register& operator[](int slot) { return registers[slot]; }
 
@@ -189,6 +193,7 @@ struct Warp {
 struct Block {
   const Program* program;
   const Launch* launch;
+  std::mt19937* random;
   u32 index[3], multiprocessor;
   std::vector<Warp> warps;
   std::vector<Warpgroup> warpgroups;

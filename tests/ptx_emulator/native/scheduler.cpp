@@ -59,6 +59,7 @@ void start_warp(Warp& warp) {
   warp.written_by.assign(warp.registers.size(), 0);
   warp.barrier_state = Warp::RUNNING;
   warp.timed_out = false;
+  warp.impatient = (*warp.block->random)() % 2;
 }
 
 void start_block(Block& block, u64 number) {
@@ -216,6 +217,7 @@ void run_grid(const Program& program, const Launch& launch) {
   for (Block& block : resident) {
     block.program = &program;
     block.launch = &launch;
+    block.random = &random;
     block.multiprocessor = &block - resident.data();
   }
   const double deadline = std::clock() + launch.time_limit * CLOCKS_PER_SEC;

@@ -175,14 +175,12 @@ void arrive_at_mbarrier(Warp& warp, int lane, Mbarrier& barrier, u32 count) {
 }
 
 // Lands only as many copies as it takes to complete the phase.
-bool complete_phase(Warp& warp, int lane, Mbarrier& barrier, u64 phase) {
-  auto complete = [&] { return (barrier.phase ^ phase) & 1; };
-  for (; !complete() && !barrier.deferred.empty(); barrier.deferred.pop_front()) {
+void land_copies(Warp& warp, int lane, Mbarrier& barrier, u64 phase) {
+  for (; !barrier.is_past(phase) && !barrier.deferred.empty(); barrier.deferred.pop_front()) {
     auto [queue, count] = barrier.deferred.front();
     queue->land(count);
     arrive_at_mbarrier(warp, lane, barrier, 1);
   }
-  return complete();
 }
 
 Handler decode_mbarrier(Decoder& op) {
@@ -214,19 +212,24 @@ Handler decode_mbarrier(Decoder& op) {
           arrive_at_mbarrier(warp, lane, barrier, count < 0 ? 1 : warp[count][lane]);
           warp[state][lane] = phase;
         });
-  require(op.take("try_wait") || op.take("test_wait"));
-  return [=, by_parity = op.take("parity"), target = op.slot(0), phase = op.slot(2)](Warp& warp,
-                                                                                     Mask lanes) {
+  bool peeks = op.take("test_wait"), by_parity = op.take("parity");
+  require(peeks || op.take("try_wait"));
+  return [=, target = op.slot(0), phase = op.slot(2)](Warp& warp, Mask lanes) {
+    bool hurried = peeks && warp.impatient;  // so that kernels see both answers
     Register complete{};
     for_lanes(lanes, [&](int lane) {
       u32 awaited = warp[phase][lane];
       if (by_parity && awaited > 1)
         throw Fault{lane, text("the parity is ", awaited, ", not 0 or 1")};
-      complete[lane] = complete_phase(warp, lane, find_mbarrier(warp, lane, address), awaited);
+      Mbarrier& barrier = find_mbarrier(warp, lane, address);
+      if (!hurried) land_copies(warp, lane, barrier, awaited);
+      complete[lane] = barrier.is_past(awaited);
     });
     // Blocking, rather than spinning, is what lets the scheduler see a deadlock.
-    if (true_lanes(complete) != lanes && !warp.timed_out) return false;
+    bool all_complete = true_lanes(complete) == lanes;
+    if (!all_complete && !hurried && !warp.timed_out) return false;
     warp.timed_out = false;
+    warp.impatient = all_complete && (*warp.block->random)() % 2;
     warp.write(target, lanes, complete);
     return true;
   };
