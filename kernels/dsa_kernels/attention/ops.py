@@ -1,7 +1,6 @@
 """The public attention operators: check the arguments, then run an implementation."""
 
 import math
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from dsa_kernels.attention import reference
 from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.attention.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
 
 _LATENT = 512
@@ -151,12 +151,6 @@ def _outputs(latent: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Te
     )
 
 
-def _sm90() -> ModuleType:
-    from dsa_kernels.attention.sm90 import launch
-
-    return launch
-
-
 def _attend(
     latent: Tensor,
     rope: Tensor | None,
@@ -178,9 +172,9 @@ def _attend(
         return
     call = AttentionCall(latent, rope, kv, indices, scale, lengths, sink, block_table, requests)
     chosen = dispatch.choose(
-        "sparse_attention", latent.device, implementation, lambda: _sm90().obstacle(call)
+        "sparse_attention", latent.device, implementation, lambda: sm90.obstacle(call)
     )
-    (_sm90() if chosen == "sm90" else reference).attend(call, out, lse)
+    (sm90 if chosen == "sm90" else reference).attend(call, out, lse)
 
 
 _attend_op = torch.library.custom_op("dsa::sparse_attention", _attend, mutates_args=["out", "lse"])
@@ -221,13 +215,15 @@ def _backward_op(
 
 
 @_differentiable_op.register_fake
-def _(latent: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_results(latent: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _outputs(latent, None, None)
 
 
 @_backward_op.register_fake
-def _(latent: Tensor, rope: Tensor | None, kv: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    (queries, heads, _), dtype = latent.shape, checks.statistics_dtype(latent)
+def _fake_gradients(
+    latent: Tensor, rope: Tensor | None, kv: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    (queries, heads), dtype = latent.shape[:2], checks.statistics_dtype(latent)
     return (
         latent.new_empty((queries, heads, _LATENT if rope is None else _LATENT + _ROPE)),
         kv.new_empty((0,) if kv.dtype == torch.uint8 else kv.shape, dtype=dtype),

@@ -1,13 +1,13 @@
 """The public selection operators: check the arguments, then run an implementation."""
 
 import math
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from dsa_kernels.indexer import reference
 from dsa_kernels.indexer.call import IndexerCall, Selection
+from dsa_kernels.indexer.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
 
 _WIDTH = 128
@@ -84,9 +84,8 @@ def indexer_topk(
     max_keys = _bound(max_keys, keys.shape[0])
     out = _outputs(q, k, out, return_scores, return_softmax, return_lse)
     run = _select_op if dispatch.is_traced(q) else _select
-    run(
-        q, keys, weights, ends, max_keys, starts, key_scales, None, None, None, *out, implementation
-    )
+    inputs = q, keys, weights, ends, max_keys, starts, key_scales, None, None, None
+    run(*inputs, out.indices, out.scores, out.softmax, out.lse, implementation)
     return out
 
 
@@ -134,8 +133,8 @@ def paged_indexer_topk(
     max_keys = _bound(max_keys, block_table.shape[1] * pages.shape[1])
     out = _outputs(q, k, out, return_scores, return_softmax, return_lse)
     run = _select_op if dispatch.is_traced(q) else _select
-    paging = (block_table, requests, tokens_per_request)
-    run(q, pages, weights, ends, max_keys, None, None, *paging, *out, implementation)
+    inputs = q, pages, weights, ends, max_keys, None, None, block_table, requests
+    run(*inputs, tokens_per_request, out.indices, out.scores, out.softmax, out.lse, implementation)
     return out
 
 
@@ -177,20 +176,14 @@ def _outputs(
     )
 
 
-def _sm90() -> ModuleType:
-    from dsa_kernels.indexer.sm90 import launch
-
-    return launch
-
-
 def _top_k(scores: Tensor, lengths: Tensor, out: Tensor, implementation: str | None) -> None:
     if scores.numel() == 0:
         out.fill_(-1)
         return
     chosen = dispatch.choose(
-        "top_k", scores.device, implementation, lambda: _sm90().top_k_obstacle(scores, out.shape[1])
+        "top_k", scores.device, implementation, lambda: sm90.top_k_obstacle(scores, out.shape[1])
     )
-    (_sm90() if chosen == "sm90" else reference).top_k(scores, lengths, out)
+    (sm90 if chosen == "sm90" else reference).top_k(scores, lengths, out)
 
 
 def _select(
@@ -220,9 +213,9 @@ def _select(
     paging = (block_table, requests, tokens_per_request)
     call = IndexerCall(q, keys, weights, ends, max_keys, starts, key_scales, *paging)
     chosen = dispatch.choose(
-        "indexer_topk", q.device, implementation, lambda: _sm90().obstacle(call, indices.shape[1])
+        "indexer_topk", q.device, implementation, lambda: sm90.obstacle(call, indices.shape[1])
     )
-    (_sm90() if chosen == "sm90" else reference).select(call, out)
+    (sm90 if chosen == "sm90" else reference).select(call, out)
 
 
 _top_k_op = torch.library.custom_op("dsa::top_k", _top_k, mutates_args=["out"])

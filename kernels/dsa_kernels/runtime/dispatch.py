@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_kernels.runtime import driver
+
 __all__ = ["IMPLEMENTATIONS", "Choice", "UnavailableError", "explain"]
 
 IMPLEMENTATIONS = ("reference", "sm90")
@@ -38,7 +40,7 @@ def explain(device: torch.device | str, implementation: str | None = None) -> Ch
         return Choice(asked, f"{_source(implementation)} asks for it")
     if device.type != "cuda":
         return Choice("reference", f"the tuned kernels need a Hopper GPU, not {device.type}")
-    if (obstacle := _device_obstacle(device)) is not None:
+    if (obstacle := driver.obstacle(device)) is not None:
         return Choice("reference", obstacle)
     return Choice("sm90", f"{torch.cuda.get_device_name(device)} is a Hopper GPU")
 
@@ -53,7 +55,7 @@ def choose(
     asked = _asked(implementation)
     if asked == "reference" or (asked is None and device.type != "cuda"):
         return "reference"
-    obstacle = _device_obstacle(device) or argument_obstacle()
+    obstacle = driver.obstacle(device) or argument_obstacle()
     if obstacle is None:
         return "sm90"
     if asked is not None:
@@ -84,9 +86,3 @@ def _asked(implementation: str | None) -> str | None:
 
 def _source(implementation: str | None) -> str:
     return ENVIRONMENT_VARIABLE if implementation is None else "the implementation argument"
-
-
-def _device_obstacle(device: torch.device) -> str | None:
-    from dsa_kernels.runtime import driver
-
-    return driver.obstacle(device)

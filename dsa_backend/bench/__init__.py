@@ -1,0 +1,1 @@
+"""`dsa-backend bench`: checks the operators, then times them beside the installed peers."""

@@ -1,0 +1,124 @@
+"""Benchmark inputs for sparse attention: BF16 queries over BF16 or 656-byte FP8 pages."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from dsa_backend.bench import workload
+from dsa_backend.bench.workload import PAGE, TOP_K, Random, WrongResultError
+from dsa_kernels import paged_sparse_attention
+
+LATENT, WIDTH, FP8_ROW_BYTES = 512, 576, 656
+SCALE = 0.07
+_NEIGHBOURS = 256  # queries whose `shared` lists come from one base
+
+# Bytes per microsecond when gathering random rows on an H200, by the most rows in the pool.
+_GATHER_RATES = {
+    "bf16": {32768: 9.0e6, 131072: 5.8e6, float("inf"): 4.8e6},
+    "fp8": {32768: 5.1e6, 131072: 4.0e6, float("inf"): 3.7e6},
+}
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    cache: str  # "bf16" or "fp8"
+    heads: int
+    contexts: tuple[int, ...]  # one for each request
+    tokens: int  # the queries of each request
+    decode: bool
+    lists: Literal["uniform", "shared"] = "uniform"  # neighbours share about 80% of `shared` ones
+    k: int = TOP_K
+
+    def shrunk(self) -> "AttentionShape":
+        contexts = tuple(20 + context % 131 for context in self.contexts[:3])
+        return replace(self, contexts=contexts, tokens=min(self.tokens, 6), k=32)
+
+    def candidates(self) -> list[int]:
+        """How many positions each request's lists are drawn from."""
+        return [context - (0 if self.decode else self.tokens) for context in self.contexts]
+
+    def floor_us(self) -> float:
+        """The slower of the BF16 products and gathering the rows.
+
+        Neighbours with shared lists need not gather a row each, so only one list of theirs counts.
+        """
+        pairs = self.tokens * sum(min(count, self.k) for count in self.candidates())
+        multiplying = 2 * (WIDTH + LATENT) * self.heads * pairs / workload.BF16_FLOPS
+        rows = pairs / min(self.tokens, _NEIGHBOURS) if self.lists == "shared" else pairs
+        pool, rates = sum(self.contexts), _GATHER_RATES[self.cache]
+        rate = next(rate for most, rate in rates.items() if pool <= most)
+        gathering = rows * (FP8_ROW_BYTES if self.cache == "fp8" else 2 * WIDTH) / rate
+        return workload.EMPTY_GRAPH_US + max(multiplying, gathering)
+
+
+class AttentionInputs:
+    def __init__(self, shape: AttentionShape, device: torch.device) -> None:
+        self.shape, random = shape, Random(device)
+        batch = len(shape.contexts)
+        self.q = random.normal(batch * shape.tokens, shape.heads, WIDTH, dtype=torch.bfloat16)
+        self.table = random.block_table(batch, max(shape.contexts))
+        self.requests = torch.arange(len(self.q), dtype=torch.int32, device=device) // shape.tokens
+        self.pages = random.normal(self.table.numel(), PAGE, WIDTH, dtype=torch.bfloat16)
+        if shape.cache == "fp8":
+            latent, rope = self.pages.tensor_split([LATENT], 2)
+            scales = torch.ones(len(latent), PAGE, 4, device=device)
+            parts = latent.to(torch.float8_e4m3fn), scales, rope
+            self.pages = torch.cat([part.view(torch.uint8) for part in parts], 2)
+
+        candidates = torch.tensor(shape.candidates(), device=device)[self.requests]
+        self.indices = self._draw_lists(random, candidates)
+        self.lengths = candidates.clamp(max=shape.k).int()
+        self.padded = min(shape.candidates()) < shape.k
+
+    def _draw_lists(self, random: Random, candidates: Tensor) -> Tensor:
+        """Ascending positions and then -1, as the indexer leaves them."""
+        shape, lists = self.shape, []
+        width = max(*shape.candidates(), shape.k)
+        positions = torch.arange(width, device=candidates.device)
+        group = min(shape.tokens, _NEIGHBOURS)
+        for limits in candidates[:, None].split(_NEIGHBOURS // group * group):
+            scores = random.normal(len(limits), width)
+            if shape.lists == "shared":
+                bases = random.normal(-(-len(limits) // group), width)
+                scores += 6 * bases.repeat_interleave(group, 0)[: len(limits)]
+            scores.masked_fill_(positions >= limits, -torch.inf)
+            chosen = scores.topk(shape.k, sorted=False).indices.sort().values
+            lists.append(chosen.where(chosen < limits, -1))
+        return torch.cat(lists).int()
+
+    def slots(self) -> Tensor:
+        """The lists as rows of the whole pool, which is how the peers take them."""
+        pages = self.table[self.requests[:, None], self.indices.clamp(min=0) // PAGE]
+        return (pages * PAGE + self.indices % PAGE).where(self.indices >= 0, -1)
+
+    def ours(self, implementation: str | None) -> workload.Call:
+        out = self.q.new_full((*self.q.shape[:2], LATENT), torch.nan)
+        lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+        arguments = self.q, self.pages, self.indices, SCALE, self.table, self.requests
+        lengths = self.lengths if self.padded else None
+        return lambda: paged_sparse_attention(
+            *arguments, lengths=lengths, out=out, lse=lse, implementation=implementation
+        )[0]
+
+    def check(self, out: Tensor) -> None:
+        """All of `out` must be finite, and sampled rows within BF16 rounding of FP64's."""
+        if not out.isfinite().all():
+            raise WrongResultError("the output is not finite")
+        slots, pool = self.slots(), self.pages.flatten(0, 1)
+        for row in workload.sample_rows(len(self.q)):
+            keys = _decode_rows(pool[slots[row][slots[row] >= 0]])
+            expected = (SCALE * self.q[row].double() @ keys.T).softmax(1) @ keys[:, :LATENT]
+            errors = (out[row] - expected).norm(dim=1) / expected.norm(dim=1)
+            if (error := float(errors.max())) > 2**-7:
+                raise WrongResultError(f"query {row} has a relative error of {error:.3g}")
+
+
+def _decode_rows(rows: Tensor) -> Tensor:
+    if rows.dtype != torch.uint8:
+        return rows.double()
+    latent, scales, rope = rows.tensor_split([LATENT, LATENT + 16], 1)
+    factors = scales.view(torch.float32).repeat_interleave(128, 1)
+    parts = latent.view(torch.float8_e4m3fn).double() * factors, rope.view(torch.bfloat16).double()
+    return torch.cat(parts, 1)

@@ -1,0 +1,155 @@
+"""The benchmark's cases and their targets.
+
+In a name, `h` is heads, `b` the batch and `t` tokens per request. A target is the ratio to reach:
+the fastest peer's time over ours. `stress/` cases have none; they look for cliffs between the rest.
+"""
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from dsa_backend.bench import attention_peers, indexer_peers
+from dsa_backend.bench.attention import AttentionInputs, AttentionShape
+from dsa_backend.bench.indexer import IndexerInputs, IndexerShape
+from dsa_backend.bench.workload import Workload
+
+TARGETS = {
+    "index_prefill/h64/8k": 1.1,
+    "index_prefill/h64/32k": 1.2,
+    "index_prefill/h64/128k": 1.25,
+    "index_prefill/h32/8k": 1.2,
+    "index_prefill/h32/32k": 1.3,
+    "index_prefill/h32/128k": 1.35,
+    "index_decode/h64/b1/32k": 1.2,
+    "index_decode/h64/b1/128k": 1.2,
+    "index_decode/h64/b16/32k": 1.2,
+    "index_decode/h64/b16/128k": 1.15,
+    "index_decode/h64/b128/32k": 1.05,
+    "index_decode/h64/b128/128k": 1.0,
+    "attend_decode/fp8/h8/b1": 1.3,
+    "attend_decode/fp8/h8/b16": 1.4,
+    "attend_decode/fp8/h8/b128": 1.8,
+    "attend_decode/fp8/h16/b1": 1.3,
+    "attend_decode/fp8/h16/b16": 1.4,
+    "attend_decode/fp8/h16/b128": 1.8,
+    "attend_decode/fp8/h64/b1": 1.2,
+    "attend_decode/fp8/h64/b16": 1.2,
+    "attend_decode/fp8/h64/b128": 1.25,
+    "attend_decode/fp8/h128/b1": 1.2,
+    "attend_decode/fp8/h128/b16": 1.2,
+    "attend_decode/fp8/h128/b128": 1.25,
+    "attend_decode/bf16/h16/b1": 1.2,
+    "attend_decode/bf16/h16/b16": 1.15,
+    "attend_decode/bf16/h16/b128": 1.05,
+    "attend_decode/bf16/h128/b1": 1.1,
+    "attend_decode/bf16/h128/b16": 1.05,
+    "attend_decode/bf16/h128/b128": 1.05,
+    "attend_prefill/bf16/h128/uniform": 1.0,
+    "attend_prefill/bf16/h128/shared": 1.0,
+    "attend_prefill/bf16/h64/uniform": 1.0,
+    "attend_prefill/bf16/h16/uniform": 1.0,
+    "attend_prefill/bf16/h16/shared": 1.3,
+    "attend_prefill/bf16/h8/shared": 1.6,
+    "attend_prefill/fp8/h128/shared": 1.0,
+    "attend_prefill/fp8/h16/shared": 2.0,
+    "engine_prefill/bf16/h128/128k": 1.1,
+    "engine_prefill/bf16/h16/1k": 0.97,
+    "engine_decode/fp8/h16/b128/32k": 1.1,
+    "engine_decode/bf16/h16/b1/32k": 1.0,
+}
+
+_PREFILL_TOKENS = 4096
+_CONTEXT = 32768
+
+
+def _shape(name: str) -> IndexerShape | AttentionShape:
+    def number(field: str) -> int:
+        return int(field[:-1]) * 1024 if field.endswith("k") else int(field.lstrip("hb"))
+
+    match name.split("/"):
+        case "index_prefill", heads, context:
+            return IndexerShape(number(heads), (number(context),), _PREFILL_TOKENS, decode=False)
+        case "index_decode", heads, batch, context:
+            return IndexerShape(number(heads), (number(context),) * number(batch), 1, decode=True)
+        case "attend_decode", cache, heads, batch:
+            return AttentionShape(cache, number(heads), (_CONTEXT,) * number(batch), 1, decode=True)
+        case "attend_prefill", cache, heads, lists:
+            shape = AttentionShape(cache, number(heads), (_CONTEXT,), _PREFILL_TOKENS, decode=False)
+            return replace(shape, lists="shared") if lists == "shared" else shape
+    raise ValueError(f"{name} names no kernel case")
+
+
+def _ragged(count: int, shortest: int, longest: int) -> tuple[int, ...]:
+    """Lengths spread evenly on a log scale, in a scrambled order."""
+    steps = (37 * request % count / (count - 1) for request in range(count))
+    return tuple(round(shortest * (longest / shortest) ** step) for step in steps)
+
+
+_STRESS: dict[str, IndexerShape | AttentionShape] = {
+    "index_prefill/h64/19k": IndexerShape(64, (19001,), 4096, False),
+    "index_prefill/h64/1024k": IndexerShape(64, (2**20,), 4096, False),
+    "index_prefill/h64/ragged": IndexerShape(64, _ragged(8, 600, 100000), 509, False),
+    "index_prefill/h64/32k/rising": IndexerShape(64, (32768,), 4096, False, "rising"),
+    "index_prefill/h64/32k/tied": IndexerShape(64, (32768,), 4096, False, "tied"),
+    "index_decode/h64/b1/1024k": IndexerShape(64, (2**20,), 1, True),
+    "index_decode/h64/b16/1024k": IndexerShape(64, (2**20,) * 16, 1, True),
+    "index_decode/h32/b45/69k": IndexerShape(32, (70001,) * 45, 1, True),
+    "index_decode/h64/b128/4k": IndexerShape(64, (4096,) * 128, 1, True),
+    "index_decode/h64/b64/ragged": IndexerShape(64, _ragged(64, 100, 131072), 1, True),
+    "index_decode/h64/b16/128k/rising": IndexerShape(64, (131072,) * 16, 1, True, "rising"),
+    "index_decode/h64/b16/128k/tied": IndexerShape(64, (131072,) * 16, 1, True, "tied"),
+    "index_decode/h64/b16/128k/t2": IndexerShape(64, (131072,) * 16, 2, True),
+    "index_decode/h64/b16/128k/t4": IndexerShape(64, (131072,) * 16, 4, True),
+    "attend_decode/fp8/h16/b45": AttentionShape("fp8", 16, (32768,) * 45, 1, True),
+    "attend_decode/fp8/h16/b140": AttentionShape("fp8", 16, (32768,) * 140, 1, True),
+    "attend_decode/fp8/h16/b64/ragged": AttentionShape("fp8", 16, _ragged(64, 50, 32768), 1, True),
+    "attend_decode/fp8/h16/b32/t2": AttentionShape("fp8", 16, (32768,) * 32, 2, True, "shared"),
+    "attend_decode/fp8/h16/b32/t4": AttentionShape("fp8", 16, (32768,) * 32, 4, True, "shared"),
+    "attend_decode/bf16/h32/b45": AttentionShape("bf16", 32, (32768,) * 45, 1, True),
+    "attend_prefill/bf16/h8/uniform": AttentionShape("bf16", 8, (32768,), 4096, False),
+    "attend_prefill/fp8/h16/uniform": AttentionShape("fp8", 16, (32768,), 4096, False),
+    "attend_prefill/bf16/h16/ragged": AttentionShape(
+        "bf16", 16, _ragged(8, 900, 60000), 509, False, "shared"
+    ),
+    "attend_prefill/fp8/h16/1024k": AttentionShape("fp8", 16, (2**20,), 4096, False, "shared"),
+}
+
+ENGINE_CASES = [name for name in TARGETS if name.startswith("engine_")]
+SHAPES = {name: _shape(name) for name in TARGETS if name not in ENGINE_CASES}
+SHAPES |= {f"stress/{name}": shape for name, shape in _STRESS.items()}
+NAMES = [*TARGETS, *(name for name in SHAPES if name not in TARGETS)]
+
+
+def matching(patterns: Sequence[str]) -> list[str]:
+    """Return the cases that the globs name, or without any the kernel cases that have a target.
+
+    Engine cases take minutes, so only a glob that starts with `engine` can name them.
+    """
+    if not patterns:
+        return [name for name in SHAPES if name in TARGETS]
+    chosen = set()
+    for pattern in patterns:
+        found = fnmatch.filter(ENGINE_CASES if pattern.startswith("engine") else SHAPES, pattern)
+        if not found:
+            raise ValueError(f"no case matches {pattern!r}; --list shows them all")
+        chosen.update(found)
+    return [name for name in NAMES if name in chosen]
+
+
+def build(
+    case: str | IndexerShape | AttentionShape,
+    device: torch.device | str = "cuda",
+    implementation: str | None = None,
+) -> Workload:
+    """Make the inputs of a kernel case, and the calls that work on them."""
+    shape, device = SHAPES[case] if isinstance(case, str) else case, torch.device(device)
+    inputs: IndexerInputs | AttentionInputs
+    if isinstance(shape, IndexerShape):
+        inputs = IndexerInputs(shape, device)
+        peers = indexer_peers.peers(inputs)
+    else:
+        inputs = AttentionInputs(shape, device)
+        peers = attention_peers.peers(inputs)
+    return Workload(inputs.ours(implementation), peers, inputs.check, shape.floor_us())

@@ -1,0 +1,46 @@
+"""The options of `dsa-backend bench`. Reading them does not import PyTorch."""
+
+import argparse
+import sys
+from pathlib import Path
+
+__all__ = ["add_arguments", "run"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "cases",
+        nargs="*",
+        metavar="CASE",
+        help="globs such as 'index_*', 'stress/*' or 'engine_*' (default: the kernel cases that "
+        "have a target)",
+    )
+    parser.add_argument("--list", action="store_true", help="list the cases and their targets")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="save results here, keeping other cases' rows"
+    )
+    parser.add_argument("--commit", help="the commit to record (default: ask git)")
+    peers = parser.add_mutually_exclusive_group()
+    peers.add_argument(
+        "--peer", action="append", metavar="GLOB", help="time only these peers; may be repeated"
+    )
+    peers.add_argument("--no-peers", action="store_true", help="time only our kernels")
+    parser.add_argument("--repeats", type=int, default=15, metavar="N", help="default: 15")
+    parser.add_argument(
+        "--tiny", action="store_true", help="shrink the cases to try the command; needs no GPU"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Return 0 if every case ran and was right, 1 if one was not, and 2 if none could start."""
+    from dsa_backend.bench import suite
+
+    try:
+        if args.list:
+            suite.list_cases(args.cases)
+            return 0
+        prepared = suite.Suite(args)
+    except (ValueError, OSError) as error:
+        print(f"dsa-backend bench: {error}", file=sys.stderr)
+        return 2
+    return 0 if prepared.run() else 1

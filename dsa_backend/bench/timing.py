@@ -1,0 +1,71 @@
+"""Times calls as serving runs them: from CUDA graphs, with nothing useful in the L2 cache."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+_FLUSH_BYTES = 128 << 20
+_HEAD_START_FLUSHES = 40  # keep the GPU busy while the host queues the first timed calls
+
+Runnable = Callable[[], object]
+
+
+def captured(call: Runnable) -> Runnable:
+    """Return the replay of a CUDA graph of `call`, which must have run once already."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            call()
+        finally:
+            graph.capture_end()
+
+    # The default argument keeps alive the tensors whose addresses the graph holds.
+    def replay(_owner: Runnable = call) -> None:
+        graph.replay()
+
+    return replay
+
+
+def gpu_microseconds(calls: Mapping[str, Runnable], repeats: int = 15) -> dict[str, float]:
+    """Return each call's median time.
+
+    The calls take turns, in a rotating order, so that all meet the same clocks and power limit.
+    """
+    names = list(calls)
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
+    event = functools.partial(torch.cuda.Event, enable_timing=True)
+    spans = [
+        (names[(turn + at) % len(names)], event(), event())
+        for turn in range(repeats)
+        for at in range(len(names))
+    ]
+    for call in calls.values():
+        call()
+    for _ in range(_HEAD_START_FLUSHES):
+        flush.zero_()
+    for name, start, end in spans:
+        flush.zero_()
+        start.record()
+        calls[name]()
+        end.record()
+    torch.cuda.synchronize()
+    return {
+        name: 1e3 * statistics.median(a.elapsed_time(b) for owner, a, b in spans if owner == name)
+        for name in names
+    }
+
+
+def cpu_microseconds(calls: Mapping[str, Runnable], repeats: int = 15) -> dict[str, float]:
+    def once(call: Runnable) -> float:
+        started = time.perf_counter()
+        call()
+        return 1e6 * (time.perf_counter() - started)
+
+    return {
+        name: statistics.median(once(call) for _ in range(repeats)) for name, call in calls.items()
+    }

@@ -1,0 +1,62 @@
+"""What a benchmark case becomes once its inputs exist, and the limits that give its floor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+PAGE = 64
+TOP_K = 2048
+
+# Measured on an H200, per microsecond.
+MEMORY_BYTES = 4.2e6
+BF16_FLOPS = 800e6
+FP8_FLOPS = 1480e6
+EMPTY_GRAPH_US = 4.0
+
+Call = Callable[[], Tensor | list[Tensor]]  # the result, or its rows in chunks
+
+
+class WrongResultError(Exception):
+    """A result failed its check."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    prepare: Callable[[], Call]  # imports the library and does whatever is not timed
+    capturable: bool = True  # in a CUDA graph
+
+
+@dataclass(frozen=True)
+class Workload:
+    ours: Call
+    peers: list[Peer]
+    check: Callable[[Tensor], None]  # takes the whole result of any of the calls
+    floor_us: float
+
+
+class Random:
+    """Seeded inputs, made on the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, device=self.device, generator=self._generator)
+
+    def block_table(self, requests: int, longest: int) -> Tensor:
+        """Every request owns enough pages for the longest, scattered through the pool."""
+        pages = requests * -(-longest // PAGE)
+        order = torch.randperm(pages, device=self.device, generator=self._generator)
+        return order.int().view(requests, -1)
+
+
+def sample_rows(count: int) -> list[int]:
+    """The rows that a check recomputes: the first, the last and up to six between."""
+    return sorted({step * (count - 1) // 7 for step in range(8)})

@@ -1,0 +1,167 @@
+"""The benchmark's cases, checks, command and published report."""
+
+import argparse
+import json
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from dsa_backend.bench import cases, command, report, results
+from dsa_backend.bench.attention import AttentionInputs
+from dsa_backend.bench.runner import OURS, Runner
+from dsa_backend.bench.workload import Peer, WrongResultError
+
+CPU = torch.device("cpu")
+
+
+def bench(*arguments):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return command.run(parser.parse_args([str(argument) for argument in arguments]))
+
+
+def tiny(name):
+    return cases.build(cases.SHAPES[name].shrunk(), CPU)
+
+
+def row(case, us=10.0, peer_us=15.0):
+    peer = peer_us and "FlashMLA"
+    fields = {"peer": peer, "peer_us": peer_us, "floor_us": 5.0}
+    return results.Row(case=case, gpu="NVIDIA H200", commit="abc1234", us=us, **fields)
+
+
+def test_globs_reach_stress_and_engine_cases_only_on_request():
+    assert len(cases.matching([])) == 38
+    assert not set(cases.matching(["*"])) & set(cases.ENGINE_CASES)
+    assert cases.matching(["engine_*"]) == cases.ENGINE_CASES
+    assert cases.matching(["index_prefill/*/8k", "index_prefill/h32/8k"]) == [
+        "index_prefill/h64/8k",
+        "index_prefill/h32/8k",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "floor"),
+    [
+        ("index_prefill/h64/128k", 5850),
+        ("index_decode/h64/b16/128k", 70),
+        ("attend_decode/fp8/h16/b128", 50),
+        ("attend_decode/fp8/h128/b128", 95),
+        ("attend_decode/bf16/h16/b128", 67),
+        ("attend_prefill/bf16/h16/uniform", 1070),
+        ("attend_prefill/bf16/h128/shared", 2920),
+    ],
+)
+def test_floors(name, floor):
+    assert cases.SHAPES[name].floor_us() == pytest.approx(floor, rel=0.015)
+
+
+@pytest.mark.parametrize(("lists", "low", "high"), [("shared", 0.75, 0.87), ("uniform", 0.05, 0.1)])
+def test_neighbouring_lists_overlap_as_described(lists, low, high):
+    shape = replace(cases.SHAPES[f"attend_prefill/bf16/h16/{lists}"], tokens=2)
+    first, second = AttentionInputs(shape, CPU).indices
+    assert low < torch.isin(first, second).float().mean() < high
+
+
+def test_every_kernel_case_runs_and_passes_its_check_when_tiny(capsys):
+    assert bench("--tiny", "--repeats", 1, "*") == 0
+    printed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert printed == list(cases.SHAPES)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("index_decode/h64/b16/32k", lambda x: x.roll(1, 0)),
+        ("index_decode/h64/b16/32k", lambda x: x.index_fill(1, torch.tensor([0, 1]), 0)),
+        ("stress/index_prefill/h64/32k/rising", lambda x: x - 20),
+        ("attend_decode/fp8/h16/b16", lambda x: x * 1.02),
+        ("attend_prefill/bf16/h8/shared", lambda x: x.index_fill(0, torch.tensor([3]), torch.nan)),
+    ],
+)
+def test_checks_reject_wrong_results(name, spoil):
+    workload = tiny(name)
+    with pytest.raises(WrongResultError):
+        workload.check(spoil(workload.ours()))
+
+
+def test_missing_broken_and_wrong_peers_do_not_count():
+    workload = tiny("attend_decode/bf16/h16/b1")
+    right = workload.ours().clone()
+    peers = [
+        Peer("missing", lambda: __import__("no_such_peer")),
+        Peer("broken", lambda: lambda: 1 / 0),
+        Peer("wrong", lambda: lambda: -right),
+        Peer("slow", lambda: lambda: torch.stack([workload.ours() for _ in range(30)])[0]),
+        Peer("quick", lambda: right.clone),
+        Peer("unwanted", lambda: right.clone),
+    ]
+    runner = Runner(CPU, ["[!u]*"], repeats=3)
+    measurement = runner.measure(replace(workload, peers=peers))
+    assert measurement.fastest_peer() == "quick"
+    assert set(measurement.times) == {OURS, "wrong", "slow", "quick"}
+    assert set(measurement.faults) == {"broken", "wrong"}
+    assert set(runner.missing) == {"missing"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["index_*"], "only the reference runs here"),
+        (["index"], "no case matches 'index'"),
+        (["--tiny", "--json", "out.json"], "takes no --json"),
+        (["--tiny", "--repeats", 0], "at least 1"),
+        (["--json", "missing/out.json"], "cannot write to the folder missing"),
+        (["--json", "notes.json"], "notes.json is not a benchmark results file"),
+    ],
+)
+def test_a_hopeless_run_stops_at_once(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DSA_IMPLEMENTATION", "reference")
+    (tmp_path / "notes.json").write_text("[1]")
+    assert bench("--commit", "abc", *arguments) == 2
+    assert message in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["[1]"]
+
+
+def test_list_shows_every_case(capsys):
+    assert bench("--list") == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == cases.NAMES
+
+
+def test_saving_replaces_only_the_same_case(tmp_path):
+    for new in (row("a"), row("b"), row("a", us=7.0)):
+        results.save(tmp_path / "results.json", new)
+    saved = json.loads((tmp_path / "results.json").read_text())
+    assert saved == {"rows": [row("a", us=7.0), row("b")]}
+
+
+def test_redrawing_replaces_only_the_marked_part(tmp_path):
+    rows = [row("attend_decode/fp8/h8/b128"), row("index_prefill/h64/8k"), row("old", peer_us=None)]
+    for new in rows:
+        results.save(tmp_path / "benchmarks.json", new)
+    page = tmp_path / "performance.md"
+    page.write_text(f"above\n{report.BEGIN}\nstale\n{report.END}\nbelow\n")
+    report.redraw(tmp_path)
+    text = page.read_text()
+    assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
+    assert "| `index_prefill/h64/8k` | 10.0 | 15.0 | 5.0 | 1.50 | 1.10 | FlashMLA | H200 |" in text
+    assert "| 1.50 | 1.80 (missed) |" in text
+    labels = [element.text for element in ElementTree.parse(tmp_path / "benchmarks.svg").iter()]
+    assert labels.count("1.50") == 2 and "old" not in labels
+
+    page.write_text("no markers")
+    with pytest.raises(ValueError, match="needs the lines"):
+        report.redraw(tmp_path)
+    assert page.read_text() == "no markers"
+
+
+@pytest.mark.gpu
+def test_a_real_run_writes_plausible_rows(tmp_path):
+    names = ["index_decode/h64/b16/32k", "attend_decode/fp8/h16/b16"]
+    assert bench(*names, "--no-peers", "--commit", "abc", "--json", tmp_path / "out.json") == 0
+    rows = results.load(tmp_path / "out.json")
+    assert [saved["case"] for saved in rows] == names
+    assert all(saved["floor_us"] / 2 < saved["us"] < 50 * saved["floor_us"] for saved in rows)

@@ -1,0 +1,162 @@
+"""The calls to other libraries, rehearsed without a GPU.
+
+Each peer's kernel is replaced by its documented behaviour in PyTorch, behind the installed
+function's own signature. A renamed argument, or a wrong layout or index, fails here.
+"""
+
+import ast
+import importlib.util
+import inspect
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dsa_backend.bench import cases, indexer_peers
+from dsa_backend.bench.runner import OURS, Runner
+from dsa_kernels import indexer_topk, paged_indexer_topk, sparse_attention, top_k
+from dsa_kernels.runtime import driver
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+
+
+def installed_signature(path, name):
+    """Read from the source, because importing these modules needs a GPU's driver."""
+    package, _, inside = path.partition("/")
+    source = Path(importlib.util.find_spec(package).origin).parent / inside
+    nodes = ast.walk(ast.parse(source.read_text()))
+    arguments = next(n.args for n in nodes if isinstance(n, ast.FunctionDef) and n.name == name)
+    names, required = [a.arg for a in arguments.args], len(arguments.args) - len(arguments.defaults)
+    Parameter = inspect.Parameter
+    leading = [
+        Parameter(
+            n, Parameter.POSITIONAL_OR_KEYWORD, default=Parameter.empty if at < required else None
+        )
+        for at, n in enumerate(names)
+    ]
+    trailing = [
+        Parameter(a.arg, Parameter.KEYWORD_ONLY, default=None) for a in arguments.kwonlyargs
+    ]
+    return inspect.Signature(leading + trailing)
+
+
+def module(path, *behaviours):
+    def stand_in(behaviour):
+        signature = installed_signature(path, behaviour.__name__)
+        return lambda *args, **kwargs: behaviour(**signature.bind(*args, **kwargs).arguments)
+
+    return SimpleNamespace(**{each.__name__: stand_in(each) for each in behaviours})
+
+
+def dense(selection, width):
+    """Columns that a row cannot see are left as the best of all, since no peer cleans them."""
+    logits = torch.full((len(selection.indices), width + 1), 1e9)
+    return logits.scatter_(1, selection.indices.long() % (width + 1), selection.scores)[:, :width]
+
+
+def fp8_fp4_mqa_logits(q, kv, weights, cu_seqlen_ks, cu_seqlen_ke, max_seqlen_k):
+    arguments = q[0], kv[0], weights, cu_seqlen_ks, cu_seqlen_ke, max_seqlen_k
+    return dense(indexer_topk(*arguments, key_scales=kv[1], return_scores=True), max_seqlen_k)
+
+
+def get_paged_mqa_logits_metadata(context_lens, block_size, num_sms):
+    return context_lens
+
+
+def fp8_fp4_paged_mqa_logits(
+    q, kv_cache, weights, context_lens, block_tables, schedule_metadata, max_model_len
+):
+    assert schedule_metadata is context_lens and context_lens.shape == q[0].shape[:2]
+    requests = torch.arange(len(q[0])).repeat_interleave(q[0].shape[1]).int()
+    arguments = q[0].flatten(0, 1), kv_cache[:, :, 0], weights, block_tables, requests
+    selection = paged_indexer_topk(
+        *arguments, context_lens.flatten(), max_model_len, return_scores=True
+    )
+    return dense(selection, max_model_len)
+
+
+def top_k_per_row_prefill(
+    logits, cu_seqlen_ks, cu_seqlen_ke, raw_topk_indices, num_rows, stride0, stride1, topk_tokens
+):
+    assert (num_rows, stride0, stride1) == (len(logits), *logits.stride())
+    top_k(logits, cu_seqlen_ke - cu_seqlen_ks, topk_tokens, out=raw_topk_indices)
+
+
+def decode_top_k(logits, lengths, out, scratch, k, longest):
+    top_k(logits[:, :longest], lengths, k, out=out)
+
+
+def top_k_ragged_transform(input, offsets, lengths, k):
+    return top_k(input, lengths, k) + offsets[:, None]
+
+
+def cp_gather_and_upconvert_fp8_kv_cache(src_cache, dst, block_table, workspace_starts, batch_size):
+    for table, start in zip(block_table[:batch_size], workspace_starts, strict=True):
+        latent, _, rope = src_cache[table].flatten(0, 1).split([512, 16, 128], 1)  # scales are 1
+        parts = latent.view(torch.float8_e4m3fn).bfloat16(), rope.view(torch.bfloat16)
+        dst[start : start + len(rope)] = torch.cat(parts, 1)
+
+
+def flash_mla_sparse_fwd(q, kv, indices, sm_scale, topk_length):
+    return sparse_attention(q, kv.squeeze(1), indices.squeeze(1), sm_scale, lengths=topk_length)
+
+
+def flash_mla_with_kvcache(q, k_cache, softmax_scale, is_fp8_kvcache, indices, **_):
+    assert is_fp8_kvcache and q.shape[2] in (64, 128) and indices.shape[:2] == q.shape[:2]
+    rows = k_cache.squeeze(2).flatten(0, 1)
+    out, lse = sparse_attention(q.flatten(0, 1), rows, indices.flatten(0, 1), softmax_scale)
+    return out.unflatten(0, q.shape[:2]), lse
+
+
+def flash_attn_varlen_func(q, k, v, q_v, seqused_k, block_table, softmax_scale, **_):
+    rows = torch.cat([v, k], 3)[:, 0, 0]
+    return sparse_attention((q_v, q), rows, block_table, softmax_scale, lengths=seqused_k)[0]
+
+
+@pytest.fixture(scope="module")
+def stand_ins():
+    scorers = fp8_fp4_mqa_logits, get_paged_mqa_logits_metadata, fp8_fp4_paged_mqa_logits
+    helpers = top_k_per_row_prefill, cp_gather_and_upconvert_fp8_kv_cache
+    interface = "vllm/third_party/flashmla/flash_mla_interface.py"
+    flashmla = module(interface, flash_mla_sparse_fwd, flash_mla_with_kvcache)
+    flashmla.get_mla_metadata = lambda: (object(), None)
+    return {
+        "vllm": SimpleNamespace(_custom_ops=module("vllm/_custom_ops.py", *helpers)),
+        "vllm.utils": SimpleNamespace(deep_gemm=module("vllm/utils/deep_gemm.py", *scorers)),
+        "vllm.v1.attention.ops": SimpleNamespace(flashmla=flashmla),
+        "vllm.vllm_flash_attn": module(
+            "vllm/vllm_flash_attn/flash_attn_interface.py", flash_attn_varlen_func
+        ),
+        "flashinfer": module("flashinfer/topk.py", top_k_ragged_transform),
+    }
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "stress/index_prefill/h64/ragged",
+        "index_decode/h64/b1/32k",
+        "stress/index_decode/h64/b16/128k/t4",
+        "attend_decode/bf16/h16/b16",
+        "stress/attend_decode/fp8/h16/b64/ragged",
+        "stress/attend_decode/fp8/h16/b32/t2",
+        "stress/attend_prefill/bf16/h16/ragged",
+        "attend_prefill/fp8/h16/shared",
+        "attend_prefill/fp8/h128/shared",
+    ],
+)
+def test_peers_are_asked_for_the_same_result(name, stand_ins, monkeypatch):
+    for path, stand_in in stand_ins.items():
+        monkeypatch.setitem(sys.modules, path, stand_in)
+    monkeypatch.setattr(torch.ops._C, "cooperative_topk", decode_top_k, raising=False)
+    monkeypatch.setattr(driver, "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(indexer_peers, "_LOGITS_BYTES", 7000)  # several uneven chunks
+
+    workload = cases.build(cases.SHAPES[name].shrunk(), "cpu")
+    peers = [peer for peer in workload.peers if peer.name not in ("cuDNN", "FlashInfer")]
+    measurement = Runner(torch.device("cpu"), repeats=1).measure(replace(workload, peers=peers))
+    assert peers and not measurement.faults
+    assert set(measurement.times) == {OURS, *(peer.name for peer in peers)}
