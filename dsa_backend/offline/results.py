@@ -66,7 +66,7 @@ def _resume(path: Path, stream: TextIO, prompts: Sequence[Prompt]) -> dict[int, 
     data = path.read_bytes()
     lines = data.split(b"\n")
     tail = lines[-1]
-    cut_short = _LINE_START.startswith(tail[: len(_LINE_START)]) and _parse(tail) is None
+    cut_short = _LINE_START.startswith(tail[: len(_LINE_START)]) and not _is_json(tail)
     if cut_short:
         lines.pop()
 
@@ -100,3 +100,11 @@ def _parse(line: bytes) -> Completion | None:
     except (ValueError, KeyError, TypeError):
         return None
     return result if type(result.index) is int else None
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:
+        return False
+    return True

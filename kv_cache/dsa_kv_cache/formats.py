@@ -92,5 +92,6 @@ def _check_pages(pages: Tensor, kind: str, widths: tuple[int, ...], fp8_width: i
     _, page_size, width = pages.shape
     if pages.stride(2) != 1 or (page_size > 1 and pages.stride(1) != width):
         raise ValueError(f"each {kind} page must be contiguous; got strides {pages.stride()}")
-    if is_fp8 and (pages.stride(0) % 4 or pages.storage_offset() % 4):
+    offset = 0 if torch.compiler.is_compiling() else pages.storage_offset()  # cannot be traced
+    if is_fp8 and (pages.stride(0) % 4 or offset % 4):
         raise ValueError(f"FP8 {kind} pages hold FP32 scales, so each must be 4-byte aligned")

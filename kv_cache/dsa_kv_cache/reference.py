@@ -17,7 +17,8 @@ from dsa_kv_cache.formats import (
 def quantize(values: Tensor, min_scale: float) -> tuple[Tensor, Tensor]:
     """Return E4M3 values and, per row, the least power of two that brings the row within ±448."""
     values = values.float()
-    mantissa, exponent = torch.frexp(values.abs().amax(-1).clamp(min=448 * min_scale))
+    largest = values.abs().amax(-1).clamp(448 * min_scale, torch.finfo(torch.float32).max)
+    mantissa, exponent = torch.frexp(largest)
     # 448 is 0.875 * 2**9. Working on exponents keeps the rounding of a logarithm out of it.
     exponent = exponent - 9 + (mantissa > 0.875).int()
     scales = ((exponent + 127) << 23).view(torch.float32)

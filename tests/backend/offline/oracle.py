@@ -1,0 +1,70 @@
+"""transformers' own model as the judge of the embedded runner."""
+
+import contextlib
+
+import torch
+
+from dsa_backend.offline.embedded.batch import build_batch
+from dsa_backend.offline.embedded.model import PagedModel
+from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
+from dsa_kv_cache import PageAllocator
+
+
+def random_tokens(lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(256, (length,), generator=generator).tolist() for length in lengths]
+
+
+def transformers_log_probabilities(model, texts):
+    """[tokens of all texts, vocabulary], one text at a time and without a cache."""
+    inputs = (torch.tensor([text], device=model.device) for text in texts)
+    logits = torch.cat([model(ids, use_cache=False).logits[0] for ids in inputs])
+    return logits.float().log_softmax(-1).cpu()
+
+
+def runner_log_probabilities(model, texts, cache_dtype, *, decoded, step_tokens):
+    """The same from the runner, which decodes the last `decoded` tokens of each text.
+
+    The pages start poisoned and are too few for all texts at once, so later texts reuse them.
+    """
+    pages_needed = [-(-len(text) // 64) for text in texts]
+    allocator = PageAllocator(max(sum(pages_needed) - 1, *pages_needed), 64)
+    paged = PagedModel(model, allocator.num_pages, 64, cache_dtype)
+    for attention in paged.attentions:
+        for pages in (attention.latent_pages, attention.index_pages):
+            if pages is not None:
+                pages.view(torch.uint8).fill_(0xFF)
+
+    sequences = [Sequence(i, text[:-decoded], len(text)) for i, text in enumerate(texts)]
+    scheduler = Scheduler(sequences, allocator, len(texts), step_tokens)
+    logits = [[] for _ in texts]
+    while chunks := scheduler.next_chunks():
+        batch = build_batch(chunks, allocator, model.device)
+        step = paged.logits(batch, list(range(len(batch.token_ids))))
+        for sequence, _, stop in chunks:
+            logits[sequence.id].append(step[list(batch.rows[sequence.id])])
+            if stop == sequence.max_length:
+                scheduler.finish(sequence)
+            elif stop == len(sequence.token_ids):
+                sequence.token_ids.append(texts[sequence.id][stop])
+    return torch.cat([part for parts in logits for part in parts]).log_softmax(-1).cpu()
+
+
+@contextlib.contextmanager
+def fp8_rounding(model):
+    """Give transformers' model the rounding noise of FP8 latents, index keys and index queries."""
+
+    def to_fp8_and_back(module, inputs, output):
+        return output.to(torch.float8_e4m3fn).to(output.dtype)
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(("kv_a_layernorm", "indexer.k_norm", "indexer.wq_b")):
+                hooks.enter_context(module.register_forward_hook(to_fp8_and_back))
+        yield
+
+
+def select_the_lowest_scores(model):
+    for name, weight in model.named_parameters():
+        if name.endswith("indexer.weights_proj.weight"):
+            weight.neg_()

@@ -1,0 +1,96 @@
+"""The embedded runner's arithmetic, against transformers' own model."""
+
+import contextlib
+
+import pytest
+import torch
+
+from dsa_backend.offline import Generator, Sampling
+from dsa_backend.offline.small_model import build_model, save_checkpoint
+from tests.backend.offline import oracle
+
+FAMILIES = ["deepseek_v32", "glm_moe_dsa"]
+CACHES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 4096,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+# Ours may err this many times as much as transformers does at the same precision.
+ALLOWED_RATIO = 1.5
+
+
+@pytest.fixture
+def runner(target, monkeypatch):
+    """A target whose implementation the runner must use; falling back is then an error."""
+    monkeypatch.setenv("DSA_IMPLEMENTATION", target.implementation)
+    with target.as_a_user():
+        yield target
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "overrides", [{}, {"first_k_dense_replace": 1, "rope_parameters": YARN}], ids=["plain", "real"]
+)
+def test_fp32_matches_transformers(family, overrides, monkeypatch):
+    monkeypatch.setenv("DSA_IMPLEMENTATION", "reference")
+    model = build_model(family, dtype=torch.float32, index_topk=24, **overrides)
+    texts = oracle.random_tokens([5, 26, 100, 66])
+    ours = oracle.runner_log_probabilities(model, texts, torch.float32, decoded=4, step_tokens=48)
+    expected = oracle.transformers_log_probabilities(model, texts)
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("cache", CACHES)
+def test_low_precision_is_as_close_as_transformers(runner, family, cache):
+    top_k, lengths, step_tokens, decoded = runner.sized(
+        gpu=(2048, [30, 2060, 700, 4500], 2048, 24), cpu=(32, [12, 36, 130], 64, 8)
+    )
+    texts = oracle.random_tokens(lengths)
+    exact = build_model(family, dtype=torch.float32, index_topk=top_k).to(runner.device)
+    truth = oracle.transformers_log_probabilities(exact, texts)
+    model = build_model(family, index_topk=top_k).to(runner.device)
+    with oracle.fp8_rounding(model) if cache == "fp8" else contextlib.nullcontext():
+        theirs = (oracle.transformers_log_probabilities(model, texts) - truth).abs().mean(1)
+    stops = torch.tensor(lengths).cumsum(0)
+    decode_rows = (stops[:, None] - torch.arange(1, decoded + 1)).flatten()
+
+    def errors():
+        ours = oracle.runner_log_probabilities(
+            model, texts, CACHES[cache], decoded=decoded, step_tokens=step_tokens
+        )
+        return (ours - truth).abs().mean(1)
+
+    ours = errors()
+    assert ours.mean() <= ALLOWED_RATIO * theirs.mean()
+    # A few decode rows would vanish in that mean, and their own is noisy: take the larger bound.
+    assert ours[decode_rows].mean() <= 2 * max(theirs[decode_rows].mean(), theirs.mean())
+    oracle.select_the_lowest_scores(model)
+    assert errors().mean() > ALLOWED_RATIO * theirs.mean(), "a wrong selection must fail this test"
+
+
+@pytest.mark.parametrize(("family", "cache"), [("deepseek_v32", "fp8"), ("glm_moe_dsa", "auto")])
+def test_generates_the_tokens_that_transformers_prefers(runner, family, cache, tmp_path):
+    top_k, lengths = runner.sized(gpu=(2048, [5, 2040, 3000]), cpu=(256, [5, 248, 400]))
+    prompts = oracle.random_tokens(lengths)
+    folder = save_checkpoint(tmp_path, family, index_topk=top_k)
+    with Generator(
+        folder, engine="embedded", kv_cache_dtype=cache, max_model_len=4096
+    ) as generator:
+        results = generator.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            Sampling(max_tokens=16, ignore_eos=True),
+            progress=False,
+        )
+    exact = build_model(family, dtype=torch.float32, index_topk=top_k).to(runner.device)
+    regrets = []
+    for prompt, result in zip(prompts, results, strict=True):
+        text = prompt + result.token_ids[:-1]
+        steps = oracle.transformers_log_probabilities(exact, [text])[-16:]
+        regrets.append(steps.amax(1) - steps[range(16), result.token_ids])
+    # Rounding swaps some near ties. Tokens chosen with a wrong selection cost about 2.
+    assert torch.cat(regrets).mean() < 0.25

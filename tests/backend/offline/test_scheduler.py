@@ -1,0 +1,43 @@
+import random
+
+import pytest
+
+from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
+from dsa_kv_cache import OutOfPagesError, PageAllocator
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_token_runs_once_within_the_limits(seed):
+    rng = random.Random(seed)
+    lengths = [rng.randint(1, 50) for _ in range(15)]
+    sequences = [Sequence(i, [0] * n, n + rng.randint(1, 10)) for i, n in enumerate(lengths)]
+    allocator = PageAllocator(rng.randint(8, 20), 8)
+    max_sequences, max_tokens = rng.randint(1, 6), rng.randint(1, 40)
+    scheduler = Scheduler(sequences, allocator, max_sequences, max_tokens)
+    ran = {sequence.id: [] for sequence in sequences}
+    while chunks := scheduler.next_chunks():
+        assert len(chunks) <= max_sequences
+        assert sum(stop - start for _, start, stop in chunks) <= max_tokens
+        for sequence, start, stop in chunks:
+            assert stop <= 8 * allocator.block_table([sequence.id]).shape[1]
+            ran[sequence.id] += range(start, stop)
+            if stop == len(sequence.token_ids):
+                sequence.token_ids.append(0)
+                if len(sequence.token_ids) == sequence.max_length:
+                    scheduler.finish(sequence)
+    assert ran == {sequence.id: list(range(sequence.max_length - 1)) for sequence in sequences}
+    assert allocator.free_pages == allocator.num_pages
+
+
+def test_a_request_starts_as_soon_as_pages_free_up():
+    first, second, third = (Sequence(i, [0] * 4, 8) for i in range(3))
+    scheduler = Scheduler([first, second, third], PageAllocator(2, 8), 8, 100)
+    assert [chunk.sequence for chunk in scheduler.next_chunks()] == [first, second]
+    second.token_ids.append(0)
+    scheduler.finish(first)
+    assert scheduler.next_chunks() == [(second, 4, 5), (third, 0, 4)]
+
+
+def test_a_request_that_can_never_fit_is_an_error():
+    with pytest.raises(OutOfPagesError):
+        Scheduler([Sequence(0, [0], 17)], PageAllocator(2, 8), 8, 100).next_chunks()
