@@ -32,11 +32,8 @@ def dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def address(tensor: Tensor | None, row: int = 0) -> int:
-    """Where a row starts; cheaper than slicing. Null for None."""
-    if tensor is None:
-        return 0
-    return tensor.data_ptr() + (row and row * tensor.stride(0) * tensor.element_size())
+def from_row(tensor: Tensor | None, row: int) -> Tensor | None:
+    return tensor if tensor is None or row == 0 else tensor[row:]
 
 
 def ceil_div(value: int, step: int) -> int:

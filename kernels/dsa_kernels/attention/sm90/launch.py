@@ -11,11 +11,11 @@ from dsa_kernels.attention.sm90.parameters import LATENT, TILE, UNITED_SLOTS, At
 from dsa_kernels.runtime import driver, workspace
 from dsa_kernels.runtime.compile_cache import Variant
 from dsa_kernels.sm90.layout import (
-    address,
     ceil_div,
     chunked,
     chunks,
     dense_rows,
+    from_row,
     is_chunked,
     strides,
 )
@@ -106,7 +106,7 @@ def _attend_in_groups(p: Attend, queries: int) -> None:
     attender = _attender(p.kv.dtype == torch.uint8, p.q_rope is not None, queries)
     scratch = workspace.borrow(device)
     for first, size in chunks(p.tokens, workspace.BYTES // (list_bytes + 4) * queries, queries):
-        part = p._replace(tokens=size, **{n: address(getattr(p, n), first) for n in _PER_TOKEN})
+        part = p._replace(tokens=size, **{n: from_row(getattr(p, n), first) for n in _PER_TOKEN})
         groups = ceil_div(size, queries)
         lengths = scratch.data_ptr() + groups * list_bytes
         driver.run(_UNITERS[queries], device, (groups, 1, 1), Unite(part, scratch, lengths))

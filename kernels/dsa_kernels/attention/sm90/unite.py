@@ -9,6 +9,8 @@ describe (a repeated index, or two requests) get their lists end to end instead,
 the queries would cost alone. The limit is the rate of shared-memory atomics.
 """
 
+from itertools import chain
+
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute, range_constexpr
 
@@ -98,7 +100,7 @@ def _write(
 def _first_from(positions: list[list[Int32]], start: Int32, shared: Int32) -> Int32:
     """The block's lowest position at or after `start`, or NOWHERE."""
     lowest = Int32(NOWHERE)
-    for position in sum(positions, []):
+    for position in chain(*positions):
         lowest = ptx.imin(lowest, ptx.choose(position >= start, position, NOWHERE))
     return scan.minimum(lowest, shared + SCRATCH, THREADS)
 
@@ -125,7 +127,7 @@ def _rank_positions(positions: list[list[Int32]], window: Int32, shared: Int32) 
 
 
 def _set_bits(positions: list[list[Int32]], window: Int32, shared: Int32) -> None:
-    for position in sum(positions, []):
+    for position in chain(*positions):
         offset, inside = _within(position, window)
         word = shared + BITMAP + (offset >> 5) * 4
         memory.atomic("or.b32", word, Int32(1) << (offset & 31), when=inside)

@@ -20,11 +20,11 @@ from dsa_kernels.indexer.sm90.parameters import (
 from dsa_kernels.runtime import driver, workspace
 from dsa_kernels.runtime.compile_cache import Variant
 from dsa_kernels.sm90.layout import (
-    address,
     ceil_div,
     chunked,
     chunks,
     dense_rows,
+    from_row,
     is_chunked,
     strides,
 )
@@ -91,8 +91,8 @@ def top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
     scratch, lengths = workspace.borrow(device), lengths.contiguous()
     width, pitch = _pyramid(keys)
     for first, size in chunks(count, workspace.BYTES // pitch, 1):
-        rows = Rows(None, address(lengths, first), None, 1, keys, keys, scratch, pitch, width)
-        stage = Stage(rows, address(scores, first), *strides(scores, 2))
+        rows = Rows(None, from_row(lengths, first), None, 1, keys, keys, scratch, pitch, width)
+        stage = Stage(rows, from_row(scores, first), *strides(scores, 2))
         driver.run(_STAGERS[scores.dtype], device, (size, width // 2048, 1), stage)
         _select_rows(rows, first, size, Selection(out))
 
@@ -123,10 +123,10 @@ def select(call: IndexerCall, out: Selection) -> None:
     tile_rows = min(tile_rows, fitting)
     scratch, grid = workspace.borrow(device), (driver.multiprocessors(device), 1, 1)
     for first, size in chunks(count, min(fitting, most_tiles * tile_rows), tile_rows):
-        bounds = (address(tensor, first) for tensor in (starts, ends, requests))
+        bounds = (from_row(tensor, first) for tensor in (starts, ends, requests))
         rows = Rows._make((*bounds, table_rows, existing, call.max_keys, scratch, pitch, width))
-        queries = address(q, first), *strides(q, 2), heads
-        weighting = address(weights, first), *strides(weights, 1)
+        queries = from_row(q, first), *strides(q, 2), heads
+        weighting = from_row(weights, first), *strides(weights, 1)
         score = Score._make((rows, size, tile_rows, *queries, *weighting, *source))
         driver.run(scorer, device, grid, score)
         _select_rows(rows, first, size, out)
@@ -156,9 +156,9 @@ def _pyramid(columns: int) -> tuple[int, int]:
 def _select_rows(rows: Rows, first: int, size: int, out: Selection) -> None:
     indices, grid = out.indices, (size, 1, 1)
     device = indices.device
-    select = Select(rows, indices.shape[1], address(indices, first), *strides(indices, 1))
+    select = Select(rows, indices.shape[1], from_row(indices, first), *strides(indices, 1))
     crowded = size > driver.multiprocessors(device)
     driver.run(_DENSE_SELECTOR if crowded else _QUICK_SELECTOR, device, grid, select)
     if any(tensor is not None for tensor in out[1:]):
-        statistics = (address(tensor, first) for tensor in out[1:])
+        statistics = (from_row(tensor, first) for tensor in out[1:])
         driver.run(_SUMMARISER, device, grid, Summarise._make((*select, *statistics)))

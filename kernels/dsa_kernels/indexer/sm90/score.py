@@ -268,7 +268,7 @@ class Kernel:
         unit: tuple[int, int],
         spent: list[Float32] | None = None,
     ) -> list[Float32]:
-        """Overwrites `spent`. Left to choose, the assembler takes a third accumulator and spills."""
+        """Overwrites `spent`; left alone, the assembler spills for a third accumulator."""
         product, column = unit
         dots: list[Float32] | int = spent or self.unit
         keep = p.count < 0 if spent else None  # false, but the assembler cannot tell
