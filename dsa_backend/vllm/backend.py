@@ -12,20 +12,18 @@ from dsa_backend.vllm.indexer import Indexer, IndexerBackend
 from dsa_backend.vllm.internals import (
     DeepseekV32Indexer,
     SparseMLACommonImpl,
-    current_platform,
     get_current_vllm_config,
     logger,
 )
 from dsa_backend.vllm.metadata import PAGE_SIZE, Metadata, MetadataBuilder, Segment
 from dsa_backend.vllm.support import FP8_PAGES, NAME
-from dsa_kernels import paged_sparse_attention
+from dsa_kernels import paged_sparse_attention, top_k
 
 Query = Tensor | tuple[Tensor, Tensor]
 
 
 class AttentionBackend(internals.AttentionBackend):
-    # The reference operators, which run where there is no GPU, also take FP32.
-    supported_dtypes: ClassVar = [torch.bfloat16] + [torch.float32] * current_platform.is_cpu()
+    supported_dtypes: ClassVar = [torch.bfloat16, torch.float32]  # `support` narrows this
     supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", FP8_PAGES]
 
     @staticmethod
@@ -116,6 +114,9 @@ class Attention(SparseMLACommonImpl):
                 heads,
                 self.kv_cache_dtype == FP8_PAGES,
             )
+        if self.dcp_world_size > 1:  # the merge of the ranks' selections has a kernel of its own
+            scores = torch.zeros(1, 1, dtype=torch.float32, device=self.device)
+            top_k(scores, scores[0].int(), 1, implementation=self.implementation)
 
     def forward_mqa(
         self, q: Query, kv_cache: Tensor, metadata: Metadata, layer: Any

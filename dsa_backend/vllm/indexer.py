@@ -4,6 +4,7 @@ vLLM's fused kernels have already written the keys and quantised the queries. Th
 metadata describes the rows, so the index cache's own metadata is only its block table.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from dsa_backend.vllm.internals import (
 )
 from dsa_backend.vllm.metadata import PAGE_SIZE, Metadata, Segment
 from dsa_kernels import Selection, paged_indexer_topk
+from dsa_kernels.runtime import workspace
 
 # Every rank's candidates for this many rows are gathered at once: 16 MiB a rank.
 _MERGED_ROWS = 1024
@@ -37,6 +39,7 @@ class Indexer:
         self._is_draft = extract_layer_index(prefix) >= layers
 
     def select(self, pages: Tensor, q: Tensor, weights: Tensor, indices: Tensor) -> None:
+        """Rows that attend densely are left as they are, except in a draft layer."""
         step = get_forward_context().attn_metadata
         if not isinstance(step, dict):
             self._reserve_memory(q)
@@ -47,10 +50,10 @@ class Indexer:
         for segment in metadata.segments:
             self._select(pages, table, q[segment.rows], weights[segment.rows], segment, indices)
         # Later draft steps may reuse the selection of a row that itself attends densely.
-        if self._is_draft and (segment := metadata.dense_segment):
-            self._select(pages, table, q[segment.rows], weights[segment.rows], segment, indices)
+        if self._is_draft and (dense := metadata.dense_segment):
+            self._select(pages, table, q[dense.rows], weights[dense.rows], dense, indices)
         if metadata.shardq is not None:
-            shard: Metadata = metadata.shardq.attn_metadata
+            shard = metadata.shardq.attn_metadata
             own_q = q.view(torch.uint8).index_select(0, shard.tokens).view(q.dtype)
             own_weights = weights.index_select(0, shard.tokens)
             self._select(pages, table, own_q, own_weights, shard.segments[0], indices)
@@ -97,22 +100,21 @@ class Indexer:
 
     def _reserve_memory(self, q: Tensor) -> None:
         """vLLM sizes its cache by the peak of a run without metadata, which skips attention."""
+        output = q.new_empty((len(q), self._output_width), dtype=self._config.model_config.dtype)
         if self._implementation == "sm90":
-            from dsa_kernels.runtime import workspace
-
             workspace.reserve(q.device)
-        q.new_empty((len(q), self._output_width), dtype=self._config.model_config.dtype)
+        del output
 
 
+@dataclass
 class IndexerMetadata:
-    def __init__(self, block_table: Tensor) -> None:
-        self.block_table = block_table
+    block_table: Tensor
 
 
 class IndexerMetadataBuilder(AttentionMetadataBuilder):
     supports_draft_decode_metadata_update = True
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: Any, **options: Any) -> None:  # abstract in the base class
         super().__init__(*arguments, **options)
 
     @classmethod

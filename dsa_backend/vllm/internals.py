@@ -29,7 +29,6 @@ _MODULES = {
     "SparseMLACommonMetadataBuilder": _SPARSE_MLA,
     "SparseMLAPrefillRoute": "vllm.v1.attention.backends.mla.sparse_utils",
     "VllmConfig": "vllm.config",
-    "current_platform": "vllm.platforms",
     "extract_layer_index": "vllm.model_executor.models.utils",
     "get_current_vllm_config": "vllm.config",
     "get_dcp_group": "vllm.distributed",

@@ -1,15 +1,8 @@
-"""What the layers of one step share: which request each query belongs to, and how far it sees.
-
-One launch fills persistent buffers from the runner's device tensors, so a step needs no host
-synchronisation and CUDA graphs can replay it.
-"""
+"""What the layers of one step share: how its rows split into calls of the operators."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from dsa_backend.vllm.internals import (
@@ -21,6 +14,7 @@ from dsa_backend.vllm.internals import (
     get_dcp_group,
     split_decodes_and_prefills,
 )
+from dsa_backend.vllm.rows import Rows
 
 PAGE_SIZE = 64
 # The dense path expands every cached key for every head, which fewer queries do not repay.
@@ -56,10 +50,13 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
         super().__init__(*arguments, **options)
         self._decode_tokens = 1 + self.vllm_config.num_speculative_tokens
         self.reorder_batch_threshold = max(self._decode_tokens, _MOST_QUERIES_KEPT_SPARSE)
-        self._rank = get_dcp_group().rank_in_group if self.dcp_world_size > 1 else 0
-        capacity = self.vllm_config.scheduler_config.max_num_batched_tokens
-        self._requests, self._ends, self._lengths = (
-            torch.zeros(capacity, dtype=torch.int32, device=self.device) for _ in range(3)
+        self._rows = Rows(
+            self.vllm_config.scheduler_config.max_num_batched_tokens,
+            self.topk_tokens,
+            self.device,
+            rank=get_dcp_group().rank_in_group if self.dcp_world_size > 1 else 0,
+            ranks=self.dcp_world_size,
+            interleave=self.cp_kv_cache_interleave_size,
         )
 
     @classmethod
@@ -138,10 +135,8 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
             longest = int(batch.seq_lens_cpu_upper_bound[first:last].max())
             most_queries = int(starts.diff().max())
 
-        stripe = self.cp_kv_cache_interleave_size
-        max_keys = min(longest, triton.cdiv(longest, stripe * self.dcp_world_size) * stripe)
-        max_keys = max(max_keys, 1)
-        tokens_per_request, pages = None, slice(triton.cdiv(max_keys, PAGE_SIZE))
+        max_keys = max(self._rows.most_keys_of_a_rank(longest), 1)
+        tokens_per_request, pages = None, slice(-(-max_keys // PAGE_SIZE))
         if is_decode:
             is_uniform = rows.stop - rows.start == most_queries * (last - first)
             tokens_per_request, pages = most_queries if is_uniform else 1, slice(None)
@@ -150,9 +145,9 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
             rows=rows,
             table_window=window,
             block_table=batch.block_table_tensor[window],
-            requests=self._requests[rows],
-            ends=self._ends[rows],
-            lengths=self._lengths[rows],
+            requests=self._rows.requests[rows],
+            ends=self._rows.ends[rows],
+            lengths=self._rows.lengths[rows],
             max_keys=max_keys,
             tokens_per_request=tokens_per_request,
         )
@@ -173,58 +168,10 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
         )
 
     def _describe_rows(self, metadata: Metadata, first_prefill: int, first_dense: int) -> None:
-        _describe_rows_kernel[(metadata.num_reqs + 1,)](
+        self._rows.describe(
             metadata.query_start_loc,
-            metadata.seq_lens,
-            self._requests,
-            self._ends,
-            self._lengths,
-            metadata.num_reqs,
+            metadata.seq_lens[: metadata.num_reqs],
             metadata.num_actual_tokens,
             first_prefill,
             first_dense,
-            K=self.topk_tokens,
-            RANK=self._rank,
-            RANKS=self.dcp_world_size,
-            STRIPE=self.cp_kv_cache_interleave_size,
-            BLOCK=1024,
         )
-
-
-# Nothing is specialised on, so that this compiles once.
-@triton.jit(do_not_specialize=range(9))
-def _describe_rows_kernel(
-    query_starts: tl.tensor,
-    context_lengths: tl.tensor,
-    requests: tl.tensor,
-    ends: tl.tensor,
-    lengths: tl.tensor,
-    request_count: int,
-    row_count: int,
-    first_prefill: int,
-    first_dense: int,
-    K: tl.constexpr,
-    RANK: tl.constexpr,
-    RANKS: tl.constexpr,
-    STRIPE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """One program per request, and a last one that leaves a graph's padding rows empty."""
-    request = tl.program_id(0)
-    is_real = request < request_count
-    start = tl.load(query_starts + request)
-    stop = tl.minimum(tl.load(query_starts + request + 1, mask=is_real, other=row_count), row_count)
-    context = tl.load(context_lengths + request, mask=is_real, other=0)
-    window_start = tl.where(request >= first_prefill, first_prefill, 0)
-    window_start = tl.where(request >= first_dense, first_dense, window_start)
-    table_row = tl.where(is_real, request - window_start, 0)
-    while start < stop:
-        rows = start + tl.arange(0, BLOCK)
-        seen = tl.maximum(context - (stop - 1 - rows), 0)
-        # Under context parallelism the keys are dealt out to the ranks, STRIPE at a time.
-        rest = seen % (STRIPE * RANKS) - RANK * STRIPE
-        seen = seen // (STRIPE * RANKS) * STRIPE + tl.minimum(tl.maximum(rest, 0), STRIPE)
-        tl.store(requests + rows, table_row, mask=rows < stop)
-        tl.store(ends + rows, seen, mask=rows < stop)
-        tl.store(lengths + rows, tl.minimum(seen, K), mask=rows < stop)
-        start += BLOCK

@@ -54,7 +54,10 @@ def _unsupported_model(model: Any) -> Iterator[str]:
 
 def _unsupported_options(config: Any) -> Iterator[str]:
     attention = config.attention_config
+    # The reference operators, which run where there is no GPU, also take FP32.
+    dtypes = ("bfloat16", "float32") if config.device_config.device_type == "cpu" else ("bfloat16",)
     choices = {
+        "--dtype": (str(config.model_config.dtype).removeprefix("torch."), dtypes),
         "--kv-cache-dtype": (config.cache_config.cache_dtype, _CACHE_DTYPES),
         "indexer_kv_dtype": (attention.indexer_kv_dtype, ("auto", "fp8")),
         "indexer_logits_dtype": (attention.indexer_logits_dtype, ("auto", "float32")),

@@ -1,0 +1,170 @@
+"""Runs vLLM engines for the tests: `python -m tests.backend.vllm.engine FOLDER...`.
+
+A folder's job.json has `options` for `LLM`, `prompts` as token ids, `new_tokens` and `phases`, the
+methods of `Engine` to run in order. It may have `continuations` to force instead of decoding
+greedily, `environment`, `after`, a file to wait for, and `patches`, attributes to set in vLLM. Each
+phase writes PHASE.pt.
+"""
+
+import importlib
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+import time
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from vllm import LLM, SamplingParams
+from vllm.platforms import current_platform
+
+from dsa_backend.offline.small_model import build_tokenizer
+from dsa_backend.vllm import register
+
+VOCABULARY = len(build_tokenizer())
+
+
+class Engine:
+    def __init__(self, job):
+        self.job = job
+        self.llm = LLM(max_logprobs=VOCABULARY, **job["options"])
+        self.late_triton_kernels = []
+
+    def ready(self):
+        """From here on, nothing of ours may compile."""
+        triton.knobs.runtime.jit_post_compile_hook = self._note_compilation
+        return self.compilations()
+
+    def fresh(self):
+        """Log-probabilities of the prompts' tokens, and of the vocabulary at each new token."""
+        self.llm.reset_prefix_cache()
+        if "continuations" not in self.job:
+            return self._generate(prompt_logprobs=0)
+        # vLLM does not return a prompt's log-probabilities while it forces tokens.
+        scored = self._generate(forced=False, max_tokens=1, prompt_logprobs=0)
+        self.llm.reset_prefix_cache()
+        results = self._generate()
+        return [new | {"prompt": old["prompt"]} for new, old in zip(results, scored, strict=True)]
+
+    def cached(self):
+        """The same prompts again, from the prefix cache."""
+        return self._generate()
+
+    def profile(self):
+        """What runs, and what waits for the GPU, on a prompt of which no chunk fits in top-k."""
+        self.llm.reset_prefix_cache()
+        prompt = {"prompt_token_ids": max(self.job["prompts"], key=len)[:9000]}
+        sampling = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+        activities = [torch.profiler.ProfilerActivity.CUDA]
+        with (
+            torch.profiler.profile(activities=activities) as profiler,
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self.llm.generate([prompt], sampling, use_tqdm=False)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.synchronize()
+        config = self.llm.llm_engine.vllm_config
+        return {
+            "events": sorted({event.name for event in profiler.events()}),
+            "waits": sorted(
+                {f"{w.filename}:{w.lineno}" for w in caught if "synchroniz" in str(w.message)}
+            ),
+            "graphs": config.compilation_config.cudagraph_mode.name,
+        }
+
+    def compilations(self):
+        from dsa_kernels.runtime import compile_cache
+
+        return {"ours": compile_cache.compilations(), "triton": list(self.late_triton_kernels)}
+
+    def wrong(self):
+        """`fresh`, with the lowest-scoring keys selected instead of the highest."""
+        self.llm.apply_model(_negate_index_weights)
+        return self.fresh()
+
+    def _note_compilation(self, *, fn, **_):
+        self.late_triton_kernels.append(f"{fn.module}.{fn.name}")
+
+    def _generate(self, forced=True, **options):
+        options.setdefault("max_tokens", self.job["new_tokens"])
+        prompts = self.job["prompts"]
+        traces = (forced and self.job.get("continuations")) or [None] * len(prompts)
+        options |= {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        options["logprobs"] = VOCABULARY
+        sampling = [SamplingParams(trace_decode_token_ids=trace, **options) for trace in traces]
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        return [_figures(output) for output in self.llm.generate(inputs, sampling, use_tqdm=False)]
+
+
+def _figures(output):
+    (completion,) = output.outputs
+    prompt = zip((output.prompt_logprobs or [])[1:], output.prompt_token_ids[1:], strict=False)
+    steps = [[step[token].logprob for token in range(VOCABULARY)] for step in completion.logprobs]
+    return {
+        "tokens": list(completion.token_ids),
+        "prompt": torch.tensor([step[token].logprob for step, token in prompt]),
+        "decode": torch.tensor(steps),
+        "cached_tokens": output.num_cached_tokens,
+    }
+
+
+def _negate_index_weights(model):
+    with torch.inference_mode():
+        for name, weight in model.named_parameters():
+            if name.endswith("indexer.weights_proj.weight"):
+                weight.neg_()
+
+
+def _run(folder):
+    with (folder / "log.txt").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    job = json.loads((folder / "job.json").read_text())
+    os.environ.update({"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | job.get("environment", {}))
+    if earlier := job.get("after"):
+        while not (Path(earlier).exists() or Path(earlier).with_name("ended").exists()):
+            time.sleep(0.1)
+    for target, value in job.get("patches", {}).items():
+        mock.patch(target, value).start()
+    if "backend_per_kind" in job["options"].get("attention_config", {}):
+        register()  # `LLM` parses this dictionary before it loads any plugin
+    started = time.perf_counter()
+    engine = Engine(job)
+    print(f"engine started after {time.perf_counter() - started:.1f} s")
+    for phase in job["phases"]:
+        try:
+            torch.save(getattr(engine, phase)(), folder / "partial")
+            (folder / "partial").rename(folder / f"{phase}.pt")
+        except Exception:
+            traceback.print_exc()
+        print(f"{phase} ended after {time.perf_counter() - started:.1f} s")
+    engine.llm.llm_engine.engine_core.shutdown()
+
+
+def main(folders):
+    if current_platform.is_cpu():
+        importlib.import_module("tests.backend.vllm.cpu_worker")
+    running = {}
+    while folders or running:
+        while folders and len(running) < 2:
+            folder = folders.pop(0)
+            child = multiprocessing.get_context("fork").Process(target=_run, args=(folder,))
+            child.start()
+            running[child.sentinel] = (child, folder)
+        for sentinel in multiprocessing.connection.wait(list(running)):
+            child, folder = running.pop(sentinel)
+            child.join()
+            (folder / "ended").touch()
+
+
+if __name__ == "__main__":
+    main([Path(argument) for argument in sys.argv[1:]])
