@@ -20,7 +20,7 @@ def pytest_addoption(parser):
         "--require-gpu", action="store_true", help="fail every GPU test that would be skipped"
     )
     parser.addoption(
-        "--emulate-all", action="store_true", help="emulate all but the large tests; very slow"
+        "--emulate-all", action="store_true", help="emulate all but the large tests; takes minutes"
     )
     parser.addoption("--input-seed", type=int, default=0, help="vary the operators' random inputs")
 
@@ -32,6 +32,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[i for i in items if not _is_affordable(i, config)])
     items[:] = [item for item in items if _is_affordable(item, config)]
 
 

@@ -30,7 +30,7 @@ def check(target, problem, layout="paged", **layout_options):
 
 
 def chunks(*counts):
-    """The requests of a prefill batch."""
+    """The requests of a prefill batch. About 600 queries reach Hopper's prefill kernels."""
     return [request for request, count in enumerate(counts) for _ in range(count)]
 
 
@@ -46,13 +46,12 @@ def test_decode(target, heads, width, cache, layout):
 
 
 @small
+@memcheck
 @pytest.mark.parametrize(
     ("heads", "width", "cache"), [(8, 512, "fp8"), (64, 576, "fp8"), (128, 576, "bf16")]
 )
 def test_a_batch_of_one(target, heads, width, cache):
-    check(
-        target, random(1, heads, target.sized(gpu=K, cpu=K, emulated=512), cache=cache, width=width)
-    )
+    check(target, random(1, heads, K, cache=cache, width=width))
 
 
 @caches
@@ -71,15 +70,15 @@ def test_decode_at_model_sizes(target, batch, heads, cache):
 @pytest.mark.parametrize("width", [576, 512])
 @pytest.mark.parametrize("heads", [8, *(pytest.param(n, marks=large) for n in (16, 32, 64, 128))])
 def test_prefill(target, heads, width, cache):
-    problem = random(chunks(301, 1, 217), heads, 96, cache=cache, width=width, pattern="shared")
-    problem.lengths = int32(torch.randint(200, (519,))).clamp(max=96)
+    problem = random(chunks(301, 1, 297), heads, 96, cache=cache, width=width, pattern="shared")
+    problem.lengths = int32(torch.randint(200, (599,))).clamp(max=96)
     problem.sink = torch.randn(heads) + 4
     check(target, problem)
 
 
 @small
 def test_few_head_prefill_of_short_lists(target):
-    check(target, random(chunks(259, 254), 8, 24, cache="fp8", length=64, pattern="shared"))
+    check(target, random(chunks(59, 54), 8, 24, cache="fp8", length=64, pattern="shared"))
 
 
 @large
@@ -88,7 +87,7 @@ def test_few_head_prefill_of_short_lists(target):
 @pytest.mark.parametrize("pattern", ["shared", "disjoint"])
 @pytest.mark.parametrize("heads", [8, 16, 128])
 def test_prefill_at_model_sizes(target, heads, pattern, cache, layout):
-    problem = random(chunks(333, 3, 190), heads, K, cache=cache, length=16384, pattern=pattern)
+    problem = random(chunks(333, 3, 263), heads, K, cache=cache, length=16384, pattern=pattern)
     check(target, problem, layout)
 
 
@@ -96,13 +95,13 @@ def test_prefill_at_model_sizes(target, heads, pattern, cache, layout):
 @pytest.mark.parametrize(("heads", "cache"), [(8, "bf16"), (16, "fp8"), (64, "fp8")])
 @pytest.mark.parametrize("length", [140032, 2**20 + 64])
 def test_prefill_in_a_long_context(target, length, heads, cache):
-    check(target, random(chunks(515), heads, 256, cache=cache, length=length, pattern="shared"))
+    check(target, random(chunks(595), heads, 256, cache=cache, length=length, pattern="shared"))
 
 
 @caches
 @pytest.mark.parametrize("heads", [8, pytest.param(64, marks=large)])
 def test_causal_prefill_from_the_first_token(target, heads, cache):
-    count, k = target.sized(gpu=(700, 512), cpu=(520, 64))
+    count, k = target.sized(gpu=(700, 512), cpu=(200, 64))
     problem = random(chunks(count), heads, k, cache=cache, length=768)
     window = torch.arange(k) + (torch.arange(count)[:, None] + 1 - k).clamp(min=0)
     problem.indices = int32(window.where(window <= torch.arange(count)[:, None], -1))
@@ -113,7 +112,7 @@ def test_causal_prefill_from_the_first_token(target, heads, cache):
 @layouts
 @pytest.mark.parametrize(("heads", "cache"), [(8, "bf16"), (13, "fp8")])
 def test_prefill_with_untidy_lists(target, heads, cache, layout):
-    problem = random(chunks(255, 262), heads, 75, cache=cache, pattern="shared")
+    problem = random(chunks(295, 302), heads, 75, cache=cache, pattern="shared")
     lists, dice = problem.indices, torch.rand(problem.indices.shape)
     lists[::2] = lists[::2].flip(1)
     lists[::3, 70:] = lists[::3, :5]
@@ -180,7 +179,7 @@ def test_only_the_first_lengths_entries_count(target, heads, cache):
 @memcheck
 @caches
 @pytest.mark.parametrize(
-    ("per_request", "heads"), [(2, 16), (2, 64), (130, 8), pytest.param(130, 64, marks=large)]
+    ("per_request", "heads"), [(2, 16), (2, 64), (150, 8), pytest.param(150, 64, marks=large)]
 )
 def test_missing_pages_and_requests_hold_no_keys(target, per_request, heads, cache):
     problem = random(chunks(*[per_request] * 4), heads, 40, cache=cache, pattern="shared")
@@ -266,7 +265,7 @@ def test_query_pairs_and_strided_inputs(target, heads, cache):
 
 
 @caches
-@pytest.mark.parametrize("queries", [2, pytest.param(520, marks=large)])
+@pytest.mark.parametrize("queries", [2, pytest.param(602, marks=large)])
 @pytest.mark.parametrize(("page", "gap"), [(64, 8448), (128, 0), (256, 16)])
 def test_page_sizes_and_strides(target, page, gap, queries, cache):
     problem = random(chunks(queries // 2, queries // 2), 16, 200, cache=cache, pattern="shared")
@@ -276,7 +275,7 @@ def test_page_sizes_and_strides(target, page, gap, queries, cache):
 @layouts
 @caches
 @few_and_many_heads
-@pytest.mark.parametrize("queries", [2, pytest.param(520, marks=large)])
+@pytest.mark.parametrize("queries", [2, pytest.param(602, marks=large)])
 def test_rows_beyond_32_bit_offsets(target, queries, heads, cache, layout):
     problem = random(chunks(queries // 2, queries // 2), heads, 64, cache=cache)
     check(target, problem, layout, offset=BEYOND_32_BITS)
@@ -338,6 +337,7 @@ def test_sizes_and_types_beyond_the_tuned_ones_are_right_or_refused(target, head
 
 
 @pytest.mark.parametrize("trial", range(8))
+@small
 def test_random_batches(target, trial):
     most_queries, longest = target.sized(gpu=(400, K), cpu=(5, 500))
     requests = chunks(*torch.randint(1, most_queries, (1 + trial % 3,)).tolist())

@@ -152,6 +152,7 @@ def test_decode_batch_larger_than_the_workspace(target):
 
 @pytest.mark.parametrize("hint", [None, 1])
 @pytest.mark.parametrize("trend", ["rising", "falling", "constant", "zero"])
+@small
 def test_scores_that_follow_position(target, trend, hint):
     count, context = target.sized(gpu=(40, 70000), cpu=(2, 9000))
     problem = prefill((count, context))
@@ -194,6 +195,7 @@ def test_denormal_scores(target):
 
 @dtypes
 @pytest.mark.parametrize("heads", [32, 64])
+@small
 def test_a_row_has_the_same_bits_however_it_is_computed(target, heads, dtype):
     count, context = target.sized(gpu=(96, 18000), cpu=(12, 2500))
     problem = prefill((7, 300), (count, context), heads=heads, dtype=dtype, exact=False)
@@ -215,6 +217,7 @@ def test_a_row_has_the_same_bits_however_it_is_computed(target, heads, dtype):
     assert_same("indices alone", target.select(problem.paged(), K).indices, packed.indices)
 
 
+@small
 def test_a_loose_bound_on_the_context_changes_no_bit(target):
     problem = prefill((4, 5000), exact=False)
     layout = problem.paged()
@@ -227,6 +230,7 @@ def test_a_loose_bound_on_the_context_changes_no_bit(target):
 
 
 @pytest.mark.parametrize("tokens", range(1, 7))
+@small
 def test_speculative_tokens_equal_one_token_at_a_time(target, tokens):
     problem = decode(range(2046, 2053), tokens, heads=target.sized(gpu=64, cpu=8), exact=False)
     together = target.select(problem.paged(), K, tokens_per_request=tokens)

@@ -83,6 +83,7 @@ def test_awkward_distributions(target, width):
     assert not wrong_slots, f"wrong slots by row: {wrong_slots}"
 
 
+@small
 def test_scores_that_crowd_one_histogram_bin(target):
     check(target, 1 + 0.245 * torch.rand(33, 16512))
 
@@ -161,8 +162,11 @@ def test_long_half_precision_rows(target, dtype, width):
     check(target, torch.randn(2, width).to(dtype), [width, width - 77])
 
 
-def test_more_rows_than_a_grid_axis_holds(target):
-    check(target, torch.randn(70000, 32), torch.randint(33, (70000,)), k=8)
+@pytest.mark.parametrize(
+    "rows", [pytest.param(150, marks=[small, memcheck]), pytest.param(70000, marks=large)]
+)
+def test_many_short_rows(target, rows):
+    check(target, torch.randn(rows, 32), torch.randint(33, (rows,)), k=8)
 
 
 @small
@@ -200,6 +204,7 @@ def test_unusual_calls_are_right_or_refused(target, name):
 
 
 @pytest.mark.parametrize("trial", range(8))
+@small
 def test_random_shapes(target, trial):
     rows, k = int(torch.randint(1, 40, ())), int(torch.randint(1, K + 1, ()))
     width = 8 * int(2 ** (12 * torch.rand(())))
