@@ -32,17 +32,18 @@ def _e4m3_bytes(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
     return tl.div_rn(values, scales).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
 
 
+# Triton reads the annotations: a plain `int` would cut a stride to 32 bits.
 @triton.jit(do_not_specialize=["num_slots"])
 def write_latent_kernel(
     pages: tl.tensor,
     latent: tl.tensor,
     rope: tl.tensor,
     slots: tl.tensor,
-    page_stride: int,
-    latent_stride: int,
-    rope_stride: int,
-    slot_stride: int,
-    num_slots: int,
+    page_stride: tl.int64,
+    latent_stride: tl.int64,
+    rope_stride: tl.int64,
+    slot_stride: tl.int64,
+    num_slots: tl.int64,
     PAGE_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     HAS_ROPE: tl.constexpr,
@@ -80,10 +81,10 @@ def write_index_keys_kernel(
     pages: tl.tensor,
     keys: tl.tensor,
     slots: tl.tensor,
-    page_stride: int,
-    key_stride: int,
-    slot_stride: int,
-    num_slots: int,
+    page_stride: tl.int64,
+    key_stride: tl.int64,
+    slot_stride: tl.int64,
+    num_slots: tl.int64,
     PAGE_SIZE: tl.constexpr,
     FP8: tl.constexpr,
 ) -> None:

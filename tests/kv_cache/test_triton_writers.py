@@ -65,7 +65,8 @@ def test_compiles_for_hopper(name):
     types = {"pages": "*u8" if is_fp8 else "*bf16", "slots": "*i32"}
     types |= dict.fromkeys(("latent", "rope", "keys"), "*bf16")
     types |= dict.fromkeys(constants, "constexpr")
-    signature = {argument: types.get(argument, "i32") for argument in kernel.arg_names}
+    signature = {p.name: types.get(p.name, p.annotation_type) for p in kernel.params}
+    assert {signature[name] for name in signature.keys() - types.keys()} == {"i64"}
     source = triton.compiler.ASTSource(kernel, signature, constants)
     compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 1})
     assert compiled.asm["cubin"]
