@@ -56,7 +56,7 @@ class Generator:
     ) -> None:
         self._model = model
         self._options = options
-        self._engine_name, self._engine_reason = choose_engine(engine)
+        self._asked_engine = engine
         self._engine: Engine | None = None
         self._resources = contextlib.ExitStack()
 
@@ -134,9 +134,10 @@ class Generator:
 
     def _open_engine(self) -> Engine:
         if self._engine is None:
-            logger.info("Engine: %s, because %s", self._engine_name, self._engine_reason)
+            name, reason = choose_engine(self._asked_engine)
+            logger.info("Engine: %s, because %s", name, reason)
             model = self._locate_model()
-            if self._engine_name == "vllm":
+            if name == "vllm":
                 from dsa_backend.offline.vllm_engine import VllmEngine
 
                 self._engine = VllmEngine(model, self._options)

@@ -14,6 +14,7 @@ from dsa_backend.offline.errors import InputError, raise_if_any
 Content = str | list[int] | list[dict[str, Any]]
 
 _FIELDS = ("prompt", "messages", "prompt_token_ids")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -126,6 +127,8 @@ def _content_of(record: Any) -> Content:
             raise InputError("prompt_token_ids must be a list of integers, and not empty")
     elif not _is_list_of(content, dict) or not all(map(_is_message, content)):
         raise InputError("messages must be a list of objects whose role and content are strings")
+    else:
+        _check_roles(content)
     try:
         # The round trip leaves what a resumed run will read back from the output file.
         return json.loads(json.dumps(content, ensure_ascii=False).encode())
@@ -142,3 +145,10 @@ def _is_list_of(value: Any, kind: type) -> bool:
 def _is_message(message: dict[str, Any]) -> bool:
     has_body = isinstance(message.get("content"), str) or bool(message.get("tool_calls"))
     return isinstance(message.get("role"), str) and has_body
+
+
+def _check_roles(messages: list[dict[str, Any]]) -> None:
+    """Chat templates skip a message whose role they do not know, without a word."""
+    for message in messages:
+        if message["role"] not in _ROLES:
+            raise InputError(f"role must be one of {', '.join(_ROLES)}, not {message['role']!r}")

@@ -44,6 +44,7 @@ def test_fp32_matches_transformers(family, overrides, monkeypatch):
     torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
 
 
+@pytest.mark.small
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("cache", CACHES)
 def test_low_precision_is_as_close_as_transformers(runner, family, cache):

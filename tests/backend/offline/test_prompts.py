@@ -56,6 +56,7 @@ def test_however_it_is_saved_a_file_gives_the_same_prompts(tmp_path, name, way):
         (b'{"prompt_token_ids": [true]}', "list of integers"),
         (b'{"messages": "hi"}', "messages must be a list"),
         (b'{"messages": [{"content": "hi"}]}', "role and content"),
+        (b'{"messages": [{"role": "User", "content": "hi"}]}', "role must be one of"),
         (b'{"prompt": "caf\xe9"}', "not valid UTF-8"),
         ('{"prompt": "a"}'.encode("utf-16-le"), "UTF-16 without a byte order mark"),
     ],
