@@ -52,6 +52,11 @@ def run(body, values=LANES, **options):
         ("shr.u32 %r0, -8, 28", 0xF),
         ("bfind.u32 %r0, 0", 0xFFFFFFFF),
         ("bfind.shiftamt.u32 %r0, 0x100", 23),
+        ("bfind.u32 %r0, 0x80000100", 31),
+        ("bfind.s32 %r0, -9", 3),
+        ("clz.b32 %r0, 0", 32),
+        ("clz.b32 %r0, 0x100", 23),
+        ("cp.async.bulk.prefetch.L2.global [%in], 64; mov.b32 %r0, 7", 7),
         ("brev.b32 %r0, 6", 0x60000000),
         ("mul.hi.s32 %r0, -2, 0x40000001", 0xFFFFFFFF),
         ("mul.hi.u32 %r0, -2, 0x40000001", 0x40000000),
@@ -131,6 +136,104 @@ def test_a_peek_at_an_mbarrier_gives_both_answers():
     peek = "mbarrier.test_wait.parity.shared.b64 %p1, [smem+512], 0; selp.b32 %r0, 1, 0, %p1;"
     body = MBARRIER_INIT + MBARRIER_ARRIVE + peek
     assert {run(body, seed=seed)[0].item() for seed in range(16)} == {0, 1}
+
+
+# Every fourth lane (%p2) copies 16 bytes.
+QUARTER = (
+    "and.b32 %r2, %t, 3; setp.eq.u32 %p2, %r2, 0; "
+    "createpolicy.fractional.L2::evict_first.b64 %rd0, 1.0;"
+)
+BULK = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+BULK_COPY = f"@%p2 {BULK} [%own], [%in], 16, [smem+512];"
+HINTED_BULK_COPY = f"@%p2 {BULK}.L2::cache_hint [%own], [%in], 16, [smem+512], %rd0;"
+READ_OWN = "ld.shared.b32 %r0, [%own];"
+
+
+def expect(size):
+    """All lanes arrive, and lane 0 announces the bytes."""
+    return f"selp.b32 %r3, {size}, 0, %p0; mbarrier.arrive.expect_tx.shared.b64 _, [smem+512], %r3;"
+
+
+@pytest.mark.parametrize(
+    ("body", "landed"),
+    [
+        (expect(128) + BULK_COPY + MBARRIER_WAIT, 32),
+        (HINTED_BULK_COPY + expect(128) + MBARRIER_WAIT, 32),
+        (expect(128) + BULK_COPY, 0),
+        (expect(64) + BULK_COPY + MBARRIER_WAIT, 16),
+        (expect(0) + BULK_COPY + MBARRIER_WAIT, 0),
+        (
+            "mbarrier.expect_tx.shared.b64 [smem+512], 4;"
+            + (BULK_COPY + MBARRIER_ARRIVE + MBARRIER_WAIT),
+            32,
+        ),
+        (
+            (expect(128) + BULK_COPY + MBARRIER_WAIT)
+            + (expect(128) + BULK_COPY + MBARRIER_WAIT.replace("], 0;", "], 1;")),
+            32,
+        ),
+    ],
+)
+def test_bulk_copies_land_as_far_as_the_awaited_bytes_reach(body, landed):
+    result = run(f"st.shared.b32 [%own], 0; {MBARRIER_INIT} {QUARTER} {body} {READ_OWN}")
+    assert torch.equal(result[:landed], LANES[:landed])
+    assert result[landed:].view(torch.float32).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (expect(144) + BULK_COPY + MBARRIER_WAIT, r"(?s)deadlock.* 16 bytes"),
+        (expect(1 << 20), "cannot await"),
+        (BULK_COPY.replace("16,", "8,"), "not a multiple of 16"),
+        (BULK_COPY.replace("%own", "%own+8"), "shared access .* misaligned"),
+        (BULK_COPY.replace("%in", "%in+8"), "global access .* misaligned"),
+        (BULK_COPY.replace("%own", "%own+8080"), "shared access .* out of bounds"),
+        (BULK_COPY.replace("16,", "32,"), "global access .* out of bounds"),
+    ],
+)
+def test_a_bad_bulk_copy_is_reported(body, message):
+    with pytest.raises(EmulationError, match=message):
+        run(MBARRIER_INIT + QUARTER + body)
+
+
+@pytest.mark.parametrize("size", [0, 8, 16])
+def test_a_hinted_copy_fills_up_with_zeros(size):
+    copy = f"@%p2 cp.async.cg.shared.global.L2::cache_hint [%own], [%in], 16, {size}, %rd0;"
+    result = run(f"{QUARTER} {copy} cp.async.wait_all; {READ_OWN}")
+    assert torch.equal(result, LANES * (size > LANES % 4 * 4))
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        "st.shared.b32 [%own], %r1; ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%r0}, [%r2];",
+        "stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%r2], {%r1};" + READ_OWN,
+    ],
+)
+def test_matrix_moves_transpose(move):
+    matrix = torch.randint(2**15, (8, 8), dtype=torch.int16)
+    result = run(f"mad.lo.u32 %r2, %t, 12, %own; {move}", matrix.view(torch.int32).flatten())
+    assert torch.equal(result.view(torch.int16).view(8, 8), matrix.T)
+
+
+@pytest.mark.parametrize("n", [8, 16])
+def test_a_narrow_product_takes_subnormals_from_registers(n):
+    codes = torch.randint(128, (128, 2), dtype=torch.int16)
+    b = torch.randint(-4, 5, (n, 16)).double() * 2.0**100
+    stored = b.view(n // 8, 8, 2, 8).transpose(1, 2).bfloat16().flatten().view(torch.int32)
+    fill = "".join(f"st.shared.b32 [smem+{4 * i}], {x};" for i, x in enumerate(stored.tolist()))
+    accumulators = ", ".join(f"%d{i}" for i in range(n // 2))
+    body = f"""
+        .reg .b32 %d<8>; {fill} bar.sync 0; mov.b64 %rd0, 0x1000080040;
+        wgmma.mma_async.sync.aligned.m64n{n}k16.f32.bf16.bf16
+            {{{accumulators}}}, {{0, 0, 0, %r1}}, %rd0, 0, 1, 1, 0;
+        wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
+        mov.b32 %r0, %d{n // 2 - 1};"""
+    result = run(body, codes.view(torch.int32).flatten()).view(torch.float32)
+    # The last fragment is the upper half of K; the last accumulator is the last odd columns.
+    expected = codes.view(32, 8).double() * 2.0**-133 @ b[-7::2, 8:].T
+    assert torch.equal(result.view(32, 4).double(), expected)
 
 
 PRODUCT = (

@@ -125,10 +125,18 @@ struct CopyQueue : AsyncProgress {
   }
 };
 
+struct BulkCopy {
+  u8* target;
+  const u8* source;
+  u32 bytes;
+};
+
 struct Mbarrier {
   u32 expected, pending;
   u64 phase = 0;
   std::deque<std::pair<CopyQueue*, u64>> deferred;  // arrivals that follow a thread's copies
+  i64 pending_bytes = 0;                            // the transaction count
+  std::deque<BulkCopy> bulk_copies{};
 
   bool is_past(u64 parity) const { return (phase ^ parity) & 1; }
 };

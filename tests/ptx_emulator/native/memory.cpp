@@ -208,8 +208,9 @@ Handler decode_memory(Decoder& op) {
   if (op.is("cvta")) return decode_address_conversion(op);
   if (op.is("ldmatrix") || op.is("stmatrix")) return decode_matrix_move(op);
   if (op.is("cp") && op.take("async")) {
-    if (!op.take("mbarrier")) return decode_async_copy(op);
-    op.name = "cp.async.mbarrier";
+    if (op.take("bulk")) op.name = "cp.async.bulk";
+    else if (op.take("mbarrier")) op.name = "cp.async.mbarrier";
+    else return decode_async_copy(op);
   }
   bool atomic = op.is("atom") || op.is("red");
   if (!atomic && !op.is("ld") && !op.is("ldu") && !op.is("st")) return {};

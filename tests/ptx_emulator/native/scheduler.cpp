@@ -99,7 +99,8 @@ std::string describe_warps(const Block& block) {
   for (auto& [address, barrier] : block.mbarriers)
     report += text("\n  mbarrier at offset ", address - SHARED_START, " is in phase ",
                    barrier.phase, " and awaits ", i64(barrier.pending - barrier.deferred.size()),
-                   " of ", barrier.expected, " arrivals");
+                   " of ", barrier.expected, " arrivals and ", barrier.pending_bytes, " bytes, with ",
+                   barrier.bulk_copies.size(), " bulk copies in flight");
   return report;
 }
 

@@ -1,4 +1,4 @@
-// Exchanges within a warp, named barriers and mbarriers.
+// Exchanges within a warp, named barriers, mbarriers and the bulk copies that signal them.
 #include "decoder.hpp"
 
 namespace {
@@ -166,21 +166,62 @@ Mbarrier& find_mbarrier(Warp& warp, int lane, const Address& address) {
   return found->second;
 }
 
+void advance_if_complete(Block& block, Mbarrier& barrier) {
+  if (!barrier.pending && !barrier.pending_bytes)
+    barrier.pending = barrier.expected, ++barrier.phase;
+  block.stalls = 0;
+}
+
+void expect_bytes(int lane, Mbarrier& barrier, u32 bytes) {
+  if ((barrier.pending_bytes += bytes) >= 1 << 20)
+    throw Fault{lane, text("an mbarrier cannot await ", barrier.pending_bytes, " bytes")};
+}
+
 void arrive_at_mbarrier(Warp& warp, int lane, Mbarrier& barrier, u32 count) {
   if (count > barrier.pending)
     throw Fault{lane, text(count, " arrivals at an mbarrier that awaits ", barrier.pending)};
   barrier.pending -= count;
-  if (!barrier.pending) barrier.pending = barrier.expected, ++barrier.phase;
-  warp.block->stalls = 0;
+  advance_if_complete(*warp.block, barrier);
 }
 
 // Lands only as many copies as it takes to complete the phase.
 void land_copies(Warp& warp, int lane, Mbarrier& barrier, u64 phase) {
-  for (; !barrier.is_past(phase) && !barrier.deferred.empty(); barrier.deferred.pop_front()) {
-    auto [queue, count] = barrier.deferred.front();
-    queue->land(count);
-    arrive_at_mbarrier(warp, lane, barrier, 1);
+  while (!barrier.is_past(phase)) {
+    if (barrier.pending) {
+      if (barrier.deferred.empty()) return;
+      auto [queue, count] = barrier.deferred.front();
+      barrier.deferred.pop_front();
+      queue->land(count);
+      arrive_at_mbarrier(warp, lane, barrier, 1);
+    } else {
+      if (barrier.bulk_copies.empty()) return;
+      BulkCopy copy = barrier.bulk_copies.front();
+      barrier.bulk_copies.pop_front();
+      std::memcpy(copy.target, copy.source, copy.bytes);
+      barrier.pending_bytes -= copy.bytes;
+      advance_if_complete(*warp.block, barrier);
+    }
   }
+}
+
+// As with cp.async, the target holds poison until a wait lands the copy.
+Handler decode_bulk_copy(Decoder& op) {
+  constexpr u32 ALIGNMENT = 16;
+  require(op.choose({"shared::cluster", "shared::cta"}) >= 0);
+  require(op.take("global") && op.take("mbarrier::complete_tx::bytes"));
+  require(op.count() == 4 + op.take("L2::cache_hint"));
+  Address target(op, 0, Space::SHARED), source(op, 1, Space::GLOBAL), signal(op, 3, Space::SHARED);
+  return each_lane([=, size = op.slot(2)](Warp& warp, int lane) {
+    u32 bytes = warp[size][lane];
+    if (bytes % ALIGNMENT)
+      throw Fault{lane, text("a bulk copy of ", bytes, " bytes is not a multiple of ", ALIGNMENT)};
+    BulkCopy copy{target.at(warp, lane, bytes, ALIGNMENT), source.at(warp, lane, bytes, ALIGNMENT),
+                  bytes};
+    for (u32 i = 0; i < bytes; i += sizeof POISON)
+      std::memcpy(copy.target + i, &POISON, sizeof POISON);
+    find_mbarrier(warp, lane, signal).bulk_copies.push_back(copy);
+    warp.block->stalls = 0;
+  });
 }
 
 Handler decode_mbarrier(Decoder& op) {
@@ -203,15 +244,22 @@ Handler decode_mbarrier(Decoder& op) {
       std::memcpy(place, &MBARRIER_MARK, 8);
       warp.block->mbarriers[place - warp.block->shared.data()] = {expected, expected, 0, {}};
     });
+  if (op.count() == 2 && op.take("expect_tx"))
+    return each_lane([address = Address(op, 0, space), bytes = op.slot(1)](Warp& warp, int lane) {
+      expect_bytes(lane, find_mbarrier(warp, lane, address), warp[bytes][lane]);
+    });
   Address address(op, 1, space);
-  if (op.take("arrive"))
-    return each_lane(
-        [=, state = op.slot(0), count = op.count() > 2 ? op.slot(2) : -1](Warp& warp, int lane) {
-          Mbarrier& barrier = find_mbarrier(warp, lane, address);
-          u64 phase = barrier.phase;
-          arrive_at_mbarrier(warp, lane, barrier, count < 0 ? 1 : warp[count][lane]);
-          warp[state][lane] = phase;
-        });
+  if (op.take("arrive")) {
+    int bytes = op.take("expect_tx") ? op.slot(2) : -1;
+    int count = bytes < 0 && op.count() > 2 ? op.slot(2) : -1;
+    return each_lane([=, state = op.slot(0)](Warp& warp, int lane) {
+      Mbarrier& barrier = find_mbarrier(warp, lane, address);
+      u64 phase = barrier.phase;
+      if (bytes >= 0) expect_bytes(lane, barrier, warp[bytes][lane]);
+      arrive_at_mbarrier(warp, lane, barrier, count < 0 ? 1 : warp[count][lane]);
+      warp[state][lane] = phase;
+    });
+  }
   bool peeks = op.take("test_wait"), by_parity = op.take("parity");
   require(peeks || op.take("try_wait"));
   return [=, target = op.slot(0), phase = op.slot(2)](Warp& warp, Mask lanes) {
@@ -257,6 +305,7 @@ Handler decode_synchronisation(Decoder& op) {
   if (op.is("elect")) return decode_election(op);
   if (op.is("bar") || op.is("barrier")) return decode_barrier(op);
   if (op.is("mbarrier") || op.is("cp.async.mbarrier")) return decode_mbarrier(op);
+  if (op.is("cp.async.bulk")) return decode_bulk_copy(op);
   if (op.is("activemask") && op.take("b32"))
     return [target = op.slot(0)](Warp& warp, Mask lanes) {
       for_lanes(lanes, [&](int lane) { warp[target][lane] = lanes; });
