@@ -61,8 +61,8 @@ def store_byte(address: Int32, value: Int32, *, when: Any = None) -> None:
     emit("st.shared.u8 [$0], $1;", "", "rr", address, value, when=when)
 
 
-def increment(address: Int32, *, when: Any = None) -> None:
-    emit("red.shared.add.u32 [$0], 1;", "", "r", address, when=when)
+def increment(address: Int32) -> None:
+    emit("red.shared.add.u32 [$0], 1;", "", "r", address)
 
 
 def atomic(operation: str, address: Int32, value: Int32, *, when: Any = None) -> Int32:
@@ -99,12 +99,22 @@ def prefetch(address: Int64, *, when: Any = None) -> None:
     emit("prefetch.global.L2 [$0];", "", "l", address, when=when)
 
 
-def load_matrices(address: Int32) -> list[Int32]:
+def copy_bulk(target: Int32, source: Int64, size: int, barrier: Int32, *, when: Any = None) -> None:
+    """Have the copy engine move `size` bytes into shared memory and report them to `barrier`."""
+    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    emit(f"{text} [$0], [$1], {size}, [$2];", "", "rlr", target, source, barrier, when=when)
+
+
+def prefetch_bulk(source: Int64, size: int, *, when: Any = None) -> None:
+    emit(f"cp.async.bulk.prefetch.L2.global [$0], {size};", "", "l", source, when=when)
+
+
+def load_matrices(address: Int32, *, transpose: bool = False) -> list[Int32]:
     """Four 8x8 matrices; lane i gives the address of row i % 8 of matrix i // 8."""
-    text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
-    return emit(text, "rrrr", "r", address)
+    shape = f"m8n8.x4{'.trans' * transpose}.shared.b16"
+    return emit(f"ldmatrix.sync.aligned.{shape} {operand_list(0, 4)}, [$4];", "rrrr", "r", address)
 
 
-def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
-    text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
-    emit(text, "", "rrrrr", address, *words)
+def store_matrices(address: Int32, words: Sequence[Int32], *, transpose: bool = False) -> None:
+    shape = f"m8n8.x4{'.trans' * transpose}.shared.b16"
+    emit(f"stmatrix.sync.aligned.{shape} [$0], {operand_list(1, 4)};", "", "rrrrr", address, *words)

@@ -170,6 +170,11 @@ def exchange(value: Float32, distance: int) -> Float32:
     return shuffle(value, distance, "f", "bfly")
 
 
+def shuffle_address(address: Int64, lane: Int32) -> Int64:
+    halves = emit("mov.b64 {$0, $1}, $2;", "rr", "l", address, pure=True)
+    return emit("mov.b64 $0, {$1, $2};", "l", "rr", *(shuffle(h, lane) for h in halves))[0]
+
+
 def ballot(condition: Boolean) -> Int32:
     return emit("vote.sync.ballot.b32 $0, $1, -1;", "r", "b", condition)[0]
 

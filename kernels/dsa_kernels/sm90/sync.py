@@ -39,6 +39,11 @@ def arrive(barrier: Int32, *, when: Any = None) -> None:
     emit("mbarrier.arrive.shared.b64 _, [$0];", "", "r", barrier, when=when)
 
 
+def arrive_expecting(barrier: Int32, size: Int32, *, when: Any = None) -> None:
+    """Arrive, and hold the barrier until bulk copies have delivered `size` more bytes."""
+    emit("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", "", "rr", barrier, size, when=when)
+
+
 def arrive_after_copies(barrier: Int32) -> None:
     """Counts as one arrival once this thread's asynchronous copies have landed."""
     emit("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "", "r", barrier)

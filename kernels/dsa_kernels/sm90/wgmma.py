@@ -5,6 +5,7 @@ and the row 8 below it: entry `4 * j + 2 * half + e` is column `8 * j + 2 * (lan
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
 
@@ -65,9 +66,9 @@ def commit() -> None:
     emit("wgmma.commit_group.sync.aligned;")
 
 
-def pin(values: Sequence[Float32]) -> list[Float32]:
+def pin(values: Sequence[Any], kind: str = "f") -> list[Any]:
     """Keep the compiler from moving arithmetic on `values` across this point."""
-    return emit("", "f" * len(values), initial=values)
+    return emit("", kind * len(values), initial=values)
 
 
 def wait(total: Sequence[Float32], pending: int = 0) -> list[Float32]:

@@ -19,9 +19,9 @@ import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.attention.sm90 import gather, results
-from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Row
+from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Copies, Row
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
-from dsa_kernels.attention.sm90.work import Work, find_work, query_of
+from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
@@ -36,7 +36,6 @@ TILE_READY = MASKS + STAGES * TILE
 PROBABILITIES_READY = TILE_READY + STAGES * 8
 SCORER, SUMMERS, QUERIES_READ, FINISHED = 1, 2, 3, 4  # numbered barriers
 
-NO_MAXIMUM = -1e30  # finite, so that masked scores give exp(-inf) and never inf - inf
 RESCALE_MARGIN = 6.0  # a stale maximum is kept while probabilities stay below 2**6
 
 
@@ -46,7 +45,8 @@ class Kernel:
     resident_blocks = 1
     shared_bytes = PROBABILITIES_READY + STAGES * 8
 
-    def __init__(self, fp8: bool, rope: bool, queries: int, defer: bool = True) -> None:
+    def __init__(self, fp8: bool, rope: bool, queries: int, defer: int = 1, lead: int = 0) -> None:
+        self.lead = lead
         self.fp8, self.rope, self.queries, self.defer = fp8, rope, queries, defer
 
     @cute.kernel
@@ -69,13 +69,15 @@ class Kernel:
     def score(self, p: Attend, shared: Int32, warp: Int32) -> None:
         work = find_work(p, self.queries)
         q = self.load_queries(p, work, shared, warp)
-        leader = ptx.lane() == 0
-        maxima, sums = [Float32(NO_MAXIMUM)] * 2, [Float32(0)] * 2
+        work, leader = settled(work), ptx.lane() == 0
+        maxima, sums = [Float32(results.NO_MAXIMUM)] * 2, [Float32(0)] * 2
         stage, parity, previous = Int32(0), Int32(0), Int32(0)
         for tile in cutlass.range(work.tiles, unroll=1):
             owed = leader & (tile > 0)
             loaded = cutlass.Boolean(False)
-            if const_expr(self.defer):
+            if const_expr(self.defer == 2):
+                loaded = cutlass.Boolean(True)
+            if const_expr(self.defer == 1):
                 loaded = sync.has_completed(shared + TILE_READY + stage * 8, parity)
             sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=owed & ~loaded)
             sync.wait(shared + TILE_READY + stage * 8, parity)
@@ -130,9 +132,12 @@ class Kernel:
             a = wgmma.descriptor(shared, QUERY_ROPE + offset)
             scores = wgmma.multiply(scores, a, wgmma.descriptor(tile, ROPE_BLOCK + offset))
         for step, fragment in enumerate(q):
+            if step == len(q) - self.lead:
+                wgmma.commit()
             offset = step // 4 * BLOCK_BYTES + step % 4 * wgmma.STEP_BYTES
             scores = wgmma.multiply(scores, fragment, wgmma.descriptor(tile, offset))
         wgmma.commit()
+        ptx.emit(f"wgmma.wait_group.sync.aligned {int(self.lead > 0)};")
         return scores
 
     @cute.jit
@@ -195,6 +200,9 @@ class Kernel:
         if self.rope:
             source = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
             memory.prefetch(source, when=real)
+        listed = (work.token < p.tokens) & (thread < 32) & (thread * 32 < p.slots)
+        indices = p.indices + Int64(work.list) * p.indices_stride
+        memory.prefetch(indices + Int64(thread * 128), when=listed)
 
     @cute.jit
     def sum_values(self, p: Attend, shared: Int32, warp: Int32) -> None:
@@ -203,11 +211,12 @@ class Kernel:
         # Indices run two tiles ahead of the copies and pages one, so no lookup is waited for.
         entries = [self.read_entry(p, work, warp, tile) for tile in range(STAGES + 2)]
         rows = [self.locate(p, work, warp, request, entries[t], t) for t in range(STAGES + 1)]
+        work = settled(work)
         for tile in range_constexpr(STAGES):
             if const_expr(tile == STAGES - 1):
                 self.finish_tile(work, shared, warp, 0, 0)
                 sync.meet(QUERIES_READ, self.threads)
-            self.start_tile(p, work, shared, warp, rows[tile], tile, tile)
+            self.start_tile(work, shared, warp, *self.plan_tile(p, rows[tile]), tile, tile)
         self.finish_tile(work, shared, warp, 1, 1)
 
         row, entry = rows[STAGES], entries[STAGES + 1]
@@ -218,11 +227,13 @@ class Kernel:
             factors = _load_factors(shared + FACTORS + stage * (TILE * 4), warp)
             if ptx.ballot((factors[0] != 1.0) | (factors[1] != 1.0)) != 0:
                 total = results.rescaled(total, factors)
-            total = _add_values(total, shared + stage * TILE_BYTES, warp >> 2)
-            sync.meet(SUMMERS, 256)
-            self.start_tile(p, work, shared, warp, row, index + STAGES, stage)
+            total = _start_values(total, shared + stage * TILE_BYTES, warp >> 2)
+            copies, seen = self.plan_tile(p, row)
             row = self.locate(p, work, warp, request, entry, index + STAGES + 1)
             entry = self.read_entry(p, work, warp, index + STAGES + 2)
+            total = wgmma.wait(total)
+            sync.meet(SUMMERS, 256)
+            self.start_tile(work, shared, warp, copies, seen, index + STAGES, stage)
             before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
             self.finish_tile(work, shared, warp, index + STAGES - 1, before)
             stage, parity = _advance(stage, parity)
@@ -235,31 +246,39 @@ class Kernel:
         slot = _slot(work, warp, tile)
         kinds = "rr" if self.queries > 1 else "r"
         address = p.indices + Int64(work.list) * p.indices_stride + Int64(slot * (4 * len(kinds)))
-        limit = work.length if self.queries > 1 else p.slots
-        return memory.load_vector(address, kinds, when=slot < limit, otherwise=-1)
+        return memory.load_vector(address, kinds, when=slot < p.slots, otherwise=-1)
 
     def locate(
         self, p: Attend, work: Work, warp: Int32, request: Int32, entry: list[Int32], tile: Int32
     ) -> Row:
+        first = ptx.choose(_slot(work, warp, tile) < work.length, entry[0], -1)
+        return Row(first, entry[1]) if self.queries > 1 else gather.locate(p, request, first)
+
+    def plan_tile(self, p: Attend, row: Row) -> tuple[Copies, Int32]:
+        """The copies, and the mask of the lane's key."""
+        seen = Int32(1)
         if self.queries > 1:
-            return Row(*entry)
-        counts = _slot(work, warp, tile) < work.length
-        return gather.locate(p, request, ptx.choose(counts, entry[0], -1))
+            row, seen = Row(row.page, row.offset >> 8), row.offset
+        return gather.plan_copies(p, row), ptx.choose(gather.exists(p, row), seen, 0)
 
     @cute.jit
     def start_tile(
-        self, p: Attend, work: Work, shared: Int32, warp: Int32, row: Row, tile: Int32, stage: Int32
+        self,
+        work: Work,
+        shared: Int32,
+        warp: Int32,
+        copies: Copies,
+        seen: Int32,
+        tile: Int32,
+        stage: Int32,
     ) -> None:
         if tile < work.tiles:
             lane = ptx.lane()
-            place, seen = row, Int32(1)
-            if const_expr(self.queries > 1):
-                place, seen = Row(row.page, row.offset >> 8), row.offset
-            target = shared + stage * TILE_BYTES
-            gather.copy_rows(p, place, target, warp, fp8=self.fp8, rope=self.rope)
             # Bytes are ordered so that a scorer thread's 16 keys are adjacent.
             mask = shared + MASKS + stage * TILE + (lane >> 1) * 16 + 2 * warp + (lane & 1)
-            memory.store_byte(mask, ptx.choose(gather.exists(p, row), seen, 0), when=lane < 8)
+            memory.store_byte(mask, seen, when=lane < 8)
+            target = shared + stage * TILE_BYTES
+            gather.copy_rows(copies, target, warp, fp8=self.fp8, rope=self.rope)
             if const_expr(not self.fp8):
                 sync.arrive_after_copies(shared + TILE_READY + stage * 8)
                 sync.warp()
@@ -312,7 +331,7 @@ def _load_factors(table: Int32, warp: Int32) -> list[Float32]:
     return memory.load_vector(_own_factors(table, warp), "ff")
 
 
-def _add_values(total: list[Float32], tile: Int32, half: Int32) -> list[Float32]:
+def _start_values(total: list[Float32], tile: Int32, half: Int32) -> list[Float32]:
     values = tile + half * (4 * BLOCK_BYTES)
     total = wgmma.pin(total)
     wgmma.begin()
@@ -321,4 +340,4 @@ def _add_values(total: list[Float32], tile: Int32, half: Int32) -> list[Float32]
         rows = wgmma.descriptor(values, step * 16 * ROW_BYTES)
         total = wgmma.multiply(total, probabilities, rows, transpose_b=True)
     wgmma.commit()
-    return wgmma.wait(total)
+    return total

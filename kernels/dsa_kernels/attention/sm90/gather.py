@@ -17,8 +17,8 @@ from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 LATENT_BLOCKS = 8
 ROPE_BLOCK = LATENT_BLOCKS * BLOCK_BYTES
 TILE_BYTES = ROPE_BLOCK + BLOCK_BYTES
-_EXPONENT_GAP = 2.0**120  # between the exponent biases of E4M3 and BF16
-_LARGE_SCALE = 128.0  # from twice this, scale * _EXPONENT_GAP overflows
+EXPONENT_GAP = 2.0**120  # between the exponent biases of E4M3 and BF16
+_LARGE_SCALE = 128.0  # from twice this, scale * EXPONENT_GAP overflows
 
 
 class Row(NamedTuple):
@@ -26,6 +26,13 @@ class Row(NamedTuple):
 
     page: Int32
     offset: Int32
+
+
+class Copies(NamedTuple):
+    """A lane's part in two rows. Eight lanes take a row, so a request covers a cache line."""
+
+    sources: list[Int64]
+    present: Int32  # bits 0 and 4
 
 
 def table_row(p: Attend, token: Int32) -> Int32:
@@ -52,18 +59,28 @@ def exists(p: Attend, row: Row) -> Int32:
     return (row.page >= 0) & (row.page < p.pages)
 
 
-def copy_rows(p: Attend, row: Row, tile: Int32, warp: Int32, *, fp8: bool, rope: bool) -> None:
-    """Start copying a warp's eight rows; lane i holds row i % 8. Missing rows become zeros."""
+def address_of(p: Attend, row: Row) -> Int64:
+    """Of the first row in the cache, if this one does not exist."""
+    present = exists(p, row)
+    page, offset = ptx.choose(present, row.page, 0), ptx.choose(present, row.offset, 0)
+    return p.kv + Int64(page) * p.page_stride + Int64(offset * p.row_stride)
+
+
+def plan_copies(p: Attend, row: Row) -> Copies:
+    """Lane i holds row i % 8 of the warp's eight."""
+    lane, address = ptx.lane(), address_of(p, row)
+    sources = [ptx.shuffle_address(address, 4 * half + (lane >> 3)) for half in range(2)]
+    present = ptx.ballot(exists(p, row)) >> (lane >> 3)
+    return Copies([source + Int64((lane & 7) * 16) for source in sources], present)
+
+
+def copy_rows(copies: Copies, tile: Int32, warp: Int32, *, fp8: bool, rope: bool) -> None:
+    """Start copying a warp's eight rows. Missing rows become zeros."""
     lane = ptx.lane()
     chunk = lane & 7
-    page = ptx.choose(exists(p, row), row.page, -1)
-    for half in range(2):  # eight lanes to a row, so that a request covers a whole cache line
-        local = 4 * half + (lane >> 3)
-        its_page, its_offset = ptx.shuffle(page, local), ptx.shuffle(row.offset, local)
-        size = ptx.choose(its_page >= 0, 16, 0)
-        source = p.kv + Int64(ptx.imax(its_page, 0)) * p.page_stride
-        source += Int64(its_offset * p.row_stride + chunk * 16)
-        target = tile + warp * (8 * ROW_BYTES) + memory.swizzled(local, chunk)
+    for half, source in enumerate(copies.sources):
+        size = ptx.choose(copies.present & 1 << 4 * half != 0, 16, 0)
+        target = tile + warp * (8 * ROW_BYTES) + memory.swizzled(4 * half + (lane >> 3), chunk)
         blocks = range(1, LATENT_BLOCKS, 2) if fp8 else range(LATENT_BLOCKS)
         for line, block in enumerate(blocks):
             memory.copy_or_clear_chunk(target + block * BLOCK_BYTES, source + line * 128, size)
@@ -74,19 +91,23 @@ def copy_rows(p: Attend, row: Row, tile: Int32, warp: Int32, *, fp8: bool, rope:
             memory.copy_or_clear_chunk(target + ROPE_BLOCK, source + rope_at, size)
 
 
-def widen_word(word: Int32, factor: Int32) -> list[Int32]:
-    """Four E4M3 values as two BF16 pairs, times `factor` / 2**120.
+def shifted_pair(word: Int32, low: int, high: int) -> Int32:
+    """Two of a word's four E4M3 values, over EXPONENT_GAP, as a BF16 pair.
 
     Moving the bits into place is exact for subnormals too, and avoids the slow conversion unit.
     """
-    pairs = [ptx.permute_bytes(word, selector) for selector in (0x9180, 0xB3A2)]
-    return [ptx.multiply_bf16x2((pair << 4) & (0x87F087F0 - 2**32), factor) for pair in pairs]
+    pair = ptx.permute_bytes(word, 0x8080 + 0x11 * low + 0x1100 * high)
+    return (pair << 4) & (0x87F087F0 - 2**32)
+
+
+def widen_word(word: Int32, factor: Int32) -> list[Int32]:
+    return [ptx.multiply_bf16x2(shifted_pair(word, i, i + 1), factor) for i in (0, 2)]
 
 
 def widening_factors(scale: Float32) -> tuple[Int32, Int32]:
     """The factor for `widen_word`, and what is left to multiply by if the scale is large."""
-    first = ptx.fmin(scale, _LARGE_SCALE) * _EXPONENT_GAP
-    rest = scale * (1 / _LARGE_SCALE)
+    first = ptx.fmin(scale, _LARGE_SCALE) * EXPONENT_GAP
+    rest = ptx.fmax(scale * (1 / _LARGE_SCALE), 1.0)
     return ptx.pack_bf16(first, first), ptx.pack_bf16(rest, rest)
 
 
@@ -113,8 +134,8 @@ def widen_rows(tile: Int32, warp: Int32) -> None:
     if scale > _LARGE_SCALE:
         for index in cutlass.range(16, unroll=1):
             address = (base ^ ((index & 7) << 4)) + (index >> 3) * BLOCK_BYTES
-            memory.store(address, *_scaled(memory.load_vector(address, "rrrr"), rest))
+            memory.store(address, *scaled(memory.load_vector(address, "rrrr"), rest))
 
 
-def _scaled(pairs: list[Int32], factor: Int32) -> list[Int32]:
+def scaled(pairs: list[Int32], factor: Int32) -> list[Int32]:
     return [ptx.multiply_bf16x2(pair, factor) for pair in pairs]

@@ -7,7 +7,17 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.attention.call import AttentionCall
-from dsa_kernels.attention.sm90.parameters import LATENT, TILE, UNITED_SLOTS, Attend, Merge, Unite
+from dsa_kernels.attention.sm90.parameters import (
+    LATENT,
+    ROPE,
+    TILE,
+    UNITED_SLOTS,
+    WIDENED_ROWS,
+    Attend,
+    Merge,
+    Unite,
+    Widen,
+)
 from dsa_kernels.runtime import driver, workspace
 from dsa_kernels.runtime.compile_cache import Variant
 from dsa_kernels.sm90.layout import (
@@ -21,9 +31,12 @@ from dsa_kernels.sm90.layout import (
 )
 
 HEAD_CLASSES = (8, 16, 32, 64)
+NARROW_HEADS = 16
+WIDE_ROW_BYTES = 2 * (LATENT + ROPE)
 
 _PER_TOKEN = ("q_latent", "q_rope", "indices", "lengths", "requests", "out", "lse")
 _MERGERS = {n: Variant.of("attention.sm90.merge", splits=n) for n in (4, 8, 32)}
+_WIDENER = Variant.of("attention.sm90.widen")
 _UNITERS = {n: Variant.of("attention.sm90.unite", queries=n) for n in (2, 4, 8)}
 
 
@@ -31,6 +44,10 @@ def variants(heads: int, rope: bool, fp8: bool) -> list[Variant]:
     found = [_attender(fp8, rope, 1), *_MERGERS.values()]
     if (queries := _queries_per_block(heads)) > 1:
         found += [_UNITERS[queries], _attender(fp8, rope, queries)]
+    if fp8 and heads <= NARROW_HEADS:
+        found.append(_narrow_attender(rope, ceil_div(heads, 8) * 8))
+    elif fp8:
+        found += [_WIDENER, _attender(False, rope, 1)]
     return found
 
 
@@ -56,6 +73,8 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
     prefill = 2 * p.tokens >= queries * max(p.multiprocessors, 4 * p.table_rows)
     if queries > 1 and prefill and 0 < p.slots <= UNITED_SLOTS:
         _attend_in_groups(p, queries)
+    elif _is_worth_widening(p):
+        _attend_singly(_widened(p), may_split=False)  # the workspace is taken
     else:
         _attend_singly(p)
 
@@ -83,17 +102,21 @@ def _describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:
     ))  # fmt: skip
 
 
-def _attend_singly(p: Attend) -> None:
+def _attend_singly(p: Attend, may_split: bool = True) -> None:
     device, blocks = p.out.device, p.tokens * ceil_div(p.heads, TILE)
-    attender = _attender(p.kv.dtype == torch.uint8, p.q_rope is not None, 1)
+    fp8, rope = p.kv.dtype == torch.uint8, p.q_rope is not None
     padded_heads = ceil_div(p.heads, 8) * 8
-    splits = _splits(blocks, p.split_tiles, p.tokens * padded_heads, p.multiprocessors)
+    splits = 1
+    if may_split:
+        splits = _splits(blocks, p.split_tiles, p.tokens * padded_heads, p.multiprocessors)
+    tiles = ceil_div(p.split_tiles, splits)
+    narrow = fp8 and padded_heads <= NARROW_HEADS and tiles > 2
+    attender = _narrow_attender(rope, padded_heads) if narrow else _attender(fp8, rope, 1)
     if splits == 1:
         driver.run(attender, device, (blocks, 1, 1), p)
         return
     scratch = workspace.borrow(device)
     lses = scratch.data_ptr() + p.tokens * splits * padded_heads * LATENT * 4
-    tiles = ceil_div(p.split_tiles, splits)
     p = p._replace(split_tiles=tiles, partial_out=scratch, partial_lse=lses)
     driver.run(attender, device, (blocks, splits, 1), p)
     merger = next(variant for most, variant in _MERGERS.items() if splits <= most)
@@ -120,6 +143,35 @@ def _attend_in_groups(p: Attend, queries: int) -> None:
         driver.run(attender, device, (groups, 1, 1), united)
 
 
+def _is_worth_widening(p: Attend) -> bool:
+    """Whether the table's FP8 pages fit the workspace as BF16, and are each read many times."""
+    rows = p.table_rows * p.table_width << p.page_shift
+    return (
+        p.kv.dtype == torch.uint8
+        and p.heads > NARROW_HEADS
+        and p.tokens >= 2 * p.multiprocessors
+        and 0 < rows * (WIDE_ROW_BYTES + 4) <= workspace.BYTES
+        and 16 * rows <= p.tokens * p.slots
+        and p.table_rows < 1 << 16  # the grid's limit
+    )
+
+
+def _widened(p: Attend) -> Attend:
+    pages, page_bytes = p.table_rows * p.table_width, WIDE_ROW_BYTES << p.page_shift
+    scratch = workspace.borrow(p.out.device)
+    table = scratch.data_ptr() + pages * page_bytes
+    grid = ceil_div(p.table_width << p.page_shift, WIDENED_ROWS), p.table_rows, 1
+    driver.run(_WIDENER, p.out.device, grid, Widen(p, scratch, table))
+    return p._replace(
+        kv=scratch.view(torch.bfloat16),
+        page_stride=page_bytes,
+        row_stride=WIDE_ROW_BYTES,
+        pages=pages,
+        block_table=table,
+        table_stride=4 * p.table_width,
+    )
+
+
 def _queries_per_block(heads: int) -> int:
     return TILE // next((size for size in HEAD_CLASSES if heads <= size), TILE)
 
@@ -127,6 +179,11 @@ def _queries_per_block(heads: int) -> int:
 @functools.cache
 def _attender(fp8: bool, rope: bool, queries: int) -> Variant:
     return Variant.of("attention.sm90.attend", fp8=fp8, rope=rope, queries=queries)
+
+
+@functools.cache
+def _narrow_attender(rope: bool, heads: int) -> Variant:
+    return Variant.of("attention.sm90.narrow", rope=rope, heads=heads)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ TILE = 64  # keys in a tile, and query rows in a thread block
 LATENT = 512
 ROPE = 64
 UNITED_SLOTS = 2048  # the longest lists that can be united
+WIDENED_ROWS = 8  # by one thread block
 FP8_SCALES_AT = 512
 FP8_ROPE_AT = 528
 
@@ -49,6 +50,12 @@ class Unite(NamedTuple):
     call: Attend
     lists: Pointer  # [groups, queries x slots, 2]
     lengths: Pointer
+
+
+class Widen(NamedTuple):
+    call: Attend
+    rows: Pointer  # a BF16 page for each entry of the block table
+    table: Pointer
 
 
 class Merge(NamedTuple):

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from dsa_kernels.attention.sm90.parameters import LATENT, Attend
-from dsa_kernels.attention.sm90.work import Work, query_of
+from dsa_kernels.attention.sm90.work import Query, Work, query_of
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+
+NO_MAXIMUM = -1e30  # finite, so that masked scores give exp(-inf) and never inf - inf
 
 
 def rescaled(total: Sequence[Float32], factors: Sequence[Float32]) -> list[Float32]:
@@ -21,28 +23,35 @@ def normaliser(total: Float32, maximum: Float32, sink: Float32) -> Float32:
     return ptx.choose(total == 0.0, 0.0, share, "f")
 
 
-def _partial_row(p: Attend, work: Work, token: Int64, head: Int64) -> Int64:
+def partial_row(p: Attend, work: Work, token: Int64, head: Int64) -> Int64:
     splits = Int64(cute.arch.grid_dim()[1])
     return (token * splits + Int64(work.split)) * Int64((p.heads + 7) & ~7) + head
+
+
+def finish_row(
+    p: Attend, work: Work, query: Query, maximum: Float32, total: Float32, writes: Boolean
+) -> Float32:
+    """Write a head's LSE, and return the factor that normalises its output."""
+    token, head, real = query
+    whole, lse_log2 = p.partial_out == 0, maximum + ptx.log2(total)
+    sink = memory.load(p.sink + head * 4, "f", when=whole & (p.sink != 0), otherwise=-ptx.INF)
+    final = p.lse + (token * Int64(p.heads) + head) * 4
+    memory.store(final, lse_log2 * ptx.LN_2, when=real & writes & whole)
+    partial = p.partial_lse + partial_row(p, work, token, head) * 4
+    memory.store(partial, lse_log2, when=real & writes & ~whole)
+    return normaliser(total, maximum, sink)
 
 
 def write_lse(
     p: Attend, work: Work, queries: int, warp: Int32, maxima: list[Float32], sums: list[Float32]
 ) -> list[Float32]:
     """Returns the factors that normalise this thread's two rows."""
-    lane, whole = ptx.lane(), p.partial_out == 0
-    factors = []
+    lane, factors = ptx.lane(), []
     for half, (maximum, total) in enumerate(zip(maxima, sums, strict=True)):
         for distance in (1, 2):
             total += ptx.exchange(total, distance)
-        token, head, real = query_of(p, work, queries, 16 * warp + 8 * half + (lane >> 2))
-        sink = memory.load(p.sink + head * 4, "f", when=whole & (p.sink != 0), otherwise=-ptx.INF)
-        factors.append(normaliser(total, maximum, sink))
-        lse_log2, writes = maximum + ptx.log2(total), real & (lane & 3 == 0)
-        final = p.lse + (token * Int64(p.heads) + head) * 4
-        memory.store(final, lse_log2 * ptx.LN_2, when=writes & whole)
-        partial = p.partial_lse + _partial_row(p, work, token, head) * 4
-        memory.store(partial, lse_log2, when=writes & ~whole)
+        query = query_of(p, work, queries, 16 * warp + 8 * half + (lane >> 2))
+        factors.append(finish_row(p, work, query, maximum, total, lane & 3 == 0))
     return factors
 
 
@@ -81,11 +90,14 @@ def _write_final(
         memory.store_matrices((target ^ (step % 4 << 5)) + step // 4 * BLOCK_BYTES, pairs)
     sync.warp()
     column = Int64((warp >> 2) * LATENT + lane * 16)
-    for row in range(16):
-        source = staging + (lane >> 3) * BLOCK_BYTES + memory.swizzled(first_row + row, lane & 7)
-        token, head, real = query_of(p, work, queries, first_row + row)
+    for first in (first_row, first_row + 8):  # eight rows are adjacent heads of one token
+        token, head, real = query_of(p, work, queries, first)
         address = p.out + (token * Int64(p.heads) + head) * (2 * LATENT) + column
-        memory.store(address, *memory.load_vector(source, "rrrr"), when=real, streaming=True)
+        heads_left = ptx.choose(real, p.heads - Int32(head), 0)
+        source = staging + (lane >> 3) * BLOCK_BYTES + first * ROW_BYTES
+        rows = [memory.load_vector(source + memory.swizzled(i, lane & 7), "rrrr") for i in range(8)]
+        for i, words in enumerate(rows):
+            memory.store(address + i * 2 * LATENT, *words, when=i < heads_left, streaming=True)
 
 
 def _write_partial(
@@ -94,7 +106,7 @@ def _write_partial(
     lane = ptx.lane()
     for half in range(2):
         token, head, real = query_of(p, work, queries, 16 * (warp & 3) + 8 * half + (lane >> 2))
-        address = p.partial_out + _partial_row(p, work, token, head & ~7) * (4 * LATENT)
+        address = p.partial_out + partial_row(p, work, token, head & ~7) * (4 * LATENT)
         address += Int64((warp >> 2) * (16 * 512) + lane * 16)
         for step in range(16):
             values = [

@@ -23,6 +23,12 @@ class Work(NamedTuple):
     length: Int32  # of the whole list
 
 
+class Query(NamedTuple):
+    token: Int64
+    head: Int64
+    real: Boolean
+
+
 def find_work(p: Attend, queries: int, ahead: Int32 | None = None) -> Work:
     """With `ahead`, only the queries and heads of the block that many places later."""
     block, split, _ = (Int32(index) for index in cute.arch.block_idx())
@@ -34,12 +40,17 @@ def find_work(p: Attend, queries: int, ahead: Int32 | None = None) -> Work:
     length = gather.row_length(p, index) if ahead is None else Int32(0)
     first_tile = split * p.split_tiles
     tiles = ptx.clamp(((length + (TILE - 1)) >> 6) - first_tile, p.split_tiles)
-    return Work(index, index * queries, head, split, first_tile, ptx.shuffle(tiles, 0), length)
+    return Work(index, index * queries, head, split, first_tile, tiles, length)
 
 
-def query_of(p: Attend, work: Work, queries: int, row: Int32) -> tuple[Int64, Int64, Boolean]:
+def settled(work: Work) -> Work:
+    """Waits for the list's length, and tells the assembler that the loops over it are uniform."""
+    return work._replace(tiles=ptx.shuffle(work.tiles, 0))
+
+
+def query_of(p: Attend, work: Work, queries: int, row: Int32) -> Query:
     """The token and head in a row of the block, and whether they exist; zeros if not."""
     token = work.token + (row * queries >> 6)
     head = work.head + (row & (TILE // queries - 1))
     real = (token < p.tokens) & (head < p.heads)
-    return Int64(ptx.choose(real, token, 0)), Int64(ptx.choose(real, head, 0)), real
+    return Query(Int64(ptx.choose(real, token, 0)), Int64(ptx.choose(real, head, 0)), real)

@@ -9,6 +9,7 @@ from dsa_kernels.indexer.call import IndexerCall, Selection
 from dsa_kernels.indexer.sm90.parameters import (
     DEPTH,
     MAX_K,
+    PER_THREAD,
     SPAN,
     WIDTH_STEP,
     Rows,
@@ -35,20 +36,19 @@ SMALLEST_PAGE = 16
 
 _ELEMENTS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _STAGERS = {d: Variant.of("indexer.sm90.stage", element=name) for d, name in _ELEMENTS.items()}
-_QUICK_SELECTOR = Variant.of("indexer.sm90.select", threads=1024)
-_DENSE_SELECTOR = Variant.of("indexer.sm90.select", threads=512)  # two rows to a multiprocessor
+_SELECTORS = {n: Variant.of("indexer.sm90.select", threads=n) for n in (256, 512)}
 _SUMMARISER = Variant.of("indexer.sm90.summarise")
 
 
 def top_k_variants() -> list[Variant]:
-    return [*_STAGERS.values(), _QUICK_SELECTOR, _DENSE_SELECTOR]
+    return [*_STAGERS.values(), *_SELECTORS.values()]
 
 
 def variants(heads: int, fp8: bool) -> list[Variant]:
     if heads > HEAD_CLASSES[-1]:
         return []
     scorers = [_scorer(heads, fp8, tokens)[0] for tokens in (1, 2, 4, None)]
-    return [*scorers, _QUICK_SELECTOR, _DENSE_SELECTOR, _SUMMARISER]
+    return [*scorers, *_SELECTORS.values(), _SUMMARISER]
 
 
 def top_k_obstacle(scores: Tensor, k: int) -> str | None:
@@ -139,7 +139,7 @@ def _scorer(heads: int, fp8: bool, tokens_per_request: int | None) -> tuple[Vari
     if tokens_per_request is not None and tokens_per_request <= 4:
         queries, warpgroups = 1 << (tokens_per_request - 1).bit_length(), 1
     else:
-        queries, warpgroups = (4 if padded == 64 else 8), 2
+        queries, warpgroups = 4, 2 if padded == 64 else 3
     variant = Variant.of(
         "indexer.sm90.score", fp8=fp8, heads=padded, queries=queries, warpgroups=warpgroups
     )
@@ -157,8 +157,7 @@ def _select_rows(rows: Rows, first: int, size: int, out: Selection) -> None:
     indices, grid = out.indices, (size, 1, 1)
     device = indices.device
     select = Select(rows, indices.shape[1], from_row(indices, first), *strides(indices, 1))
-    crowded = size > driver.multiprocessors(device)
-    driver.run(_DENSE_SELECTOR if crowded else _QUICK_SELECTOR, device, grid, select)
+    driver.run(_SELECTORS[256 if rows.width <= 256 * PER_THREAD else 512], device, grid, select)
     if any(tensor is not None for tensor in out[1:]):
         statistics = (from_row(tensor, first) for tensor in out[1:])
         driver.run(_SUMMARISER, device, grid, Summarise._make((*select, *statistics)))

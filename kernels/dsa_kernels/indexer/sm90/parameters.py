@@ -15,7 +15,7 @@ GROUP = 8  # entries of a pyramid's level under one maximum: a 32-byte memory se
 LEVELS = 4
 WIDTH_STEP = GROUP**LEVELS  # keeps every level a whole number of groups
 MAX_K = 2048
-CAPACITY = GROUP * MAX_K  # values that the selector holds in registers
+PER_THREAD = 32  # values that a thread of the selector holds in registers
 
 
 class Rows(NamedTuple):

@@ -47,7 +47,7 @@ class Kernel:
         heads: int,
         queries: int,
         warpgroups: int,
-        unit: int = 128,
+        unit: int = 0,
         ahead: int = 1,
     ) -> None:
         """Each warpgroup takes `queries` queries of up to `heads` heads."""
@@ -56,7 +56,7 @@ class Kernel:
         self.lanes = max(4 // queries, 1)  # that share a query
         self.turns = max(queries // 4, 1)  # queries that a thread holds
         self.columns = queries * heads
-        self.unit, self.ahead = min(unit, self.columns), ahead
+        self.unit, self.ahead = min(unit or (64 if warpgroups > 2 else 128), self.columns), ahead
         self.lines = 1 if fp8 else 2  # 128-byte lines in a key, and stages in a span
         self.scale_bytes = 4 * (SPAN if fp8 else SPAN // LOADER_KEYS)
 

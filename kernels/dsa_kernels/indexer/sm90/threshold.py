@@ -2,14 +2,17 @@
 
 One histogram with evenly spaced bins usually leaves a few values in the deciding bin, which are
 then ranked directly. Rounding is monotonic, so the bins never misorder two values. When that bin
-is crowded, or the range is zero or infinite, three radix passes over the bits decide instead.
+is crowded, or the range is tiny or infinite, three radix passes over the bits decide instead.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, cute, range_constexpr
 
+from dsa_kernels.indexer.sm90 import holding
+from dsa_kernels.indexer.sm90.holding import Held
 from dsa_kernels.sm90 import memory, ptx, scan, sync
 
 BINS = 2048
@@ -17,18 +20,13 @@ FINALISTS = 256
 _ROUNDER = 2.0**23  # adding it leaves an integer in a float's low bits
 _ROUNDER_BITS = 0x4B000000
 
-_HISTOGRAM = 0
-_FINALISTS = _HISTOGRAM + BINS * 4
+_HISTOGRAM = 0  # one more bin takes what does not count, which is cheaper than a branch
+_FINALISTS = _HISTOGRAM + BINS * 4 + 16
 _WARP_TOTALS = _FINALISTS + FINALISTS * 4
 _WARP_EXTREMES = _WARP_TOTALS + scan.SHARED_BYTES
 _BIN = _WARP_EXTREMES + 32 * 8  # a `Bin`, then the number of finalists so far
 _CUT = _BIN + 16
 SHARED_BYTES = _CUT + 16
-
-
-class Held(NamedTuple):
-    values: list[list[Float32]]  # four a round
-    rounds: Int32  # later rounds hold only NaN
 
 
 class Bin(NamedTuple):
@@ -55,14 +53,21 @@ def _own_bins(shared: Int32, threads: int) -> Int32:
 
 
 def clear_histogram(shared: Int32, threads: int) -> None:
-    memory.store(_own_bins(shared, threads), *[0] * (BINS // threads))
+    for at in range(0, BINS // threads * 4, 16):
+        memory.store(_own_bins(shared, threads) + at, 0, 0, 0, 0)
+
+
+@cute.jit
+def _own_extremes(held: Held) -> tuple[Float32, Float32]:
+    low, high = Float32(ptx.INF), Float32(-ptx.INF)
+    if held.any:
+        for index in range_constexpr(len(held.values)):
+            low, high = ptx.fmin(low, held.values[index]), ptx.fmax(high, held.values[index])
+    return low, high
 
 
 def extremes(held: Held, shared: Int32, threads: int) -> tuple[Float32, Float32]:
-    low, high = Float32(ptx.INF), Float32(-ptx.INF)
-    for values in held.values:
-        for x in values:
-            low, high = ptx.fmin(low, x), ptx.fmax(high, x)
+    low, high = _own_extremes(held)
     lane = ptx.lane()
     low = ptx.warp_reduce("min", _ordered(ptx.bits(low)))
     high = ptx.warp_reduce("max", _ordered(ptx.bits(high)))
@@ -73,55 +78,61 @@ def extremes(held: Held, shared: Int32, threads: int) -> tuple[Float32, Float32]
     return ptx.from_bits(_ordered(low)), ptx.from_bits(_ordered(high))
 
 
-def _deciding_bin(wanted: Int32, shared: Int32, threads: int) -> Bin:
+def _own_sizes(shared: Int32, threads: int) -> list[Int32]:
+    chunks = [_own_bins(shared, threads) + at for at in range(0, BINS // threads * 4, 16)]
+    return [size for chunk in chunks for size in memory.load_vector(chunk, "rrrr")]
+
+
+def _announce_bin(first: Int32, sizes: list[Int32], left: Int32, shared: Int32) -> None:
+    found = Bin(first, left, sizes[0])
+    for size in sizes[1:]:
+        following = Bin(found.number + 1, found.wanted - found.size, size)
+        found = Bin(*map(partial(ptx.choose, found.wanted > found.size), following, found))
+    memory.store(shared + _BIN, *found, 0)
+
+
+@cute.jit
+def _deciding_bin(wanted: Int32, shared: Int32, threads: Constexpr) -> Bin:
     """The bin of the `wanted`-th value, or the last value if there are fewer. Clears the bins.
 
     Bin 0 holds the highest values. An empty histogram gives a bin of size 0.
     """
     sync.block()
     per_thread, thread = BINS // threads, ptx.thread()
-    sizes = memory.load_vector(_own_bins(shared, threads), "r" * per_thread)
+    sizes = _own_sizes(shared, threads)
     clear_histogram(shared, threads)
-    earlier, total = scan.sums(sum(sizes[1:], sizes[0]), shared + _WARP_TOTALS, threads)
+    earlier, total = scan.sums(sum(sizes), shared + _WARP_TOTALS, threads)
     left = ptx.imin(wanted, total) - earlier
-    memory.store(shared + _BIN, 0, 0, 0, 0, when=(total == 0) & (thread == 0))
-    for index, size in enumerate(sizes):
-        decides = (left > 0) & (left <= size)
-        memory.store(shared + _BIN, thread * per_thread + index, left, size, 0, when=decides)
-        left -= size
+    if ((left > 0) & (left <= sum(sizes))) | ((total == 0) & (thread == 0)):
+        _announce_bin(thread * per_thread, sizes, left, shared)
     sync.block()
     return Bin(*memory.load_vector(shared + _BIN, "rrrr")[:3])
 
 
-def _even_bins(values: list[Float32], high: Float32, scale: Float32) -> list[Float32]:
-    return [ptx.fma(high - x, scale, _ROUNDER) for x in values]
+def _even_bins(values: list[Float32], slope: Float32, offset: Float32) -> list[Float32]:
+    """_ROUNDER plus each value's bin. Pinned, since recomputing is cheaper than keeping them."""
+    slope = ptx.pinned(slope)
+    return [ptx.fma(value, slope, offset) for value in values]
 
 
-def _count_evenly(values: list[Float32], high: Float32, scale: Float32, shared: Int32) -> None:
-    for rounded in _even_bins(values, high, scale):
-        address = shared + _HISTOGRAM + (ptx.bits(rounded) - _ROUNDER_BITS) * 4
-        memory.increment(address, when=rounded < _ROUNDER + BINS)
-
-
-def _any(conditions: list[Boolean]) -> Boolean:
-    return conditions[0] | conditions[1] | conditions[2] | conditions[3]
-
-
-def _matches(values: list[Float32], target: Float32) -> list[Boolean]:
-    return [x == target for x in values]
+def _count_evenly(values: list[Float32], slope: Float32, offset: Float32, shared: Int32) -> None:
+    origin = ptx.shuffle(shared + _HISTOGRAM - (_ROUNDER_BITS * 4 & 0x7FFFFFFF), 0)
+    for rounded in _even_bins(values, slope, offset):
+        memory.increment(origin + ptx.bits(ptx.fmin(rounded, _ROUNDER + BINS)) * 4)
 
 
 @cute.jit
-def _rank_finalists(held: Held, high: Float32, scale: Float32, deciding: Bin, shared: Int32) -> Cut:
-    target = ptx.from_bits(deciding.number + _ROUNDER_BITS)
-    for index in range_constexpr(len(held.values)):
-        if index < held.rounds:
-            inside = _matches(_even_bins(held.values[index], high, scale), target)
-            if _any(inside):
-                for i in range_constexpr(4):
-                    slot = memory.atomic("add.u32", shared + _BIN + 12, 1, when=inside[i])
-                    address = shared + _FINALISTS + slot * 4
-                    memory.store(address, held.values[index][i], when=inside[i])
+def _rank_finalists(
+    held: Held, slope: Float32, offset: Float32, deciding: Bin, shared: Int32
+) -> Cut:
+    if held.any:
+        target = ptx.from_bits(deciding.number + _ROUNDER_BITS)
+        inside = holding.positions_where(_even_bins(held.values, slope, offset), "eq", target)
+        while inside != 0:
+            value = holding.reread(held.source, ptx.count_bits(~inside & (inside - 1)))
+            slot = memory.atomic("add.u32", shared + _BIN + 12, 1)
+            memory.store(shared + _FINALISTS + slot * 4, value)
+            inside &= inside - 1
     sync.block()
     if ptx.thread() < deciding.size:
         own = memory.load(shared + _FINALISTS + ptx.thread() * 4, "f")
@@ -149,8 +160,9 @@ def _count_digits(
     for x in values:
         # Pinned so that the keys are not all computed ahead of the loop and spilled.
         key = _descending(ptx.bits(ptx.pinned(x) + 0.0))  # -0 becomes +0
-        address = shared + _HISTOGRAM + (key >> shift & (BINS - 1)) * 4
-        memory.increment(address, when=(x >= low) & (key & known == prefix))
+        counts = (ptx.pinned(x) >= low) & (key & known == prefix)
+        digit = ptx.choose(counts, key >> shift & (BINS - 1), BINS)
+        memory.increment(shared + _HISTOGRAM + digit * 4)
 
 
 @cute.jit
@@ -158,9 +170,8 @@ def _radix_cut(held: Held, low: Float32, k: Int32, shared: Int32, threads: Const
     prefix, known, deciding = Int32(0), Int32(0), Bin(Int32(0), k, Int32(0))
     for step in cutlass.range(3, unroll=1):
         shift = ptx.imax(21 - 11 * step, 0)
-        for index in range_constexpr(len(held.values)):
-            if index < held.rounds:
-                _count_digits(held.values[index], low, prefix, known, shift, shared)
+        if held.any:
+            _count_digits(held.values, low, prefix, known, shift, shared)
         deciding = _deciding_bin(deciding.wanted, shared, threads)
         prefix, known = prefix | deciding.number << shift, known | Int32(BINS - 1) << shift
     # With no values this is NaN, which nothing reaches.
@@ -173,15 +184,15 @@ def find_cut(
 ) -> Cut:
     """No value exceeds `high`, and the cut is not below `low`."""
     spread, deciding = high - low, Bin(Int32(0), Int32(0), Int32(0))
-    scale = ptx.reciprocal(spread) * (BINS - 1)
-    if (spread > 1e-30) & (spread < 1e30):
-        for index in range_constexpr(len(held.values)):
-            if index < held.rounds:
-                _count_evenly(held.values[index], high, scale, shared)
+    slope = ptx.reciprocal(spread) * (4 - BINS)  # two spare bins at each end absorb rounding
+    offset = ptx.fma(-high, slope, _ROUNDER + 2)
+    if (spread > 1e-30) & (spread < 1e30) & (offset > 1.0) & (offset < 2 * _ROUNDER):
+        if held.any:
+            _count_evenly(held.values, slope, offset, shared)
         deciding = _deciding_bin(k, shared, threads)
     cut = Cut(Float32(0), Int32(0), Int32(0))
     if (deciding.size > 0) & (deciding.size <= FINALISTS):
-        cut = _rank_finalists(held, high, scale, deciding, shared)
+        cut = _rank_finalists(held, slope, offset, deciding, shared)
     else:
         cut = _radix_cut(held, low, k, shared, threads)
     return cut
