@@ -5,6 +5,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 import torch
 from vllm import ModelRegistry
+from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonImpl
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.models.deepseek_v32 import attention
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
@@ -24,6 +25,19 @@ class InterpretedWorker(CPUWorker):
         self.parallel_config.disable_custom_all_reduce = True
         torch.cuda.is_current_stream_capturing = lambda: False
         attention.fused_q = _prepare_queries
+        attention.shard_q = _announced("token-sharded step", attention.shard_q)
+        impl = SparseMLACommonImpl
+        impl.forward_mha = _announced("dense prefill", impl.forward_mha)
+
+
+def _announced(name, function):
+    """Show in the log which paths a run took."""
+
+    def announced(*arguments, **options):
+        print(f"ran a {name}")
+        return function(*arguments, **options)
+
+    return announced
 
 
 def _prepare_queries(

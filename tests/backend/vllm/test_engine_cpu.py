@@ -212,10 +212,17 @@ def test_two_ranks_match_one(runs, name, other):
         assert agrees(two["decode"], one["decode"])
 
 
-@pytest.mark.parametrize("name", ["token_sharded"])
-def test_ranks_share_out_the_prefill(runs, name):
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("token_sharded", "token-sharded step"),
+        ("v32", "dense prefill"),
+        ("v32_mtp", "dense prefill"),
+    ],
+)
+def test_the_runs_take_the_paths_they_are_meant_to(runs, name, path):
     runs[name].result("fresh")
-    assert "Sharding sparse MLA prefill steps" in runs[name].log
+    assert f"ran a {path}" in runs[name].log
 
 
 @pytest.mark.parametrize("name", REFUSED)
