@@ -33,20 +33,20 @@ def expected(model, prompt, new_tokens):
 
 
 @torch.no_grad()
-def draft_regrets(model, draft, prompt, new_tokens, rounds, shares_selection=False):
+def draft_regrets(model, draft, prompt, new_tokens, rounds, shares_selection, drafts=2):
     """How far below the drafter's best log-probability each drafted token is.
 
     The engine must have accepted every draft, so that after its first token the output is made of
-    rounds of two drafted tokens and one of the target's.
+    rounds of `drafts` drafted tokens and one of the target's. Only two can share a selection.
     """
     tokens = prompt + new_tokens
     embeddings = model.model.embed_tokens(torch.tensor(tokens[1:], device=model.device))
     target_states = hidden_states(model, tokens[:-1])
     regrets = []
-    for known in range(len(prompt), len(prompt) + 3 * rounds, 3):
+    for known in range(len(prompt), len(prompt) + (drafts + 1) * rounds, drafts + 1):
         states = target_states[:known]
         with _repeating_selection(draft, known) if shares_selection else contextlib.nullcontext():
-            for seen in (known, known + 1):
+            for seen in range(known, known + drafts):
                 joined = draft.join(embeddings[:seen], states)
                 state = hidden_states(draft.model, embeddings=joined)[-1]
                 logprobs = model.lm_head(state).log_softmax(-1)

@@ -31,6 +31,8 @@ ENGINE = {
 ACCEPT_ALL = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1.0, 1.0]}
 ACCEPT_SOME = ACCEPT_ALL | {"synthetic_acceptance_rates": [0.8, 0.5]}
 MTP = {"method": "mtp", "num_speculative_tokens": 2, **ACCEPT_ALL}
+# Only from the third draft on do an eager engine's rows come from updating its metadata in place.
+LONG_MTP = MTP | {"num_speculative_tokens": 3, "synthetic_acceptance_rates": [1.0] * 3}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, **ACCEPT_SOME}
 TWO_RANKS = {"tensor_parallel_size": 2}
 CONTEXT_PARALLEL = TWO_RANKS | {"decode_context_parallel_size": 2}
@@ -52,11 +54,12 @@ RUNS = {
         },
     },
     "ngram": {"speculative_config": NGRAM},
-    "mtp": {"speculative_config": MTP},
+    "mtp": {"speculative_config": LONG_MTP},
     "token_sharded": TWO_RANKS | {"attention_config": {"sparse_mla_shard_q_min_tokens": 20}},
     "pipeline": {"pipeline_parallel_size": 2},
     "context": CONTEXT_PARALLEL | {"dcp_comm_backend": "ag_rs"},
-    "context_mtp": CONTEXT_PARALLEL | {"speculative_config": MTP, "cp_kv_cache_interleave_size": 4},
+    "context_mtp": CONTEXT_PARALLEL
+    | {"speculative_config": LONG_MTP, "cp_kv_cache_interleave_size": 4},
 }
 REFUSED = {
     "model": (
@@ -128,7 +131,7 @@ def runs(request, tmp_path_factory, drafts):
             patches=options.pop("patches", {}),
             prompts=options.pop("prompts", GLM_PROMPTS),
             options=options | {"model": folder / "models" / model},
-            new_tokens=7,
+            new_tokens=8,
         )
     process = jobs.launch(list(runs.values()), 1200, plugin.environment(folder / "plugin"))
     yield runs
@@ -192,13 +195,13 @@ def test_a_wrong_selection_is_noticed(runs, models, name):
 def test_drafts_match_transformers(runs, models, drafts, name):
     family, prompts = runs[name].settings["family"], runs[name].settings["prompts"]
     model, draft = models[family], drafts[family]
+    count = runs[name].settings["options"]["speculative_config"]["num_speculative_tokens"]
     with oracle.rounded_like_the_caches(model), oracle.rounded_like_the_caches(draft):
         regrets = [
-            oracle.draft_regrets(model, draft, prompt, result["tokens"], 2, family == "v32")
+            oracle.draft_regrets(model, draft, prompt, result["tokens"], 2, family == "v32", count)
             for prompt, result in zip(prompts, runs[name].result("fresh"), strict=True)
         ]
-    regrets = torch.cat(regrets)
-    assert (regrets > 0).float().mean() < 0.1, regrets
+    assert not torch.cat(regrets).any(), regrets
 
 
 @pytest.mark.parametrize(
