@@ -54,6 +54,20 @@ def test_a_batch_of_one(target, heads, width, cache):
     check(target, random(1, heads, K, cache=cache, width=width))
 
 
+@small
+@memcheck
+@pytest.mark.parametrize(("heads", "width"), [(8, 576), (5, 512), (16, 576), (13, 512)])
+@pytest.mark.parametrize("fills_the_gpu", [False, True])
+def test_few_head_fp8_decode_of_long_lists_with_gaps(target, fills_the_gpu, heads, width):
+    batch = target.sized(gpu=132, cpu=4) // (1 if fills_the_gpu else 2)
+    problem = random(torch.arange(batch) % 5, heads, 1700, cache="fp8", width=width)
+    problem.indices[torch.rand(batch, 1700) < 0.1] = -1
+    problem.indices[:, 128:300] = -1
+    problem.lengths, problem.sink = int32(torch.randint(1700, (batch,))), torch.randn(heads) + 5
+    problem.lengths[0] = 1700
+    check(target, problem)
+
+
 @caches
 @pytest.mark.parametrize("heads", [8, 16, 32, 64, 128])
 @pytest.mark.parametrize(
@@ -79,6 +93,14 @@ def test_prefill(target, heads, width, cache):
 @small
 def test_few_head_prefill_of_short_lists(target):
     check(target, random(chunks(59, 54), 8, 24, cache="fp8", length=64, pattern="shared"))
+
+
+@small
+@memcheck
+@pytest.mark.parametrize("width", [576, 512])
+def test_many_head_prefill_that_rereads_a_few_fp8_pages(target, width):
+    count = target.sized(gpu=150, cpu=32)
+    check(target, random(chunks(count, count), 40, 96, cache="fp8", length=128, width=width))
 
 
 @large

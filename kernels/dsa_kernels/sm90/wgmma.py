@@ -71,7 +71,11 @@ def pin(values: Sequence[Any], kind: str = "f") -> list[Any]:
     return emit("", kind * len(values), initial=values)
 
 
+def wait_for_groups(pending: int) -> None:
+    emit(f"wgmma.wait_group.sync.aligned {pending};")
+
+
 def wait(total: Sequence[Float32], pending: int = 0) -> list[Float32]:
     """Wait until at most `pending` groups are in flight, and return the finished `total`."""
-    emit(f"wgmma.wait_group.sync.aligned {pending};")
+    wait_for_groups(pending)
     return pin(total)

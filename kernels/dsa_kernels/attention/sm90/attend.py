@@ -19,7 +19,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.attention.sm90 import gather, results
-from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Copies, Row
+from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Row
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
@@ -36,6 +36,7 @@ TILE_READY = MASKS + STAGES * TILE
 PROBABILITIES_READY = TILE_READY + STAGES * 8
 SCORER, SUMMERS, QUERIES_READ, FINISHED = 1, 2, 3, 4  # numbered barriers
 
+_ALL_SEEN = 0x0F0F0F0F
 RESCALE_MARGIN = 6.0  # a stale maximum is kept while probabilities stay below 2**6
 
 
@@ -45,16 +46,24 @@ class Kernel:
     resident_blocks = 1
     shared_bytes = PROBABILITIES_READY + STAGES * 8
 
-    def __init__(self, fp8: bool, rope: bool, queries: int, defer: int = 1, lead: int = 0) -> None:
-        self.lead = lead
-        self.fp8, self.rope, self.queries, self.defer = fp8, rope, queries, defer
+    def __init__(
+        self,
+        fp8: bool,
+        rope: bool,
+        queries: int,
+        early: bool = True,
+        prefetch: bool = False,
+        lead: int = 12,
+    ) -> None:
+        self.lead, self.prefetch = lead, prefetch
+        self.fp8, self.rope, self.queries, self.early = fp8, rope, queries, early
 
     @cute.kernel
     def run(self, p: Attend) -> None:
         shared, thread = memory.shared_base(), ptx.thread()
         arrivals = 8 if const_expr(self.fp8) else 8 + 256
         sync.initialise(shared + TILE_READY + thread * 8, arrivals, when=thread < STAGES)
-        sync.initialise(shared + PROBABILITIES_READY + thread * 8, 4, when=thread < STAGES)
+        sync.initialise(shared + PROBABILITIES_READY + thread * 8, 1, when=thread < STAGES)
         sync.block()
         sync.follow_previous_kernel()
         warp = ptx.warp()
@@ -69,27 +78,42 @@ class Kernel:
     def score(self, p: Attend, shared: Int32, warp: Int32) -> None:
         work = find_work(p, self.queries)
         q = self.load_queries(p, work, shared, warp)
-        work, leader = settled(work), ptx.lane() == 0
+        work, leader = settled(work), ptx.thread() == 0
         maxima, sums = [Float32(results.NO_MAXIMUM)] * 2, [Float32(0)] * 2
         stage, parity, previous = Int32(0), Int32(0), Int32(0)
         for tile in cutlass.range(work.tiles, unroll=1):
-            owed = leader & (tile > 0)
-            loaded = cutlass.Boolean(False)
-            if const_expr(self.defer == 2):
-                loaded = cutlass.Boolean(True)
-            if const_expr(self.defer == 1):
-                loaded = sync.has_completed(shared + TILE_READY + stage * 8, parity)
-            sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=owed & ~loaded)
             sync.wait(shared + TILE_READY + stage * 8, parity)
             scores = self.start_scores(q, shared, shared + stage * TILE_BYTES)
-            sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=owed & loaded)
-            scores = self.mask(wgmma.wait(scores), shared + MASKS + stage * TILE, warp)
-            maxima, sums = self.softmax(p, scores, maxima, sums, shared, stage, warp)
+            seen = _read_mask(shared + MASKS + stage * TILE, warp, self.queries)
+            complete = ptx.ballot(seen != _ALL_SEEN) == 0
+            if const_expr(self.early):
+                sync.publish_to_tensor_cores()
+            wgmma.wait_for_groups(1)
+            sync.meet(SCORER, 128)  # every warp has finished reading the rotary block
+            if const_expr(self.early):
+                sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (tile > 0))
+            scores = wgmma.wait(scores)
+            if const_expr(self.queries > 1):
+                scores = _masked(scores, seen, self.queries)
+            else:
+                if ~complete:
+                    scores = _masked(scores, seen, 1)
+            maxima, sums, factors = _follow_maxima(p, scores, maxima, sums)
+            _store_factors(shared + FACTORS + stage * (TILE * 4), warp, factors)
+            sums = _write_probabilities(p, scores, maxima, sums, shared + stage * TILE_BYTES, warp)
+            if const_expr(not self.early):
+                sync.publish_to_tensor_cores()
+                sync.meet(SCORER, 128)
+                sync.arrive(shared + PROBABILITIES_READY + stage * 8, when=leader)
             previous = stage
             stage, parity = _advance(stage, parity)
-        sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (work.tiles > 0))
-        factors = results.write_lse(p, work, self.queries, warp, maxima, sums)
-        _store_factors(shared + FINAL_FACTORS, warp, factors)
+        sync.publish_to_tensor_cores()
+        sync.meet(SCORER, 128)
+        sync.arrive(
+            shared + PROBABILITIES_READY + previous * 8, when=leader & (work.tiles > 0) & self.early
+        )
+        shares = results.write_lse(p, work, self.queries, warp, maxima, sums)
+        _store_factors(shared + FINAL_FACTORS, warp, shares)
         sync.pass_by(FINISHED, self.threads)
         self.prefetch_successor(p)
 
@@ -137,57 +161,7 @@ class Kernel:
             offset = step // 4 * BLOCK_BYTES + step % 4 * wgmma.STEP_BYTES
             scores = wgmma.multiply(scores, fragment, wgmma.descriptor(tile, offset))
         wgmma.commit()
-        ptx.emit(f"wgmma.wait_group.sync.aligned {int(self.lead > 0)};")
         return scores
-
-    @cute.jit
-    def mask(self, scores: list[Float32], masks: Int32, warp: Int32) -> list[Float32]:
-        """Bit i of a key's byte says whether the block's query i sees it."""
-        words = memory.load_vector(masks + (ptx.lane() & 3) * 16, "rrrr")
-        if const_expr(self.queries > 1):
-            scores = _masked(scores, words, warp, self.queries)
-        else:
-            seen_by_all = words[0] & words[1] & words[2] & words[3]
-            if ptx.ballot(seen_by_all != 0x01010101) != 0:
-                scores = _masked(scores, words, warp, 1)
-        return scores
-
-    def softmax(
-        self,
-        p: Attend,
-        scores: list[Float32],
-        maxima: list[Float32],
-        sums: list[Float32],
-        shared: Int32,
-        stage: Int32,
-        warp: Int32,
-    ) -> tuple[list[Float32], list[Float32]]:
-        """Write a tile's probabilities, and the factors by which earlier sums shrink."""
-        new_maxima, factors = [], []
-        for half, old in enumerate(maxima):
-            top = ptx.largest([s for i, s in enumerate(scores) if i >> 1 & 1 == half])
-            for distance in (1, 2):
-                top = ptx.fmax(top, ptx.exchange(top, distance))
-            top *= p.scale_log2
-            new_maxima.append(ptx.choose(top > old + RESCALE_MARGIN, top, old, "f"))
-            factors.append(ptx.exp2(old - new_maxima[half]))
-        _store_factors(shared + FACTORS + stage * (TILE * 4), warp, factors)
-        sums = [total * factor for total, factor in zip(sums, factors, strict=True)]
-        pairs = []
-        for first in range(0, len(scores), 2):
-            half = first >> 1 & 1
-            shift = -new_maxima[half]
-            low, high = (ptx.exp2(ptx.fma(s, p.scale_log2, shift)) for s in scores[first:][:2])
-            sums[half] += low + high
-            pairs.append(ptx.pack_bf16(low, high))
-        sync.meet(SCORER, 128)  # every warp has finished reading the rotary block
-        lane = ptx.lane()
-        target = shared + stage * TILE_BYTES + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
-        for step in range(4):
-            memory.store_matrices((target ^ (step << 5)) + ROPE_BLOCK, pairs[4 * step :][:4])
-        sync.publish_to_tensor_cores()
-        sync.warp()
-        return new_maxima, sums
 
     def prefetch_successor(self, p: Attend) -> None:
         """Fetch into L2 the queries of a block that starts about when this one ends."""
@@ -214,10 +188,10 @@ class Kernel:
         work = settled(work)
         for tile in range_constexpr(STAGES):
             if const_expr(tile == STAGES - 1):
-                self.finish_tile(work, shared, warp, 0, 0)
+                self.finish_tile(work, shared, warp, 0, 0, 1)
                 sync.meet(QUERIES_READ, self.threads)
             self.start_tile(work, shared, warp, *self.plan_tile(p, rows[tile]), tile, tile)
-        self.finish_tile(work, shared, warp, 1, 1)
+        self.finish_tile(work, shared, warp, 1, 1, 1)
 
         row, entry = rows[STAGES], entries[STAGES + 1]
         total = [Float32(0)] * 128
@@ -228,14 +202,19 @@ class Kernel:
             if ptx.ballot((factors[0] != 1.0) | (factors[1] != 1.0)) != 0:
                 total = results.rescaled(total, factors)
             total = _start_values(total, shared + stage * TILE_BYTES, warp >> 2)
-            copies, seen = self.plan_tile(p, row)
+            before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
+            address, seen = self.plan_tile(p, row)
+            if const_expr(self.prefetch):
+                gather.prefetch_rows(address, index + STAGES < work.tiles)
             row = self.locate(p, work, warp, request, entry, index + STAGES + 1)
             entry = self.read_entry(p, work, warp, index + STAGES + 2)
+            if const_expr(self.early):
+                self.finish_tile(work, shared, warp, index + STAGES - 1, before, 0)
             total = wgmma.wait(total)
             sync.meet(SUMMERS, 256)
-            self.start_tile(work, shared, warp, copies, seen, index + STAGES, stage)
-            before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
-            self.finish_tile(work, shared, warp, index + STAGES - 1, before)
+            self.start_tile(work, shared, warp, address, seen, index + STAGES, stage)
+            if const_expr(not self.early):
+                self.finish_tile(work, shared, warp, index + STAGES - 1, before, 1)
             stage, parity = _advance(stage, parity)
         sync.meet(FINISHED, self.threads)
         shares = _load_factors(shared + FINAL_FACTORS, warp)
@@ -254,12 +233,12 @@ class Kernel:
         first = ptx.choose(_slot(work, warp, tile) < work.length, entry[0], -1)
         return Row(first, entry[1]) if self.queries > 1 else gather.locate(p, request, first)
 
-    def plan_tile(self, p: Attend, row: Row) -> tuple[Copies, Int32]:
-        """The copies, and the mask of the lane's key."""
+    def plan_tile(self, p: Attend, row: Row) -> tuple[Int64, Int32]:
+        """The address and the mask of the lane's key."""
         seen = Int32(1)
         if self.queries > 1:
             row, seen = Row(row.page, row.offset >> 8), row.offset
-        return gather.plan_copies(p, row), ptx.choose(gather.exists(p, row), seen, 0)
+        return gather.address_of(p, row), ptx.choose(gather.exists(p, row), seen, 0)
 
     @cute.jit
     def start_tile(
@@ -267,7 +246,7 @@ class Kernel:
         work: Work,
         shared: Int32,
         warp: Int32,
-        copies: Copies,
+        address: Int64,
         seen: Int32,
         tile: Int32,
         stage: Int32,
@@ -278,7 +257,7 @@ class Kernel:
             mask = shared + MASKS + stage * TILE + (lane >> 1) * 16 + 2 * warp + (lane & 1)
             memory.store_byte(mask, seen, when=lane < 8)
             target = shared + stage * TILE_BYTES
-            gather.copy_rows(copies, target, warp, fp8=self.fp8, rope=self.rope)
+            gather.copy_rows(address, seen != 0, target, warp, fp8=self.fp8, rope=self.rope)
             if const_expr(not self.fp8):
                 sync.arrive_after_copies(shared + TILE_READY + stage * 8)
                 sync.warp()
@@ -288,12 +267,18 @@ class Kernel:
 
     @cute.jit
     def finish_tile(
-        self, work: Work, shared: Int32, warp: Int32, tile: Int32, stage: Int32
+        self,
+        work: Work,
+        shared: Int32,
+        warp: Int32,
+        tile: Int32,
+        stage: Int32,
+        later: cutlass.Constexpr,
     ) -> None:
-        """Dequantise the tile before the one last started."""
+        """Dequantise a tile, after which `later` others have been started."""
         if const_expr(self.fp8):
             if tile < work.tiles:
-                memory.wait_for_copies(1)
+                memory.wait_for_copies(later)
                 gather.widen_rows(shared + stage * TILE_BYTES, warp)
                 sync.publish_to_tensor_cores()
                 sync.warp()
@@ -309,14 +294,73 @@ def _slot(work: Work, warp: Int32, tile: Int32) -> Int32:
     return (work.first_tile + tile) * TILE + 8 * warp + (ptx.lane() & 7)
 
 
-def _masked(scores: list[Float32], words: list[Int32], warp: Int32, queries: int) -> list[Float32]:
-    query = [(16 * warp + 8 * half) * queries >> 6 if queries > 1 else 0 for half in range(2)]
+def _read_mask(masks: Int32, warp: Int32, queries: int) -> Int32:
+    """Bit 8 * (k % 4) + k // 4 for the thread's key k; 4 higher for a second query's row."""
+    words = memory.load_vector(masks + (ptx.lane() & 3) * 16, "rrrr")
+    query = 16 * warp * queries >> 6 if queries > 1 else 0
+    return sum(
+        (word >> query + half & 0x01010101) << index + 4 * half
+        for half in range(2 if queries == 8 else 1)
+        for index, word in enumerate(words)
+    )
+
+
+def _masked(scores: list[Float32], seen: Int32, queries: int) -> list[Float32]:
     masked = []
     for index, score in enumerate(scores):
         key = index // 4 * 2 + index % 2
-        seen = (words[key // 4] >> query[index >> 1 & 1]) & (1 << key % 4 * 8)
-        masked.append(ptx.choose(seen != 0, score, -ptx.INF, "f"))
+        bit = key % 4 * 8 + key // 4 + (2 * (index & 2) if queries == 8 else 0)
+        masked.append(ptx.choose(seen & Int32(1) << bit != 0, score, -ptx.INF, "f"))
     return masked
+
+
+def _row_of(scores: list[Float32], half: int) -> list[Float32]:
+    return [score for index, score in enumerate(scores) if index >> 1 & 1 == half]
+
+
+@cute.jit
+def _follow_maxima(
+    p: Attend, scores: list[Float32], maxima: list[Float32], sums: list[Float32]
+) -> tuple[list[Float32], list[Float32], list[Float32]]:
+    """The new maxima and sums, and the factors by which earlier sums shrink. Mostly ones."""
+    tops = [ptx.largest(_row_of(scores, half)) * p.scale_log2 for half in range(2)]
+    factors = [Float32(1), Float32(1)]
+    rises = (tops[0] > maxima[0] + RESCALE_MARGIN) | (tops[1] > maxima[1] + RESCALE_MARGIN)
+    if ptx.ballot(rises) != 0:
+        raised = [_row_maximum(ptx.fmax(tops[half], maxima[half])) for half in range(2)]
+        factors = [ptx.exp2(maxima[half] - raised[half]) for half in range(2)]
+        maxima, sums = raised, [sums[half] * factors[half] for half in range(2)]
+    return maxima, sums, factors
+
+
+def _row_maximum(value: Float32) -> Float32:
+    for distance in (1, 2):
+        value = ptx.fmax(value, ptx.exchange(value, distance))
+    return value
+
+
+def _write_probabilities(
+    p: Attend,
+    scores: list[Float32],
+    maxima: list[Float32],
+    sums: list[Float32],
+    tile: Int32,
+    warp: Int32,
+) -> list[Float32]:
+    """Returns the new sums."""
+    lane, sums = ptx.lane(), list(sums)
+    target = tile + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
+    for step in range(4):
+        pairs = []
+        for first in range(8 * step, 8 * step + 8, 2):
+            half = first >> 1 & 1
+            low, high = (
+                ptx.exp2(ptx.fma(s, p.scale_log2, -maxima[half])) for s in scores[first:][:2]
+            )
+            sums[half] += low + high
+            pairs.append(ptx.pack_bf16(low, high))
+        memory.store_matrices((target ^ (step << 5)) + ROPE_BLOCK, pairs)
+    return sums
 
 
 def _own_factors(table: Int32, warp: Int32) -> Int32:

@@ -8,7 +8,7 @@ they need no staging buffer and hold no registers while in flight.
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.attention.sm90.parameters import FP8_ROPE_AT, FP8_SCALES_AT, Attend
 from dsa_kernels.sm90 import memory, ptx, sync
@@ -26,13 +26,6 @@ class Row(NamedTuple):
 
     page: Int32
     offset: Int32
-
-
-class Copies(NamedTuple):
-    """A lane's part in two rows. Eight lanes take a row, so a request covers a cache line."""
-
-    sources: list[Int64]
-    present: Int32  # bits 0 and 4
 
 
 def table_row(p: Attend, token: Int32) -> Int32:
@@ -66,20 +59,23 @@ def address_of(p: Attend, row: Row) -> Int64:
     return p.kv + Int64(page) * p.page_stride + Int64(offset * p.row_stride)
 
 
-def plan_copies(p: Attend, row: Row) -> Copies:
-    """Lane i holds row i % 8 of the warp's eight."""
-    lane, address = ptx.lane(), address_of(p, row)
-    sources = [ptx.shuffle_address(address, 4 * half + (lane >> 3)) for half in range(2)]
-    present = ptx.ballot(exists(p, row)) >> (lane >> 3)
-    return Copies([source + Int64((lane & 7) * 16) for source in sources], present)
+def prefetch_rows(address: Int64, wanted: Boolean) -> None:
+    """Bring a warp's FP8 rows into L2 while they still have no buffer."""
+    line = ptx.lane() >> 3
+    memory.prefetch(address + Int64(line * 128), when=wanted)
+    memory.prefetch(address + Int64(line * 128) + 512, when=wanted & (line < 2))
 
 
-def copy_rows(copies: Copies, tile: Int32, warp: Int32, *, fp8: bool, rope: bool) -> None:
-    """Start copying a warp's eight rows. Missing rows become zeros."""
+def copy_rows(
+    address: Int64, present: Boolean, tile: Int32, warp: Int32, *, fp8: bool, rope: bool
+) -> None:
+    """Start copying a warp's eight rows; lane i has row i % 8. Missing rows become zeros."""
     lane = ptx.lane()
-    chunk = lane & 7
-    for half, source in enumerate(copies.sources):
-        size = ptx.choose(copies.present & 1 << 4 * half != 0, 16, 0)
+    chunk, rows = lane & 7, ptx.ballot(present) >> (lane >> 3)
+    # Eight lanes take a row, so that a request covers a whole cache line.
+    sources = [ptx.shuffle_address(address, 4 * half + (lane >> 3)) for half in range(2)]
+    for half, start in enumerate(sources):
+        source, size = start + Int64(chunk * 16), ptx.choose(rows & 1 << 4 * half != 0, 16, 0)
         target = tile + warp * (8 * ROW_BYTES) + memory.swizzled(4 * half + (lane >> 3), chunk)
         blocks = range(1, LATENT_BLOCKS, 2) if fp8 else range(LATENT_BLOCKS)
         for line, block in enumerate(blocks):

@@ -32,6 +32,7 @@ from dsa_kernels.sm90.layout import (
 
 HEAD_CLASSES = (8, 16, 32, 64)
 NARROW_HEADS = 16
+NARROW_TILES = 6  # with fewer, its slower start costs more than it saves
 WIDE_ROW_BYTES = 2 * (LATENT + ROPE)
 
 _PER_TOKEN = ("q_latent", "q_rope", "indices", "lengths", "requests", "out", "lse")
@@ -110,7 +111,7 @@ def _attend_singly(p: Attend, may_split: bool = True) -> None:
     if may_split:
         splits = _splits(blocks, p.split_tiles, p.tokens * padded_heads, p.multiprocessors)
     tiles = ceil_div(p.split_tiles, splits)
-    narrow = fp8 and padded_heads <= NARROW_HEADS and tiles > 2
+    narrow = fp8 and padded_heads <= NARROW_HEADS and tiles >= NARROW_TILES
     attender = _narrow_attender(rope, padded_heads) if narrow else _attender(fp8, rope, 1)
     if splits == 1:
         driver.run(attender, device, (blocks, 1, 1), p)

@@ -6,11 +6,12 @@ the products and heads their columns. The cache rows stay as they arrived, one b
 are widened in registers on the way to the tensor cores, at three integer instructions a pair.
 The scales, being powers of two, are applied to the scores and the probabilities instead.
 
-Each of four warpgroups takes every fourth tile with a buffer and a softmax of its own, so while
-one waits for memory the others compute. Their results are merged at the end.
+One warpgroup keeps a ring of tiles filled. The others take tiles in turn, each with a softmax of
+its own, and their results are merged at the end.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
@@ -22,7 +23,8 @@ from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
 
-WARPGROUPS = 4
+STAGES = 4
+WORKERS = 15  # a numbered barrier; each warpgroup has one too
 SCALES = 4
 PITCH = 656  # an odd number of chunks, so eight rows never share a bank
 TILE_BYTES = TILE * PITCH
@@ -33,66 +35,112 @@ BOOST = 2.0**88
 REMAINDER = gather.EXPONENT_GAP / BOOST
 
 
+class Tile(NamedTuple):
+    rows: Int32
+    present: Int32  # a bit for each of the warp's 16 rows; the others hold stale bytes
+    empty: Int32  # the barrier that returns it to the loader
+
+
 class Kernel:
     Parameters = Attend
-    threads = 128 * WARPGROUPS
     resident_blocks = 1
 
-    def __init__(self, rope: bool, heads: int, prefetch: bool = False) -> None:
-        self.rope, self.heads, self.prefetch = rope, heads, prefetch
+    def __init__(self, rope: bool, heads: int, workers: int = 3, prefetch: bool = False, overlap: int = 1) -> None:
+        self.rope, self.heads, self.workers, self.prefetch = rope, heads, workers, prefetch
+        self.overlap = overlap
+        self.threads = 128 * (workers + 1)
         self.row_bytes = PITCH if rope else FP8_ROPE_AT
-        self.batch = 8 if heads == 8 else 4  # products whose operands fit the registers at once
+        # A worker only ever waits on barriers of its own, so it cannot mistake an older phase.
+        self.turns = STAGES * workers
         self.block_bytes = heads * ROW_BYTES  # the queries are nine such blocks
         self.probabilities_at = (LATENT_BLOCKS + 1) * self.block_bytes  # a block for each scale
-        self.tiles_at = self.probabilities_at + WARPGROUPS * SCALES * self.block_bytes
-        self.maxima_at = self.tiles_at + WARPGROUPS * TILE_BYTES  # [warpgroup, head, warp]
-        self.sums_at = self.maxima_at + WARPGROUPS * heads * 16
-        self.ready_at = self.sums_at + WARPGROUPS * heads * 16
-        self.shared_bytes = self.ready_at + WARPGROUPS * 8
+        self.tiles_at = self.probabilities_at + workers * SCALES * self.block_bytes
+        self.maxima_at = self.tiles_at + STAGES * TILE_BYTES  # [warpgroup, head, warp]
+        self.sums_at = self.maxima_at + workers * heads * 16
+        self.present_at = self.sums_at + workers * heads * 16  # [stage, warp]
+        self.full_at = self.present_at + STAGES * 16
+        self.empty_at = self.full_at + self.turns * 8
+        self.shared_bytes = self.empty_at + STAGES * 8
 
     @cute.kernel
     def run(self, p: Attend) -> None:
         shared, warp, thread = memory.shared_base(), ptx.warp(), ptx.thread()
-        sync.initialise(shared + self.ready_at + thread * 8, 4, when=thread < WARPGROUPS)
+        sync.initialise(shared + self.full_at + thread * 8, 4, when=thread < self.turns + STAGES)
         sync.block()
         sync.follow_previous_kernel()
-        work, group = find_work(p, 1), warp >> 2
-        request = gather.table_row(p, work.token)
-        indices = [_read_index(p, work, group + i * WARPGROUPS) for i in range(3)]
-        queries = self.read_queries(p, work)
-        rows = [_locate(p, work, request, indices[i], group + i * WARPGROUPS) for i in range(2)]
-        work = settled(work)
-        present = self.start_tile(p, shared, warp, rows[0], group < work.tiles)
-        self.store_queries(shared, queries)
-        sync.publish_to_tensor_cores()
-        sync.block()
+        if warp >= 4 * self.workers:
+            sync.set_registers(32 if self.workers == 3 else 40, grow=False)
+            self.load(p, shared, warp & 3)
+        else:
+            sync.set_registers(160 if self.workers == 3 else 232, grow=True)
+            self.attend(p, shared, warp)
 
-        row, index = rows[1], indices[2]
-        columns = self.heads // 4  # the heads that a thread holds
+    @cute.jit
+    def load(self, p: Attend, shared: Int32, warp: Int32) -> None:
+        """Indices run ahead of pages, and pages of copies, so no lookup is waited for."""
+        work, lane = find_work(p, 1), ptx.lane()
+        request = gather.table_row(p, work.token)
+        indices = [_read_index(p, work, pair) for pair in range(3)]
+        rows = [_locate(p, work, request, indices[pair], pair) for pair in range(2)]
+        row, upcoming, index = rows[0], rows[1], indices[2]
+        work, turn = settled(work), Int32(0)
+        for pair in cutlass.range((work.tiles + 1) >> 1, unroll=1):
+            source, exists = gather.address_of(p, row), gather.exists(p, row)
+            row, upcoming = upcoming, _locate(p, work, request, index, pair + 2)
+            index = _read_index(p, work, pair + 3)
+            if const_expr(self.prefetch):
+                wanted = exists & (pair > 1) & (2 * pair + (lane >> 4) < work.tiles)
+                for line in cutlass.range_constexpr(6):
+                    memory.prefetch(source + line * 128, when=wanted)
+            for tile in cutlass.range(2 * pair, ptx.imin(2 * pair + 2, work.tiles), unroll=1):
+                stage, full = tile & (STAGES - 1), shared + self.full_at + turn * 8
+                present = ptx.ballot(exists) >> (tile & 1) * 16 & 0xFFFF
+                sync.wait(shared + self.empty_at + stage * 8, ~tile >> 2 & 1)
+                memory.store(
+                    shared + self.present_at + stage * 16 + warp * 4, present, when=lane == 0
+                )
+                sync.arrive_expecting(
+                    full, ptx.count_bits(present) * self.row_bytes, when=lane == 0
+                )
+                sync.warp()
+                target = self.tile_at(shared, stage) + (16 * warp + (lane & 15)) * PITCH
+                own = exists & (lane >> 4 == tile & 1)
+                memory.copy_bulk(target, source, self.row_bytes, full, when=own)
+                turn = ptx.choose(turn == self.turns - 1, 0, turn + 1)
+
+    @cute.jit
+    def attend(self, p: Attend, shared: Int32, warp: Int32) -> None:
+        work, worker = find_work(p, 1), warp >> 2
+        heads = [warp + first for first in range(0, self.heads, 4 * self.workers)]
+        queries = [self.read_queries(p, work, head) for head in heads]
+        for i in cutlass.range_constexpr(len(heads)):
+            self.store_queries(shared, heads[i], queries[i])
+        sync.publish_to_tensor_cores()
+        sync.meet(WORKERS, 128 * self.workers)
+
+        work, columns = settled(work), self.heads // 4  # the heads that a thread holds
         maxima, sums = [Float32(results.NO_MAXIMUM)] * columns, [Float32(0)] * columns
         total = [Float32(0)] * (LATENT_BLOCKS * 2 * columns)
-        for tile in cutlass.range(group, work.tiles, WARPGROUPS, unroll=1):
-            more = tile + WARPGROUPS < work.tiles
-            upcoming = _locate(p, work, request, index, tile + 2 * WARPGROUPS)
-            index = _read_index(p, work, tile + 3 * WARPGROUPS)
-            sync.wait(shared + self.ready_at + group * 8, tile >> 2 & 1)
-            if const_expr(self.prefetch):
-                wanted = more & gather.exists(p, row) & (ptx.lane() < 16)
-                memory.prefetch_bulk(gather.address_of(p, row), self.row_bytes, when=wanted)
-            scores = self.score(p, shared, warp, present)
-            maxima, sums, total = self.softmax(shared, warp, present, scores, maxima, sums, total)
-            total = self.add_values(shared, warp, total)
-            sync.meet(1 + group, 128)
-            present, row = self.start_tile(p, shared, warp, row, more), upcoming
+        taken = Int32(0)
+        for index in cutlass.range(worker, work.tiles, self.workers, unroll=1):
+            stage, turn = index & (STAGES - 1), (taken & (STAGES - 1)) * self.workers + worker
+            sync.wait(shared + self.full_at + turn * 8, taken >> 2 & 1)
+            present = memory.load(shared + self.present_at + stage * 16 + (warp & 3) * 4)
+            tile = Tile(self.tile_at(shared, stage), present, shared + self.empty_at + stage * 8)
+            scores = self.score(p, shared, warp, tile)
+            maxima, sums, total = self.softmax(shared, warp, tile, scores, maxima, sums, total)
+            total = self.add_values(shared, warp, tile, total)
+            taken += 1
+        sync.meet(WORKERS, 128 * self.workers)
         self.pool(shared, warp, maxima, sums, total)
-        sync.block()
-        if thread < 32 * self.heads:
-            self.write_results(p, work, shared)
+        sync.meet(WORKERS, 128 * self.workers)
+        for piece in cutlass.range(ptx.thread(), 32 * self.heads, 128 * self.workers, unroll=1):
+            self.write_results(p, work, shared, piece)
 
-    def read_queries(self, p: Attend, work: Work) -> list[Int32]:
+    def read_queries(self, p: Attend, work: Work, row: Int32) -> list[Int32]:
         """Sixteen latent channels of a head, and for eight threads of each a rotary chunk."""
         lane = ptx.lane()
-        token, head, real = query_of(p, work, 1, ptx.thread() >> 5)
+        token, head, real = query_of(p, work, 1, row)
         source = p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
         source += Int64(lane * 32)
         words = [w for at in (0, 16) for w in memory.load_vector(source + at, "rrrr", when=real)]
@@ -101,9 +149,9 @@ class Kernel:
             words += memory.load_vector(source + Int64(lane * 16), "rrrr", when=real & (lane < 8))
         return words
 
-    def store_queries(self, shared: Int32, words: list[Int32]) -> None:
+    def store_queries(self, shared: Int32, head: Int32, words: list[Int32]) -> None:
         """A lane finds four adjacent channels of a key in one word; the queries follow suit."""
-        lane, head = ptx.lane(), ptx.thread() >> 5
+        lane = ptx.lane()
         boosted = [ptx.multiply_bf16x2(word, ptx.pack_bf16(BOOST, BOOST)) for word in words[:8]]
         for half in range(2):
             target = shared + (lane >> 2) * self.block_bytes
@@ -113,70 +161,51 @@ class Kernel:
             target = shared + LATENT_BLOCKS * self.block_bytes + memory.swizzled(head, lane & 7)
             memory.store(target, *words[8:], when=(head < self.heads) & (lane < 8))
 
-    def tile_of(self, shared: Int32, warp: Int32) -> Int32:
-        return shared + self.tiles_at + (warp >> 2) * TILE_BYTES
+    def tile_at(self, shared: Int32, stage: Int32) -> Int32:
+        return shared + self.tiles_at + stage * TILE_BYTES
 
     def probabilities_of(self, shared: Int32, warp: Int32) -> Int32:
         return shared + self.probabilities_at + (warp >> 2) * (SCALES * self.block_bytes)
 
-    def start_tile(self, p: Attend, shared: Int32, warp: Int32, row: Row, wanted: Boolean) -> Int32:
-        """Copy the warp's 16 rows. Returns a bit for each that exists; the others are stale."""
-        lane, ready = ptx.lane(), shared + self.ready_at + (warp >> 2) * 8
-        copies = wanted & gather.exists(p, row) & (lane < 16)
-        present = ptx.ballot(copies)
-        sync.arrive_expecting(ready, ptx.count_bits(present) * self.row_bytes, when=lane == 0)
-        sync.warp()
-        target = self.tile_of(shared, warp) + (16 * (warp & 3) + lane) * PITCH
-        memory.copy_bulk(target, gather.address_of(p, row), self.row_bytes, ready, when=copies)
-        return present
-
-    def read_scales(self, shared: Int32, warp: Int32, present: Int32) -> list[list[Float32]]:
-        """Of the thread's two keys; zeros for a missing key."""
-        first = self.tile_of(shared, warp) + (16 * (warp & 3) + (ptx.lane() >> 2)) * PITCH
-        return [
-            memory.load_vector(
-                first + 8 * half * PITCH + FP8_SCALES_AT, "ffff", when=_has(present, half)
-            )
-            for half in range(2)
-        ]
-
-    def multiply(
+    def start_product(
         self, total: Sequence[Float32] | int, fragments: list[list[Int32]], b: Int32, offset: int
     ) -> list[Float32]:
-        """Add the products of `fragments` with the steps that follow `b + offset`."""
+        """Add the products of `fragments` with the steps that follow `b + offset`.
+
+        Waits for the product before, whose fragments' registers the next call will take.
+        """
         fragments = [wgmma.pin(fragment, "r") for fragment in fragments]
         wgmma.begin()
         for step, fragment in enumerate(fragments):
-            at = offset + step // 4 * self.block_bytes + step % 4 * wgmma.STEP_BYTES
-            total = wgmma.multiply(total, fragment, wgmma.descriptor(b, at))
+            total = wgmma.multiply(
+                total, fragment, wgmma.descriptor(b, offset + step * wgmma.STEP_BYTES)
+            )
         wgmma.commit()
+        wgmma.wait_for_groups(self.overlap)
         assert not isinstance(total, int)
-        return wgmma.wait(total)
+        return list(total)
 
-    def score(self, p: Attend, shared: Int32, warp: Int32, present: Int32) -> list[Float32]:
+    def score(self, p: Attend, shared: Int32, warp: Int32, tile: Tile) -> list[Float32]:
         """Scaled base-2 scores of two keys, laid out as an accumulator."""
         lane = ptx.lane()
-        row = self.tile_of(shared, warp) + (16 * (warp & 3) + (lane & 15)) * PITCH
-        row += (lane >> 4) * 16
-        scores = [Float32(0)] * (self.heads // 2)
-        if self.rope:
-            fragments = [memory.load_matrices(row + FP8_ROPE_AT + 32 * step) for step in range(4)]
-            scores = self.multiply(self.heads, fragments, shared, LATENT_BLOCKS * self.block_bytes)
-        for scale in range(SCALES):
-            dots: list[Float32] | int = self.heads
-            for first in range(8 * scale, 8 * scale + 8, self.batch):
-                steps = range(first, first + self.batch, 2)
-                words = [w for step in steps for w in memory.load_matrices(row + 16 * step)]
+        row = tile.rows + (16 * (warp & 3) + (lane & 15)) * PITCH + (lane >> 4) * 16
+        scores, running = [Float32(0)] * (self.heads // 2), []
+        for block in range(LATENT_BLOCKS + self.rope):
+            if block < LATENT_BLOCKS:
+                words = [w for at in (0, 32) for w in memory.load_matrices(row + 64 * block + at)]
                 fragments = [
                     [shifted_pair(word, byte, byte + 1) for byte in (0, 2) for word in pair]
                     for pair in zip(words[::2], words[1::2], strict=True)
                 ]
-                dots = self.multiply(dots, fragments, shared, first // 4 * self.block_bytes)
-            assert not isinstance(dots, int)
-            factors = [s[scale] * REMAINDER for s in self.read_scales(shared, warp, present)]
-            scores = [ptx.fma(d, factors[i >> 1 & 1], scores[i]) for i, d in enumerate(dots)]
+            else:
+                fragments = [memory.load_matrices(row + FP8_ROPE_AT + 32 * i) for i in range(4)]
+            dots = self.start_product(self.heads, fragments, shared, block * self.block_bytes)
+            if running:
+                scores = _add_scaled(scores, wgmma.pin(running), warp, tile, block - 1)
+            running = dots
+        scores = _add_scaled(scores, wgmma.wait(running), warp, tile, block)
         return [
-            ptx.choose(_has(present, index >> 1 & 1), score * p.scale_log2, -ptx.INF, "f")
+            ptx.choose(_has(tile.present, index >> 1 & 1), score * p.scale_log2, -ptx.INF, "f")
             for index, score in enumerate(scores)
         ]
 
@@ -189,7 +218,7 @@ class Kernel:
         self,
         shared: Int32,
         warp: Int32,
-        present: Int32,
+        tile: Tile,
         scores: list[Float32],
         maxima: list[Float32],
         sums: list[Float32],
@@ -210,7 +239,10 @@ class Kernel:
             sums[_column(index)] += weight
 
         boosted = [weight * BOOST for weight in weights]
-        scales = self.read_scales(shared, warp, present)
+        scales = [  # zeros for a missing key
+            memory.load_vector(_scale_at(warp, tile, half), "ffff", when=_has(tile.present, half))
+            for half in range(2)
+        ]
         pairs = [  # 8x8 matrices, by scale, group of heads and half
             ptx.pack_bf16(*(w * scales[first >> 1 & 1][scale] for w in boosted[first:][:2]))
             for scale in range(SCALES)
@@ -225,10 +257,12 @@ class Kernel:
         sync.meet(1 + (warp >> 2), 128)
         return new_maxima, sums, total
 
-    def add_values(self, shared: Int32, warp: Int32, total: list[Float32]) -> list[Float32]:
+    def add_values(
+        self, shared: Int32, warp: Int32, tile: Tile, total: list[Float32]
+    ) -> list[Float32]:
         """In product b, a warp's rows r and r + 8 are channels 64b + 16 warp + 2r and + 1."""
-        column = self.tile_of(shared, warp) + ptx.lane() * PITCH + (warp & 3) * 16
-        size, updated = self.heads // 2, []
+        column = tile.rows + ptx.lane() * PITCH + (warp & 3) * 16
+        size, updated, total = self.heads // 2, [], wgmma.pin(total)
         for block in range(LATENT_BLOCKS):
             chunks = [column + 64 * block + key * PITCH for key in (0, 32)]
             words = [w for chunk in chunks for w in memory.load_matrices(chunk, transpose=True)]
@@ -236,10 +270,12 @@ class Kernel:
                 [shifted_pair(word, byte, byte + 2) for word in pair for byte in (0, 1)]
                 for pair in zip(words[::2], words[1::2], strict=True)
             ]
-            part = wgmma.pin(total[block * size :][:size])
+            part = total[block * size :][:size]
             weights = self.probabilities_of(shared, warp)
-            updated += self.multiply(part, fragments, weights, block // 2 * self.block_bytes)
-        return updated
+            updated += self.start_product(part, fragments, weights, block // 2 * self.block_bytes)
+        sync.warp()
+        sync.arrive(tile.empty, when=ptx.lane() == 0)
+        return wgmma.wait(updated)
 
     def pool(
         self,
@@ -249,7 +285,7 @@ class Kernel:
         sums: list[Float32],
         total: list[Float32],
     ) -> None:
-        """Leave the warpgroup's results in shared memory; outputs replace its tile."""
+        """Leave the warpgroup's results in shared memory; outputs replace a tile."""
         lane = ptx.lane()
         for column, cell in enumerate(self.head_cells(shared + (warp & 3) * 4, warp)):
             value = sums[column]
@@ -257,7 +293,7 @@ class Kernel:
                 value += ptx.exchange(value, distance)
             memory.store(cell + self.sums_at, value, when=lane < 4)
             memory.store(cell + self.maxima_at, maxima[column], when=lane < 4)
-        first = self.tile_of(shared, warp) + 2 * (lane & 3) * OUTPUT_PITCH
+        first = self.tile_at(shared, warp >> 2) + 2 * (lane & 3) * OUTPUT_PITCH
         first += (warp & 3) * 64 + (lane >> 2) * 8
         for index in range(len(total)):
             if not index & 2:
@@ -265,11 +301,10 @@ class Kernel:
                 at = (entry // 4 * 8 + entry % 2) * OUTPUT_PITCH + block * 256
                 memory.store(first + at, total[index], total[index + 2])
 
-    def write_results(self, p: Attend, work: Work, shared: Int32) -> None:
-        """A thread merges 16 channels of one head."""
-        thread = ptx.thread()
-        row, step = (thread >> 8) * 8 + (thread & 7), thread >> 3 & 31
-        cells = [shared + (group * self.heads + row) * 16 for group in range(WARPGROUPS)]
+    def write_results(self, p: Attend, work: Work, shared: Int32, piece: Int32) -> None:
+        """A piece is 16 channels of one head."""
+        row, step = (piece >> 8) * 8 + (piece & 7), piece >> 3 & 31
+        cells = [shared + (group * self.heads + row) * 16 for group in range(self.workers)]
         maxima = [memory.load(cell + self.maxima_at, "f") for cell in cells]
         maximum = ptx.largest(maxima)
         weights = [ptx.exp2(own - maximum) for own in maxima]
@@ -291,24 +326,40 @@ class Kernel:
         for half in range(2):
             memory.store(final + 16 * half, *pairs[4 * half :][:4], when=real & whole)
         partial = p.partial_out + results.partial_row(p, work, token, head & ~7) * (4 * LATENT)
-        partial += Int64((thread & 255) * 64)
+        partial += Int64((piece & 255) * 64)
         for quarter in range(4):  # in the order that merge.py reads
             four = [values[2 * quarter + i] for i in (0, 1, 8, 9)]
             memory.store(partial + 16 * quarter, *four, when=real & ~whole)
 
 
-def _slot(work: Work, tile: Int32) -> Int32:
-    return (work.first_tile + tile) * TILE + (ptx.thread() >> 5 & 3) * 16 + (ptx.lane() & 15)
+def _scale_at(warp: Int32, tile: Tile, half: int) -> Int32:
+    return tile.rows + (16 * (warp & 3) + 8 * half + (ptx.lane() >> 2)) * PITCH + FP8_SCALES_AT
 
 
-def _read_index(p: Attend, work: Work, tile: Int32) -> Int32:
-    slot = _slot(work, tile)
+def _add_scaled(
+    scores: list[Float32], dots: list[Float32], warp: Int32, tile: Tile, block: int
+) -> list[Float32]:
+    factors = [Float32(1)] * 2
+    if block < LATENT_BLOCKS:
+        scales = [memory.load(_scale_at(warp, tile, half) + block // 2 * 4, "f") for half in (0, 1)]
+        factors = [scale * REMAINDER for scale in scales]
+    return wgmma.pin([ptx.fma(d, factors[i >> 1 & 1], scores[i]) for i, d in enumerate(dots)])
+
+
+def _slot(work: Work, pair: Int32) -> Int32:
+    """A loader warp looks up its 16 rows of two tiles at once."""
+    tile = work.first_tile + 2 * pair + (ptx.lane() >> 4)
+    return tile * TILE + (ptx.thread() >> 5 & 3) * 16 + (ptx.lane() & 15)
+
+
+def _read_index(p: Attend, work: Work, pair: Int32) -> Int32:
+    slot = _slot(work, pair)
     address = p.indices + Int64(work.list) * p.indices_stride + Int64(slot * 4)
     return memory.load(address, when=slot < p.slots, otherwise=-1)
 
 
-def _locate(p: Attend, work: Work, request: Int32, index: Int32, tile: Int32) -> Row:
-    return gather.locate(p, request, ptx.choose(_slot(work, tile) < work.length, index, -1))
+def _locate(p: Attend, work: Work, request: Int32, index: Int32, pair: Int32) -> Row:
+    return gather.locate(p, request, ptx.choose(_slot(work, pair) < work.length, index, -1))
 
 
 def _has(present: Int32, half: int) -> Boolean:

@@ -1,8 +1,8 @@
 """How the selector keeps a level of a pyramid in registers.
 
 The entries being ranked have consecutive *positions*, and thread t answers for the 32 from 32t.
-Their values are held differently, so that every load covers whole sectors: two neighbouring
-lanes share eight groups, and each holds one half of every group.
+Their values are held differently, so that one load covers neighbouring groups, which often share a
+cache line: a warp reads its 128 groups in eight rounds of 16, half a group to a lane.
 """
 
 from typing import NamedTuple
@@ -25,27 +25,36 @@ class Held(NamedTuple):
     any: Boolean  # whether this warp holds a position
 
 
+def _group_at(source: Source, place: Int32) -> Int32:
+    return memory.load(source.parents + (place & 2047) * 4, when=source.nested, otherwise=place)
+
+
 def _four_groups(source: Source, first: Int32) -> list[Int32]:
     text = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
     in_order = [first + i for i in range(4)]
-    address = source.parents + first * 4
+    address = source.parents + (first & 2047) * 4
     return ptx.emit(text, "rrrr", "r", address, when=source.nested, initial=in_order)
 
 
-def read(source: Source, count: Int32) -> Held:
+def read(source: Source, count: Int32, prefetch: bool) -> Held:
     thread = ptx.pinned(ptx.thread(), "r")  # or addresses are computed early and spilled
-    first, half = (thread >> 1) * 8, source.entries + Int64((thread & 1) * 16)
-    left = (count >> 3) - first
+    first = (thread >> 5) * 128 + (thread >> 1 & 15)
+    half, left = source.entries + Int64((thread & 1) * 16), (count >> 3) - first
+    groups = [_group_at(source, first + 16 * turn) for turn in range(8)]
+    if prefetch:
+        # Only so many loads can be in flight, but any number of prefetches.
+        for turn in range(2, 8):
+            memory.prefetch(half + Int64(groups[turn]) * (4 * GROUP), when=16 * turn < left)
     values = []
-    for index, group in enumerate(_four_groups(source, first) + _four_groups(source, first + 4)):
+    for turn, group in enumerate(groups):
         address = half + Int64(group) * (4 * GROUP)
-        values += memory.load_vector(address, "ffff", when=index < left, otherwise=ptx.NAN)
+        values += memory.load_vector(address, "ffff", when=16 * turn < left, otherwise=ptx.NAN)
     return Held(source, values, ptx.warp() * (32 * PER_THREAD) < count)
 
 
 def positions_where(values: list[Float32], relation: str, bound: Float32) -> Int32:
     """A bit for each of this thread's positions whose value is ge or eq to `bound`."""
-    words = [Int32(0), Int32(0)]  # of the even and of the odd lane
+    words = [Int32(0), Int32(0)]  # a byte for each round
     for index, value in enumerate(values):
         # One piece of text, so that the compiler does not try to keep 32 predicates for reuse.
         bit = 1 << index // 4 % 4 * GROUP + index % 4
@@ -55,13 +64,15 @@ def positions_where(values: list[Float32], relation: str, bound: Float32) -> Int
         )
     odd = ptx.thread() & 1 == 1
     received = ptx.shuffle(ptx.choose(odd, words[0] << 4, words[1]), 1, mode="bfly")
-    return ptx.choose(odd, words[1] << 4, words[0]) | received
+    whole = ptx.choose(odd, words[1] << 4, words[0]) | received  # odd lanes: the later rounds
+    lane = ptx.lane()
+    owner, shift = (lane & 3) * 8 + (lane >> 4), (lane & 12) * 2
+    return sum((ptx.shuffle(whole, owner + 2 * i) >> shift & 255) << 8 * i for i in range(4))
 
 
 def reread(source: Source, bit: Int32) -> Float32:
     """The value at one of this thread's positions."""
-    group = ptx.thread() * 4 + (bit >> 3)
-    group = memory.load(source.parents + group * 4, when=source.nested, otherwise=group)
+    group = _group_at(source, ptx.thread() * 4 + (bit >> 3))
     return memory.load(source.entries + Int64(group * GROUP + (bit & 7)) * 4, "f")
 
 

@@ -39,7 +39,6 @@ class Ring(NamedTuple):
 
 class Kernel:
     Parameters = Score
-    resident_blocks = 1
 
     def __init__(
         self,
@@ -49,6 +48,8 @@ class Kernel:
         warpgroups: int,
         unit: int = 0,
         ahead: int = 1,
+        small: bool = True,
+        stages: int = 5,
     ) -> None:
         """Each warpgroup takes `queries` queries of up to `heads` heads."""
         self.fp8, self.heads, self.queries, self.warpgroups = fp8, heads, queries, warpgroups
@@ -57,12 +58,14 @@ class Kernel:
         self.turns = max(queries // 4, 1)  # queries that a thread holds
         self.columns = queries * heads
         self.unit, self.ahead = min(unit or (64 if warpgroups > 2 else 128), self.columns), ahead
+        # Half the registers let the selector start beside a narrow decode variant.
+        self.resident_blocks = 2 if small and warpgroups == 1 and self.columns <= 64 else 1
         self.lines = 1 if fp8 else 2  # 128-byte lines in a key, and stages in a span
         self.scale_bytes = 4 * (SPAN if fp8 else SPAN // LOADER_KEYS)
 
         self.query_bytes = self.lines * self.columns * ROW_BYTES
         self.keys_at = warpgroups * self.query_bytes
-        self.stages = min((224 * 1024 - self.keys_at) // (STAGE_BYTES + 1024 * fp8), 5)
+        self.stages = min((224 * 1024 - self.keys_at) // (STAGE_BYTES + 1024 * fp8), stages)
         self.scales_at = self.keys_at + self.stages * STAGE_BYTES
         self.full_at = self.scales_at + self.stages * self.scale_bytes
         self.empty_at = self.full_at + self.stages * 8

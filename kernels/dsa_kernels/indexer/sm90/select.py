@@ -26,17 +26,18 @@ class Kernel:
     Parameters = Select
     shared_bytes = KEPT_TOTALS + scan.SHARED_BYTES
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, prefetch: bool = False) -> None:
         """Fewer than 512 threads cannot hold 8k entries, so their rows must fit at once."""
+        self.prefetch = prefetch
         self.threads, self.resident_blocks = threads, 1024 // threads
 
     @cute.kernel
     def run(self, p: Select) -> None:
         shared = memory.shared_base()
         threshold.clear_histogram(shared, self.threads)
-        sync.follow_previous_kernel()
         row = Int32(cute.arch.block_idx()[0])
-        view = view_of(p.rows, row)
+        view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
+        sync.follow_previous_kernel()
         entries, level, count = pyramid_of(p.rows, row), Int32(0), view.spans * SPAN
         while count > self.threads * PER_THREAD:
             above = entries + Int64(p.rows.width >> 3 * level) * 4
@@ -48,7 +49,7 @@ class Kernel:
         low, high = Float32(0), Float32(0)
         while level >= 0:
             parents = shared + KEPT + (~level & 1) * (MAX_K * 4)
-            held = holding.read(Source(entries, parents, level < top), count)
+            held = holding.read(Source(entries, parents, level < top), count, self.prefetch)
             if level == top:
                 low, high = threshold.extremes(held, shared, self.threads)
             cut = threshold.find_cut(held, low, high, p.k, shared, self.threads)
