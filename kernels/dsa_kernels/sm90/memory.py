@@ -71,15 +71,25 @@ def atomic(operation: str, address: Int32, value: Int32, *, when: Any = None) ->
     return emit(text, "r", "rr", address, value, when=when, initial=[] if when is None else [0])[0]
 
 
-def copy_chunk(target: Int32, source: Int64, *, when: Any = None) -> None:
-    """Start copying 16 bytes into shared memory."""
-    emit("cp.async.cg.shared.global [$0], [$1], 16;", "", "rl", target, source, when=when)
+def _copy(instruction: str, kinds: str, values: list[Any], policy: Any, when: Any) -> None:
+    if policy is not None:
+        name, operands = instruction.split(" ", 1)
+        instruction = f"{name}.L2::cache_hint {operands}, ${len(kinds)}"
+        kinds, values = kinds + "l", [*values, policy]
+    emit(instruction + ";", "", kinds, *values, when=when)
 
 
-def copy_or_clear_chunk(target: Int32, source: Int64, size: Int32, *, when: Any = None) -> None:
+def copy_chunk(target: Int32, source: Int64, *, policy: Any = None, when: Any = None) -> None:
+    """Start copying 16 bytes into shared memory. `policy` is one from `layout.py`."""
+    _copy("cp.async.cg.shared.global [$0], [$1], 16", "rl", [target, source], policy, when)
+
+
+def copy_or_clear_chunk(
+    target: Int32, source: Int64, size: Int32, *, policy: Any = None, when: Any = None
+) -> None:
     """With `size` 16 a copy. With 0 it reads nothing and writes zeros."""
-    text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
-    emit(text, "", "rlr", target, source, size, when=when)
+    text = "cp.async.cg.shared.global [$0], [$1], 16, $2"
+    _copy(text, "rlr", [target, source, size], policy, when)
 
 
 def copy_word(target: Int32, source: Int64, *, when: Any = None) -> None:
@@ -99,14 +109,12 @@ def prefetch(address: Int64, *, when: Any = None) -> None:
     emit("prefetch.global.L2 [$0];", "", "l", address, when=when)
 
 
-def copy_bulk(target: Int32, source: Int64, size: int, barrier: Int32, *, when: Any = None) -> None:
+def copy_bulk(
+    target: Int32, source: Int64, size: int, barrier: Int32, *, policy: Any = None, when: Any = None
+) -> None:
     """Have the copy engine move `size` bytes into shared memory and report them to `barrier`."""
-    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-    emit(f"{text} [$0], [$1], {size}, [$2];", "", "rlr", target, source, barrier, when=when)
-
-
-def prefetch_bulk(source: Int64, size: int, *, when: Any = None) -> None:
-    emit(f"cp.async.bulk.prefetch.L2.global [$0], {size};", "", "l", source, when=when)
+    name = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    _copy(f"{name} [$0], [$1], {size}, [$2]", "rlr", [target, source, barrier], policy, when)
 
 
 def load_matrices(address: Int32, *, transpose: bool = False) -> list[Int32]:

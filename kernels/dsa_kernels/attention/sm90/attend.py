@@ -53,8 +53,10 @@ class Kernel:
         queries: int,
         early: bool = True,
         prefetch: bool = False,
+        hint: bool = False,
         lead: int = 12,
     ) -> None:
+        self.hint = hint
         self.lead, self.prefetch = lead, prefetch
         self.fp8, self.rope, self.queries, self.early = fp8, rope, queries, early
 
@@ -190,7 +192,7 @@ class Kernel:
             if const_expr(tile == STAGES - 1):
                 self.finish_tile(work, shared, warp, 0, 0, 1)
                 sync.meet(QUERIES_READ, self.threads)
-            self.start_tile(work, shared, warp, *self.plan_tile(p, rows[tile]), tile, tile)
+            self.start_tile(p, work, shared, warp, *self.plan_tile(p, rows[tile]), tile, tile)
         self.finish_tile(work, shared, warp, 1, 1, 1)
 
         row, entry = rows[STAGES], entries[STAGES + 1]
@@ -212,7 +214,7 @@ class Kernel:
                 self.finish_tile(work, shared, warp, index + STAGES - 1, before, 0)
             total = wgmma.wait(total)
             sync.meet(SUMMERS, 256)
-            self.start_tile(work, shared, warp, address, seen, index + STAGES, stage)
+            self.start_tile(p, work, shared, warp, address, seen, index + STAGES, stage)
             if const_expr(not self.early):
                 self.finish_tile(work, shared, warp, index + STAGES - 1, before, 1)
             stage, parity = _advance(stage, parity)
@@ -243,6 +245,7 @@ class Kernel:
     @cute.jit
     def start_tile(
         self,
+        p: Attend,
         work: Work,
         shared: Int32,
         warp: Int32,
@@ -257,7 +260,15 @@ class Kernel:
             mask = shared + MASKS + stage * TILE + (lane >> 1) * 16 + 2 * warp + (lane & 1)
             memory.store_byte(mask, seen, when=lane < 8)
             target = shared + stage * TILE_BYTES
-            gather.copy_rows(address, seen != 0, target, warp, fp8=self.fp8, rope=self.rope)
+            gather.copy_rows(
+                address,
+                seen != 0,
+                target,
+                warp,
+                p.kv_policy if self.hint else None,
+                fp8=self.fp8,
+                rope=self.rope,
+            )
             if const_expr(not self.fp8):
                 sync.arrive_after_copies(shared + TILE_READY + stage * 8)
                 sync.warp()

@@ -67,7 +67,14 @@ def prefetch_rows(address: Int64, wanted: Boolean) -> None:
 
 
 def copy_rows(
-    address: Int64, present: Boolean, tile: Int32, warp: Int32, *, fp8: bool, rope: bool
+    address: Int64,
+    present: Boolean,
+    tile: Int32,
+    warp: Int32,
+    policy: Int64,
+    *,
+    fp8: bool,
+    rope: bool,
 ) -> None:
     """Start copying a warp's eight rows; lane i has row i % 8. Missing rows become zeros."""
     lane = ptx.lane()
@@ -79,12 +86,16 @@ def copy_rows(
         target = tile + warp * (8 * ROW_BYTES) + memory.swizzled(4 * half + (lane >> 3), chunk)
         blocks = range(1, LATENT_BLOCKS, 2) if fp8 else range(LATENT_BLOCKS)
         for line, block in enumerate(blocks):
-            memory.copy_or_clear_chunk(target + block * BLOCK_BYTES, source + line * 128, size)
+            memory.copy_or_clear_chunk(
+                target + block * BLOCK_BYTES, source + line * 128, size, policy=policy
+            )
         if fp8:
-            memory.copy_or_clear_chunk(target, source + FP8_SCALES_AT, size, when=chunk == 0)
+            memory.copy_or_clear_chunk(
+                target, source + FP8_SCALES_AT, size, policy=policy, when=chunk == 0
+            )
         if rope:
             rope_at = FP8_ROPE_AT if fp8 else LATENT_BLOCKS * ROW_BYTES
-            memory.copy_or_clear_chunk(target + ROPE_BLOCK, source + rope_at, size)
+            memory.copy_or_clear_chunk(target + ROPE_BLOCK, source + rope_at, size, policy=policy)
 
 
 def shifted_pair(word: Int32, low: int, high: int) -> Int32:

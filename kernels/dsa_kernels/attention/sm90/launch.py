@@ -21,6 +21,8 @@ from dsa_kernels.attention.sm90.parameters import (
 from dsa_kernels.runtime import driver, workspace
 from dsa_kernels.runtime.compile_cache import Variant
 from dsa_kernels.sm90.layout import (
+    READ_AGAIN,
+    READ_ONCE,
     ceil_div,
     chunked,
     chunks,
@@ -100,6 +102,7 @@ def _describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:
         out, lse,
         ceil_div(indices.shape[1], TILE), None, None,
         driver.multiprocessors(out.device),
+        READ_ONCE if table is not None and len(table) == len(latent) else READ_AGAIN,
     ))  # fmt: skip
 
 

@@ -45,9 +45,11 @@ class Kernel:
     Parameters = Attend
     resident_blocks = 1
 
-    def __init__(self, rope: bool, heads: int, workers: int = 3, prefetch: bool = False, overlap: int = 1) -> None:
+    def __init__(
+        self, rope: bool, heads: int, workers: int = 3, prefetch: bool = False, hint: bool = False
+    ) -> None:
         self.rope, self.heads, self.workers, self.prefetch = rope, heads, workers, prefetch
-        self.overlap = overlap
+        self.hint = hint
         self.threads = 128 * (workers + 1)
         self.row_bytes = PITCH if rope else FP8_ROPE_AT
         # A worker only ever waits on barriers of its own, so it cannot mistake an older phase.
@@ -105,7 +107,14 @@ class Kernel:
                 sync.warp()
                 target = self.tile_at(shared, stage) + (16 * warp + (lane & 15)) * PITCH
                 own = exists & (lane >> 4 == tile & 1)
-                memory.copy_bulk(target, source, self.row_bytes, full, when=own)
+                memory.copy_bulk(
+                    target,
+                    source,
+                    self.row_bytes,
+                    full,
+                    policy=p.kv_policy if self.hint else None,
+                    when=own,
+                )
                 turn = ptx.choose(turn == self.turns - 1, 0, turn + 1)
 
     @cute.jit
@@ -181,7 +190,7 @@ class Kernel:
                 total, fragment, wgmma.descriptor(b, offset + step * wgmma.STEP_BYTES)
             )
         wgmma.commit()
-        wgmma.wait_for_groups(self.overlap)
+        wgmma.wait_for_groups(1)
         assert not isinstance(total, int)
         return list(total)
 

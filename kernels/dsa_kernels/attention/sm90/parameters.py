@@ -44,6 +44,7 @@ class Attend(NamedTuple):
     partial_out: Pointer  # null unless the keys are split; see merge.py for the layout
     partial_lse: Pointer
     multiprocessors: Int
+    kv_policy: Long
 
 
 class Unite(NamedTuple):

@@ -21,6 +21,8 @@ from dsa_kernels.indexer.sm90.parameters import (
 from dsa_kernels.runtime import driver, workspace
 from dsa_kernels.runtime.compile_cache import Variant
 from dsa_kernels.sm90.layout import (
+    READ_AGAIN,
+    READ_ONCE,
     ceil_div,
     chunked,
     chunks,
@@ -119,6 +121,8 @@ def select(call: IndexerCall, out: Selection) -> None:
 
     scorer, tile_rows, most_tiles = _scorer(heads, fp8, call.tokens_per_request)
     width, pitch = _pyramid(call.max_keys + (0 if starts is None else SPAN - 1))
+    # Decode reads each key once, and its scores should stay in L2 for the selector.
+    policy = READ_ONCE if call.tokens_per_request == tile_rows else READ_AGAIN
     fitting = workspace.BYTES // pitch
     tile_rows = min(tile_rows, fitting)
     scratch, grid = workspace.borrow(device), (driver.multiprocessors(device), 1, 1)
@@ -127,7 +131,7 @@ def select(call: IndexerCall, out: Selection) -> None:
         rows = Rows._make((*bounds, table_rows, existing, call.max_keys, scratch, pitch, width))
         queries = from_row(q, first), *strides(q, 2), heads
         weighting = from_row(weights, first), *strides(weights, 1)
-        score = Score._make((rows, size, tile_rows, *queries, *weighting, *source))
+        score = Score._make((rows, size, tile_rows, *queries, *weighting, *source, policy))
         driver.run(scorer, device, grid, score)
         _select_rows(rows, first, size, out)
 

@@ -49,6 +49,7 @@ class Score(NamedTuple):
     pages: Int
     block_table: Pointer
     table_stride: Long
+    key_policy: Long
 
 
 class Stage(NamedTuple):

@@ -49,6 +49,7 @@ class Kernel:
         unit: int = 0,
         ahead: int = 1,
         small: bool = True,
+        hint: bool = False,
         stages: int = 5,
     ) -> None:
         """Each warpgroup takes `queries` queries of up to `heads` heads."""
@@ -60,6 +61,7 @@ class Kernel:
         self.unit, self.ahead = min(unit or (64 if warpgroups > 2 else 128), self.columns), ahead
         # Half the registers let the selector start beside a narrow decode variant.
         self.resident_blocks = 2 if small and warpgroups == 1 and self.columns <= 64 else 1
+        self.hint = hint
         self.lines = 1 if fp8 else 2  # 128-byte lines in a key, and stages in a span
         self.scale_bytes = 4 * (SPAN if fp8 else SPAN // LOADER_KEYS)
 
@@ -147,6 +149,7 @@ class Kernel:
                     memory.copy_chunk(
                         target + (product * self.lines + line) * BLOCK_BYTES,
                         source + (index * self.lines + line) * ROW_BYTES,
+                        policy=p.key_policy if self.hint else None,
                         when=index < present,
                     )
         scales = shared + self.scales_at + stage * self.scale_bytes
