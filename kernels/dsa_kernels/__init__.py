@@ -3,11 +3,13 @@
 from dsa_kernels.attention.ops import paged_sparse_attention, sparse_attention
 from dsa_kernels.indexer.call import Selection
 from dsa_kernels.indexer.ops import indexer_topk, paged_indexer_topk, top_k
+from dsa_kernels.loss.ops import indexer_loss
 from dsa_kernels.ranges import causal_ranges
 
 __all__ = [
     "Selection",
     "causal_ranges",
+    "indexer_loss",
     "indexer_topk",
     "paged_indexer_topk",
     "paged_sparse_attention",

@@ -46,7 +46,7 @@ def sparse_attention(
         out, lse: contiguous buffers for the results.
         implementation: "reference" or "sm90"; by default DSA_IMPLEMENTATION or the device decides.
     """
-    latent, rope = _split_queries(q)
+    latent, rope = split_queries(q)
     _check_rows("kv", kv, (None,), latent, rope)
     _check_lists(latent, indices, scale, lengths, sink)
     inputs = (latent, rope, kv, indices, float(scale), lengths, sink)
@@ -86,7 +86,7 @@ def paged_sparse_attention(
             pages in use.
         requests: int32 [T], each query's row of `block_table`.
     """
-    latent, rope = _split_queries(q)
+    latent, rope = split_queries(q)
     _check_rows("pages", pages, (None, None), latent, rope)
     _check_lists(latent, indices, scale, lengths, sink)
     checks.page_table(block_table, requests, latent.shape[0], latent.device)
@@ -99,7 +99,7 @@ def paged_sparse_attention(
     return out, lse
 
 
-def _split_queries(q: Queries) -> tuple[Tensor, Tensor | None]:
+def split_queries(q: Queries) -> tuple[Tensor, Tensor | None]:
     if isinstance(q, tuple | list):
         if len(q) != 2:
             raise ValueError(f"q must be a tensor or a pair (latent, rope), not {len(q)} items")

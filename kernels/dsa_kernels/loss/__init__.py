@@ -1,0 +1,1 @@
+"""The KL loss that teaches the indexer to rank keys as attention does."""

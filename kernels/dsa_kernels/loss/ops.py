@@ -1,0 +1,188 @@
+"""The public loss operator: check the arguments, then run an implementation."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dsa_kernels.attention.ops import Queries, split_queries
+from dsa_kernels.loss import divergence, reference
+from dsa_kernels.loss.call import Student, Support, Teacher
+from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime.precision import without_autocast
+
+_INDEX_WIDTH = 128
+
+
+def indexer_loss(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    q: Queries,
+    kv: Tensor,
+    scale: float,
+    *,
+    indices: Tensor | None = None,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    lse: Tensor | None = None,
+    softmax: Tensor | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    implementation: str | None = None,
+) -> Tensor:
+    """Return each query's KL(attention || indexer): FP32 [T], 0 for a query without keys.
+
+    Both distributions cover the keys in `indices` (sparse), or those in `[starts, ends)` (dense).
+    Attention's is the mean of its heads' softmaxes, and the indexer's is the softmax of its scores.
+    The result is differentiable in `index_q`, `index_keys` and `weights` only.
+
+    Args:
+        index_q, index_keys, weights: [T, heads, 128], [N, 128] and [T, heads], as in
+            `indexer_topk`, but not FP8.
+        q, kv, scale: as in `sparse_attention`, but not FP8.
+        indices: int32 [T, K]. Entries outside `[0, N)` are skipped; duplicates count twice.
+        starts, ends: int32 [T], clamped to `[0, N]`.
+        lse: [T, H], attention's LSE over the same keys. It saves a pass over them.
+        softmax: [T, K], the `Selection.softmax` that goes with `indices`. It saves scoring them.
+        group: the ranks that share attention's heads. Each passes its own `q` and `lse`, and the
+            same other arguments, and each gets the whole loss and the whole gradients.
+        implementation: only "reference" can run this operator.
+    """
+    device = checks.leading("index_q", index_q, (None, None, _INDEX_WIDTH), checks.FLOATS)
+    queries, index_heads, _ = index_q.shape
+    checks.at_least("the number of index heads", index_heads, 1)
+    checks.tensor("index_keys", index_keys, (None, _INDEX_WIDTH), (index_q.dtype,), device)
+    checks.tensor("weights", weights, (queries, index_heads), checks.FLOATS, device)
+
+    latent, rope = split_queries(q)
+    checks.tensor("q", latent, (queries, None, None), checks.FLOATS, device)
+    checks.at_least("the number of attention heads", latent.shape[1], 1)
+    width = latent.shape[2] + (0 if rope is None else rope.shape[2])
+    checks.tensor("kv", kv, (index_keys.shape[0], width), (latent.dtype,), device)
+    if not isinstance(scale, float | int | torch.SymFloat):
+        raise TypeError(f"scale must be a float, not {type(scale).__name__}")
+    if lse is not None:
+        checks.tensor("lse", lse, latent.shape[:2], (checks.statistics_dtype(latent),), device)
+    _check_support(index_q, indices, starts, ends, softmax)
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup, not {type(group).__name__}")
+
+    constants = (None if x is None else x.detach() for x in (latent, rope, kv, lse, softmax))
+    # An operator's schema cannot hold a process group, so it goes by name.
+    options = (float(scale), None if group is None else group.group_name, implementation)
+    return _loss_op(index_q, index_keys, weights, indices, starts, ends, *constants, *options)[0]
+
+
+def _check_support(
+    index_q: Tensor,
+    indices: Tensor | None,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    softmax: Tensor | None,
+) -> None:
+    queries, device = index_q.shape[0], index_q.device
+    if indices is not None and starts is None and ends is None:
+        checks.tensor("indices", indices, (queries, None), checks.INT32, device)
+        if softmax is not None:
+            dtypes = (checks.statistics_dtype(index_q),)
+            checks.tensor("softmax", softmax, indices.shape, dtypes, device)
+    elif indices is None and starts is not None and ends is not None:
+        checks.tensor("starts", starts, (queries,), checks.INT32, device)
+        checks.tensor("ends", ends, (queries,), checks.INT32, device)
+        if softmax is not None:
+            raise ValueError("softmax goes with indices; the dense loss cannot use it")
+    else:
+        raise ValueError("give either indices (sparse loss) or both starts and ends (dense loss)")
+
+
+def _steps(device: torch.device, implementation: str | None) -> ModuleType:
+    dispatch.choose("indexer_loss", device, implementation, lambda: "it has no Hopper kernels")
+    return reference
+
+
+def _named_group(name: Any) -> "dist.ProcessGroup | None":
+    if name is None:
+        return None
+    return torch._C._distributed_c10d._resolve_process_group(name)
+
+
+@torch.library.custom_op("dsa::indexer_loss", mutates_args=())
+def _loss_op(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    indices: Tensor | None,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    latent: Tensor,
+    rope: Tensor | None,
+    kv: Tensor,
+    lse: Tensor | None,
+    softmax: Tensor | None,
+    scale: float,
+    group: str | None,
+    implementation: str | None,
+) -> tuple[Tensor, Tensor]:
+    student, teacher = Student(index_q, index_keys, weights), Teacher(latent, rope, kv, scale)
+    support = Support(len(index_keys), indices, starts, ends)
+    steps = _steps(index_q.device, implementation)
+    with without_autocast(index_q.device):
+        return divergence.forward(
+            steps, student, teacher, support, lse, softmax, _named_group(group)
+        )
+
+
+@torch.library.custom_op("dsa::indexer_loss_backward", mutates_args=())
+def _backward_op(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    indices: Tensor | None,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    latent: Tensor | None,
+    rope: Tensor | None,
+    kv: Tensor | None,
+    kept: Tensor,
+    loss_grad: Tensor,
+    scale: float,
+    group: str | None,
+    implementation: str | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    student = Student(index_q, index_keys, weights)
+    teacher = None if latent is None or kv is None else Teacher(latent, rope, kv, scale)
+    support = Support(len(index_keys), indices, starts, ends)
+    steps = _steps(index_q.device, implementation)
+    with without_autocast(index_q.device):
+        return divergence.backward(
+            steps, student, teacher, support, kept, loss_grad, _named_group(group)
+        )
+
+
+@_loss_op.register_fake
+def _fake_results(*inputs: Any) -> tuple[Tensor, Tensor]:
+    index_q, _, _, indices, _, _, latent, *_ = inputs
+    return divergence.outputs(index_q, latent.shape[1], indices)
+
+
+@_backward_op.register_fake
+def _fake_gradients(*inputs: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in inputs[:3])
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    student, (indices, starts, ends), ctx.options = inputs[:3], inputs[3:6], inputs[11:]
+    teacher = inputs[6:9] if indices is None else (None, None, None)
+    ctx.save_for_backward(*student, indices, starts, ends, *teacher, output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, loss_grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    grads = () if loss_grad is None else _backward_op(*ctx.saved_tensors, loss_grad, *ctx.options)
+    return (*grads, *[None] * (len(ctx.needs_input_grad) - len(grads)))
+
+
+_loss_op.register_autograd(_backward, setup_context=_save_for_backward)

@@ -1,0 +1,125 @@
+"""The steps of the indexer's loss in plain PyTorch: the specification.
+
+Each step walks tiles of queries and columns, so it needs little memory beyond its result. They
+compute in FP32, or in FP64 for FP64 inputs. On the CPU, where looking at a value is free, tiles
+that the mask hides are skipped.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.loss.call import Student, Support, Teacher
+from dsa_kernels.runtime import checks
+
+_COLUMN_TILE = 512
+_CPU_TILE_BYTES = 16 << 20
+_GPU_TILE_BYTES = 256 << 20  # large enough to hide the launches
+
+
+class _Tile(NamedTuple):
+    rows: slice
+    columns: slice
+    positions: Tensor | None  # [rows, columns]: the rows of the keys that a list names
+    q: Tensor  # [rows, heads, width]
+    keys: Tensor  # [rows, columns, width] for lists, [columns, width] for ranges
+    hidden: Tensor  # bool [rows, 1, columns]
+
+    def products(self, masked: float) -> Tensor:
+        return (self.q @ self.keys.mT).masked_fill_(self.hidden, masked)
+
+
+def attention_lse(teacher: Teacher, support: Support) -> Tensor:
+    """Each head's log-sum-exp over the support: [T, heads]."""
+    lse = _filled(teacher.q_latent, teacher.q_latent.shape[1], -math.inf)
+    for tile in _teacher_tiles(teacher, support):
+        lse[tile.rows] = lse[tile.rows].logaddexp(tile.products(-math.inf).logsumexp(2))
+    return lse
+
+
+def attention_scores(teacher: Teacher, support: Support, lse: Tensor) -> Tensor:
+    """The attention probabilities, summed over heads: [T, columns], 0 outside the support."""
+    scores = _filled(teacher.q_latent, support.columns, 0)
+    for tile in _teacher_tiles(teacher, support):
+        summed = (tile.q @ tile.keys.mT).sub_(lse[tile.rows, :, None]).exp_().sum(1)
+        scores[tile.rows, tile.columns] = summed.masked_fill_(tile.hidden[:, 0], 0)
+    return scores
+
+
+def indexer_scores(student: Student, support: Support) -> Tensor:
+    """The indexer's scores: [T, columns], -inf outside the support."""
+    scores = _filled(student.q, support.columns, -math.inf)
+    for tile in _tiles([student.q], student.keys, support):
+        weights = student.weights[tile.rows, None].to(scores.dtype)
+        summed = weights @ (tile.q @ tile.keys.mT).relu_()
+        scores[tile.rows, tile.columns] = summed.masked_fill_(tile.hidden, -math.inf)[:, 0]
+    return scores
+
+
+def indexer_backward(
+    student: Student, support: Support, score_grad: Tensor, keys_grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Add to `keys_grad`, and return the gradients of the queries and weights, all unrounded."""
+    q_grad = keys_grad.new_zeros(student.q.shape)
+    weights_grad = keys_grad.new_zeros(student.weights.shape)
+    for tile in _tiles([student.q], student.keys, support):
+        upstream = score_grad[tile.rows, None, tile.columns].masked_fill(tile.hidden, 0)
+        active = tile.products(0).relu_()
+        weights_grad[tile.rows] += (active @ upstream.mT)[:, :, 0]
+        product_grad = (student.weights[tile.rows, :, None] * upstream).to(keys_grad.dtype)
+        product_grad.masked_fill_(active == 0, 0)
+        # Hidden queries and keys meet only zeros here, but 0 * NaN would still spread. A NaN that
+        # is not hidden is in `product_grad` already.
+        q, keys = tile.q.nan_to_num(), tile.keys.nan_to_num()
+        q_grad[tile.rows] += product_grad @ keys
+        if tile.positions is None:
+            keys_grad[tile.columns] += product_grad.flatten(0, 1).T @ q.flatten(0, 1)
+        else:
+            keys_grad.index_add_(0, tile.positions.flatten(), (product_grad.mT @ q).flatten(0, 1))
+    return q_grad, weights_grad
+
+
+def _filled(q: Tensor, columns: int, value: float) -> Tensor:
+    return q.new_full((len(q), columns), value, dtype=checks.statistics_dtype(q))
+
+
+def _teacher_tiles(teacher: Teacher, support: Support) -> Iterator[_Tile]:
+    parts = [part for part in (teacher.q_latent, teacher.q_rope) if part is not None]
+    return _tiles(parts, teacher.kv, support, teacher.scale)
+
+
+def _tiles(
+    q_parts: list[Tensor], keys: Tensor, support: Support, scale: float = 1.0
+) -> Iterator[_Tile]:
+    if support.keys == 0 or support.columns == 0:
+        return
+    (queries, heads, _), width = q_parts[0].shape, keys.shape[1]
+    dtype = checks.statistics_dtype(keys)
+    gathered = 0 if support.indices is None else width
+    values_per_row = 3 * (min(support.columns, _COLUMN_TILE) * (heads + gathered) + heads * width)
+    budget = _CPU_TILE_BYTES if keys.is_cpu else _GPU_TILE_BYTES
+    step = max(1, budget // (values_per_row * dtype.itemsize))
+    for first_row in range(0, queries, step):
+        rows = slice(first_row, first_row + step)
+        q = torch.cat([part[rows] for part in q_parts], 2).to(dtype).mul_(scale)
+        for first in range(0, support.columns, _COLUMN_TILE):
+            columns = slice(first, min(first + _COLUMN_TILE, support.columns))
+            positions, hidden = _locate(support, rows, columns)
+            if hidden.is_cpu and hidden.all():
+                continue
+            read = keys[columns if positions is None else positions].to(dtype)
+            yield _Tile(rows, columns, positions, q, read, hidden[:, None])
+
+
+def _locate(support: Support, rows: slice, columns: slice) -> tuple[Tensor | None, Tensor]:
+    """Return a list's entries, moved inside the keys, and which columns do not count."""
+    if support.indices is not None:
+        listed = support.indices[rows, columns].long()
+        positions = listed.clamp(0, support.keys - 1)
+        return positions, positions != listed
+    assert support.starts is not None and support.ends is not None
+    keys = torch.arange(columns.start, columns.stop, device=support.ends.device)
+    return None, (keys < support.starts[rows, None]) | (keys >= support.ends[rows, None])
