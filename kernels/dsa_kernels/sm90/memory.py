@@ -25,6 +25,15 @@ def swizzled(row: Int32, chunk: Int32) -> Int32:
     return row * ROW_BYTES + (((row & 7) ^ chunk) << 4)
 
 
+def chunk_address(block: Int32, row: Int32, chunk: Int32) -> Int32:
+    """`block + swizzled(row, chunk)`, for copies with a policy.
+
+    The assembler encodes such a copy wrongly if it can split a uniform term off the address.
+    """
+    operands = block + row * ROW_BYTES, ((row & 7) ^ chunk) << 4
+    return emit("xor.b32 $0, $1, $2;", "r", "rr", *operands, pure=True)[0]
+
+
 def _space(address: Any) -> tuple[str, str]:
     return ("global", "l") if isinstance(address, Int64) else ("shared", "r")
 

@@ -83,7 +83,7 @@ def copy_rows(
     sources = [ptx.shuffle_address(address, 4 * half + (lane >> 3)) for half in range(2)]
     for half, start in enumerate(sources):
         source, size = start + Int64(chunk * 16), ptx.choose(rows & 1 << 4 * half != 0, 16, 0)
-        target = tile + warp * (8 * ROW_BYTES) + memory.swizzled(4 * half + (lane >> 3), chunk)
+        target = memory.chunk_address(tile + warp * (8 * ROW_BYTES), 4 * half + (lane >> 3), chunk)
         blocks = range(1, LATENT_BLOCKS, 2) if fp8 else range(LATENT_BLOCKS)
         for line, block in enumerate(blocks):
             memory.copy_or_clear_chunk(

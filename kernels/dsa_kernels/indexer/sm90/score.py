@@ -143,7 +143,7 @@ class Kernel:
         for index in range(LOADER_KEYS):
             product = index % 8 // 2 - part * products
             if 0 <= product < products:
-                target = first_row + memory.swizzled(2 * (lane >> 3) + index // 8, chunk)
+                target = memory.chunk_address(first_row, 2 * (lane >> 3) + index // 8, chunk)
                 target += index % 2 * 8 * ROW_BYTES
                 for line in range(self.lines):
                     memory.copy_chunk(
@@ -234,21 +234,25 @@ class Kernel:
         chains: dict[tuple[int, int], Float32] = {}  # by key and chain
         products, chain_length = 4 // self.lines, self.heads // CHAINS
         units = [(b, c) for b in range(products) for c in range(0, self.columns, self.unit)]
+        spent: list[list[Float32] | None] = [None] * (self.ahead + 1)
         for part in range(self.lines):
             sync.wait(shared + self.full_at + ring.stage * 8, ring.parity)
             keys = shared + self.keys_at + ring.stage * STAGE_BYTES
-            running = [self.start_unit(p, keys, queries, unit) for unit in units[: self.ahead]]
-            dots = None
+            running = [
+                self.start_unit(p, keys, queries, unit, spent.pop(0))
+                for unit in units[: self.ahead]
+            ]
             for index, (product, column) in enumerate(units):
                 if index + self.ahead < len(units):
                     running.append(
-                        self.start_unit(p, keys, queries, units[index + self.ahead], dots)
+                        self.start_unit(p, keys, queries, units[index + self.ahead], spent.pop(0))
                     )
                 dots = wgmma.wait(running.pop(0), len(running))
                 if index == len(units) - 1:
                     scales = self.read_scales(shared, ring.stage, offset)
                     sync.warp()
                     sync.arrive(shared + self.empty_at + ring.stage * 8, when=ptx.lane() == 0)
+                spent.append(dots)
                 touched = set()
                 for entry, dot in enumerate(dots):
                     slot = column // 4 + entry // 4 * 2 + entry % 2
