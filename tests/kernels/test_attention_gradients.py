@@ -60,6 +60,37 @@ def test_gradients(target, cache, width, pair):
     check_gradients(target, overlapping_lists(32, cache=cache, width=width), pair=pair)
 
 
+@pytest.mark.small
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("heads", "width"), [(5, 576), (64, 512), (72, 576), (128, 576)])
+def test_any_heads(target, heads, width):
+    check_gradients(target, overlapping_lists(heads, cache="bf16", width=width))
+
+
+@pytest.mark.small
+@pytest.mark.memcheck
+@pytest.mark.parametrize("width", [576, 512])
+@pytest.mark.parametrize("heads", [8, 13, 32])
+def test_many_neighbours_with_few_heads(target, heads, width):
+    count = target.sized(gpu=599, cpu=21)
+    problem = AttentionProblem.random(
+        [0] * count, heads, 72, cache="bf16", width=width, pattern="shared"
+    )
+    problem.lengths, problem.sink = int32(torch.randint(144, (count,))), torch.randn(heads) + 4
+    problem.lengths.clamp_(max=72)
+    problem.indices[9, 1], problem.indices[3, ::5] = problem.indices[9, 0], -1
+    check_gradients(target, problem)
+
+
+@pytest.mark.small
+def test_bf16_gradients_are_finite_with_logits_near_100(target):
+    arguments = replace(overlapping_lists(8, cache="bf16"), scale=1.5).contiguous().arguments
+    leaves = {name: leaf(arguments[name]) for name in ("q", "kv", "sink")}
+    out, _ = target.call(sparse_attention, **arguments | leaves)
+    out.backward(torch.randn_like(out))
+    assert all(tensor.grad.isfinite().all() and tensor.grad.any() for tensor in leaves.values())
+
+
 @pytest.mark.parametrize("scale", [0.07, 1.5])
 def test_fp64_gradients_even_with_logits_near_100(target, scale):
     problem = replace(overlapping_lists(4, cache="plain", dtype=torch.float64), scale=scale)
@@ -68,6 +99,7 @@ def test_fp64_gradients_even_with_logits_near_100(target, scale):
         check_gradients(target, problem)
 
 
+@pytest.mark.small
 def test_infinite_sinks_give_finite_gradients(target):
     arguments = overlapping_lists(8, cache="bf16").contiguous().arguments
     arguments["sink"][:2] = torch.tensor([torch.inf, -torch.inf])

@@ -10,6 +10,7 @@ from dsa_kernels.attention import reference
 from dsa_kernels.attention.call import AttentionCall
 from dsa_kernels.attention.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime.precision import without_autocast
 
 _LATENT = 512
 _ROPE = 64
@@ -171,10 +172,12 @@ def _attend(
         lse.fill_(-math.inf)
         return
     call = AttentionCall(latent, rope, kv, indices, scale, lengths, sink, block_table, requests)
-    chosen = dispatch.choose(
-        "sparse_attention", latent.device, implementation, lambda: sm90.obstacle(call)
-    )
-    (sm90 if chosen == "sm90" else reference).attend(call, out, lse)
+    (sm90 if _choose(call, implementation) == "sm90" else reference).attend(call, out, lse)
+
+
+def _choose(call: AttentionCall, implementation: str | None) -> str:
+    device = call.q_latent.device
+    return dispatch.choose("sparse_attention", device, implementation, lambda: sm90.obstacle(call))
 
 
 _attend_op = torch.library.custom_op("dsa::sparse_attention", _attend, mutates_args=["out", "lse"])
@@ -209,9 +212,16 @@ def _backward_op(
     out_grad: Tensor,
     lse_grad: Tensor,
     scale: float,
+    implementation: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     call = AttentionCall(latent, rope, kv, indices, scale, lengths, sink)
-    return reference.backward(call, out, lse, out_grad, lse_grad)
+    has_work = indices.numel() > 0 and kv.numel() > 0 and out.numel() > 0
+    if has_work and _choose(call, implementation) == "sm90":
+        if (obstacle := sm90.backward_obstacle(call)) is None:
+            return sm90.backward(call, out, lse, out_grad, lse_grad)
+        dispatch.warn_of_reference("sparse_attention's backward", latent.device, obstacle)
+    with without_autocast(latent.device):
+        return reference.backward(call, out, lse, out_grad, lse_grad)
 
 
 @_differentiable_op.register_fake
@@ -232,14 +242,16 @@ def _fake_gradients(
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    latent, rope, kv, indices, ctx.scale, lengths, sink, _ = inputs
+    latent, rope, kv, indices, ctx.scale, lengths, sink, ctx.implementation = inputs
     ctx.save_for_backward(latent, rope, kv, indices, lengths, sink, *output)
 
 
 def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     _, rope, kv, _, _, sink, _, _ = saved
-    q_grad, kv_grad, sink_grad = _backward_op(*saved, out_grad, lse_grad, ctx.scale)
+    q_grad, kv_grad, sink_grad = _backward_op(
+        *saved, out_grad, lse_grad, ctx.scale, ctx.implementation
+    )
     return (
         q_grad[:, :, :_LATENT],
         None if rope is None else q_grad[:, :, _LATENT:],

@@ -11,7 +11,7 @@ _BOTH = (False, True)
 
 
 def variants() -> list[Variant]:
-    found = indexer.top_k_variants()
+    found = indexer.top_k_variants() + attention.backward_variants()
     for fp8 in _BOTH:
         for heads in indexer.HEAD_CLASSES:
             found += indexer.variants(heads, fp8)

@@ -62,10 +62,14 @@ def choose(
         raise UnavailableError(
             f"{_source(implementation)} asks for {asked}, which cannot run {operator}: {obstacle}"
         )
+    warn_of_reference(operator, device, obstacle)
+    return "reference"
+
+
+def warn_of_reference(operator: str, device: torch.device, obstacle: str) -> None:
     if (operator, obstacle) not in _logged:
         _logged.add((operator, obstacle))
         _logger.warning("%s runs its slow PyTorch reference on %s: %s", operator, device, obstacle)
-    return "reference"
 
 
 def is_traced(tensor: Tensor) -> bool:

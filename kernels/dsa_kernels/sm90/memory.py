@@ -70,6 +70,12 @@ def store_byte(address: Int32, value: Int32, *, when: Any = None) -> None:
     emit("st.shared.u8 [$0], $1;", "", "rr", address, value, when=when)
 
 
+def add_to(address: Int64, values: Sequence[Any], *, when: Any = None) -> None:
+    """Add four floats to global memory atomically."""
+    text = f"red.global.add.v4.f32 [$0], {operand_list(1, 4)};"
+    emit(text, "", "lffff", address, *values, when=when)
+
+
 def increment(address: Int32) -> None:
     emit("red.shared.add.u32 [$0], 1;", "", "r", address)
 

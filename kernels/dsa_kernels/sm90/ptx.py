@@ -147,6 +147,10 @@ def pack_bf16(low: Float32, high: Float32) -> Int32:
     return _apply("cvt.rn.bf16x2.f32", "r", "ff", high, low)
 
 
+def unpack_bf16(pair: Int32) -> tuple[Float32, Float32]:
+    return from_bits(pair << 16), from_bits(pair & -0x10000)
+
+
 def multiply_bf16x2(a: Int32, b: Int32) -> Int32:
     return _apply("mul.rn.bf16x2", "r", "rr", a, b)
 

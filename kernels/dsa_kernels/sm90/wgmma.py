@@ -35,6 +35,7 @@ def multiply(
     b: Int64,
     *,
     fp8: bool = False,
+    transpose_a: bool = False,
     transpose_b: bool = False,
     keep: Boolean | None = None,
 ) -> list[Float32]:
@@ -45,7 +46,7 @@ def multiply(
     """
     count, initial = (total // 2, ()) if isinstance(total, int) else (len(total), total)
     if isinstance(a, Int64):
-        kinds, values, a_text, flags = "ll", [a, b], f"${count}", ", 0"
+        kinds, values, a_text, flags = "ll", [a, b], f"${count}", f", {int(transpose_a)}"
     else:
         kinds, values, a_text, flags = "rrrrl", [*a, b], operand_list(count, 4), ""
     shape = f"m64n{2 * count}" + ("k32.f32.e4m3.e4m3" if fp8 else "k16.f32.bf16.bf16")

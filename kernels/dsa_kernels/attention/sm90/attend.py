@@ -18,8 +18,8 @@ from collections.abc import Sequence
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
-from dsa_kernels.attention.sm90 import gather, results
-from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Row
+from dsa_kernels.attention.sm90 import gather, lists, results
+from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
@@ -36,7 +36,6 @@ TILE_READY = MASKS + STAGES * TILE
 PROBABILITIES_READY = TILE_READY + STAGES * 8
 SCORER, SUMMERS, QUERIES_READ, FINISHED = 1, 2, 3, 4  # numbered barriers
 
-_ALL_SEEN = 0x0F0F0F0F
 RESCALE_MARGIN = 6.0  # a stale maximum is kept while probabilities stay below 2**6
 
 
@@ -86,8 +85,8 @@ class Kernel:
         for tile in cutlass.range(work.tiles, unroll=1):
             sync.wait(shared + TILE_READY + stage * 8, parity)
             scores = self.start_scores(q, shared, shared + stage * TILE_BYTES)
-            seen = _read_mask(shared + MASKS + stage * TILE, warp, self.queries)
-            complete = ptx.ballot(seen != _ALL_SEEN) == 0
+            seen = lists.read_mask(shared + MASKS + stage * TILE, warp, self.queries)
+            complete = ptx.ballot(seen != lists.ALL_SEEN) == 0
             if const_expr(self.early):
                 sync.publish_to_tensor_cores()
             wgmma.wait_for_groups(1)
@@ -96,10 +95,10 @@ class Kernel:
                 sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (tile > 0))
             scores = wgmma.wait(scores)
             if const_expr(self.queries > 1):
-                scores = _masked(scores, seen, self.queries)
+                scores = lists.masked(scores, seen, self.queries)
             else:
                 if ~complete:
-                    scores = _masked(scores, seen, 1)
+                    scores = lists.masked(scores, seen, 1)
             maxima, sums, factors = _follow_maxima(p, scores, maxima, sums)
             _store_factors(shared + FACTORS + stage * (TILE * 4), warp, factors)
             sums = _write_probabilities(p, scores, maxima, sums, shared + stage * TILE_BYTES, warp)
@@ -185,14 +184,27 @@ class Kernel:
         work = find_work(p, self.queries)
         request = gather.table_row(p, work.token)
         # Indices run two tiles ahead of the copies and pages one, so no lookup is waited for.
-        entries = [self.read_entry(p, work, warp, tile) for tile in range(STAGES + 2)]
-        rows = [self.locate(p, work, warp, request, entries[t], t) for t in range(STAGES + 1)]
+        entries = [
+            lists.read_entry(p, work, self.queries, warp, tile) for tile in range(STAGES + 2)
+        ]
+        rows = [
+            lists.locate(p, work, self.queries, warp, request, entries[t], t)
+            for t in range(STAGES + 1)
+        ]
         work = settled(work)
         for tile in range_constexpr(STAGES):
             if const_expr(tile == STAGES - 1):
                 self.finish_tile(work, shared, warp, 0, 0, 1)
                 sync.meet(QUERIES_READ, self.threads)
-            self.start_tile(p, work, shared, warp, *self.plan_tile(p, rows[tile]), tile, tile)
+            self.start_tile(
+                p,
+                work,
+                shared,
+                warp,
+                *lists.address_and_mask(p, self.queries, rows[tile]),
+                tile,
+                tile,
+            )
         self.finish_tile(work, shared, warp, 1, 1, 1)
 
         row, entry = rows[STAGES], entries[STAGES + 1]
@@ -205,11 +217,11 @@ class Kernel:
                 total = results.rescaled(total, factors)
             total = _start_values(total, shared + stage * TILE_BYTES, warp >> 2)
             before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
-            address, seen = self.plan_tile(p, row)
+            address, seen = lists.address_and_mask(p, self.queries, row)
             if const_expr(self.prefetch):
                 gather.prefetch_rows(address, index + STAGES < work.tiles)
-            row = self.locate(p, work, warp, request, entry, index + STAGES + 1)
-            entry = self.read_entry(p, work, warp, index + STAGES + 2)
+            row = lists.locate(p, work, self.queries, warp, request, entry, index + STAGES + 1)
+            entry = lists.read_entry(p, work, self.queries, warp, index + STAGES + 2)
             if const_expr(self.early):
                 self.finish_tile(work, shared, warp, index + STAGES - 1, before, 0)
             total = wgmma.wait(total)
@@ -221,26 +233,6 @@ class Kernel:
         sync.meet(FINISHED, self.threads)
         shares = _load_factors(shared + FINAL_FACTORS, warp)
         results.write_output(p, work, self.queries, shared, warp, total, shares)
-
-    def read_entry(self, p: Attend, work: Work, warp: Int32, tile: Int32) -> list[Int32]:
-        """This lane's index in `tile`; in a merged list, a page and a packed offset and mask."""
-        slot = _slot(work, warp, tile)
-        kinds = "rr" if self.queries > 1 else "r"
-        address = p.indices + Int64(work.list) * p.indices_stride + Int64(slot * (4 * len(kinds)))
-        return memory.load_vector(address, kinds, when=slot < p.slots, otherwise=-1)
-
-    def locate(
-        self, p: Attend, work: Work, warp: Int32, request: Int32, entry: list[Int32], tile: Int32
-    ) -> Row:
-        first = ptx.choose(_slot(work, warp, tile) < work.length, entry[0], -1)
-        return Row(first, entry[1]) if self.queries > 1 else gather.locate(p, request, first)
-
-    def plan_tile(self, p: Attend, row: Row) -> tuple[Int64, Int32]:
-        """The address and the mask of the lane's key."""
-        seen = Int32(1)
-        if self.queries > 1:
-            row, seen = Row(row.page, row.offset >> 8), row.offset
-        return gather.address_of(p, row), ptx.choose(gather.exists(p, row), seen, 0)
 
     @cute.jit
     def start_tile(
@@ -256,9 +248,7 @@ class Kernel:
     ) -> None:
         if tile < work.tiles:
             lane = ptx.lane()
-            # Bytes are ordered so that a scorer thread's 16 keys are adjacent.
-            mask = shared + MASKS + stage * TILE + (lane >> 1) * 16 + 2 * warp + (lane & 1)
-            memory.store_byte(mask, seen, when=lane < 8)
+            lists.store_mask(shared + MASKS + stage * TILE, warp, seen)
             target = shared + stage * TILE_BYTES
             gather.copy_rows(
                 address,
@@ -299,30 +289,6 @@ class Kernel:
 def _advance(stage: Int32, parity: Int32) -> tuple[Int32, Int32]:
     wraps = stage == STAGES - 1
     return ptx.choose(wraps, 0, stage + 1), ptx.choose(wraps, parity ^ 1, parity)
-
-
-def _slot(work: Work, warp: Int32, tile: Int32) -> Int32:
-    return (work.first_tile + tile) * TILE + 8 * warp + (ptx.lane() & 7)
-
-
-def _read_mask(masks: Int32, warp: Int32, queries: int) -> Int32:
-    """Bit 8 * (k % 4) + k // 4 for the thread's key k; 4 higher for a second query's row."""
-    words = memory.load_vector(masks + (ptx.lane() & 3) * 16, "rrrr")
-    query = 16 * warp * queries >> 6 if queries > 1 else 0
-    return sum(
-        (word >> query + half & 0x01010101) << index + 4 * half
-        for half in range(2 if queries == 8 else 1)
-        for index, word in enumerate(words)
-    )
-
-
-def _masked(scores: list[Float32], seen: Int32, queries: int) -> list[Float32]:
-    masked = []
-    for index, score in enumerate(scores):
-        key = index // 4 * 2 + index % 2
-        bit = key % 4 * 8 + key // 4 + (2 * (index & 2) if queries == 8 else 0)
-        masked.append(ptx.choose(seen & Int32(1) << bit != 0, score, -ptx.INF, "f"))
-    return masked
 
 
 def _row_of(scores: list[Float32], half: int) -> list[Float32]:

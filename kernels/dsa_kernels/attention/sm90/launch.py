@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -10,11 +11,14 @@ from dsa_kernels.attention.call import AttentionCall
 from dsa_kernels.attention.sm90.parameters import (
     LATENT,
     ROPE,
+    TERM_ROWS,
     TILE,
     UNITED_SLOTS,
     WIDENED_ROWS,
     Attend,
+    Backward,
     Merge,
+    Terms,
     Unite,
     Widen,
 )
@@ -40,6 +44,7 @@ WIDE_ROW_BYTES = 2 * (LATENT + ROPE)
 _PER_TOKEN = ("q_latent", "q_rope", "indices", "lengths", "requests", "out", "lse")
 _MERGERS = {n: Variant.of("attention.sm90.merge", splits=n) for n in (4, 8, 32)}
 _WIDENER = Variant.of("attention.sm90.widen")
+_TERMS = Variant.of("attention.sm90.terms")
 _UNITERS = {n: Variant.of("attention.sm90.unite", queries=n) for n in (2, 4, 8)}
 
 
@@ -52,6 +57,11 @@ def variants(heads: int, rope: bool, fp8: bool) -> list[Variant]:
     elif fp8:
         found += [_WIDENER, _attender(False, rope, 1)]
     return found
+
+
+def backward_variants() -> list[Variant]:
+    groups = (1, *_UNITERS)
+    return [_TERMS, *(_differentiator(rope, n) for rope in (False, True) for n in groups)]
 
 
 def obstacle(call: AttentionCall) -> str | None:
@@ -71,15 +81,49 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
     if out.numel() == 0:
         return
     p = _describe(call, out, lse)
-    queries = _queries_per_block(p.heads)
-    # United lists pay off when they still fill the GPU and neighbours mostly share a request.
-    prefill = 2 * p.tokens >= queries * max(p.multiprocessors, 4 * p.table_rows)
-    if queries > 1 and prefill and 0 < p.slots <= UNITED_SLOTS:
-        _attend_in_groups(p, queries)
+    if (queries := _queries_to_unite(p)) > 1:
+        attender = _attender(p.kv.dtype == torch.uint8, p.q_rope is not None, queries)
+        for _, united in _united_chunks(p, queries):
+            driver.run(attender, out.device, (ceil_div(united.tokens, queries), 1, 1), united)
     elif _is_worth_widening(p):
         _attend_singly(_widened(p), may_split=False)  # the workspace is taken
     else:
         _attend_singly(p)
+
+
+def backward_obstacle(call: AttentionCall) -> str | None:
+    if call.kv.dtype == torch.uint8:
+        return "the rows are FP8"
+    if torch.are_deterministic_algorithms_enabled():
+        return "deterministic algorithms are required, and the kernel adds atomically"
+    return None
+
+
+def backward(
+    call: AttentionCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the whole queries, of contiguous `kv` and of the sink."""
+    p, device, (tokens, heads), width = (
+        _describe(call, out, lse),
+        out.device,
+        lse.shape,
+        call.kv.shape[1],
+    )
+    out_grad, lse_grad = chunked(out_grad.contiguous()), lse_grad.contiguous()
+    terms, sink_parts = lse.new_empty(tokens, heads, 4), torch.empty_like(lse)
+    q_grad, kv_grad = out.new_empty(tokens, heads, width), lse.new_zeros(call.kv.shape)
+    saved = Terms(
+        lse.numel(), heads, call.scale, p.sink, out, lse, out_grad, lse_grad, terms, sink_parts
+    )
+    driver.run(_TERMS, device, (ceil_div(lse.numel(), TERM_ROWS), 1, 1), saved)
+    queries = _queries_to_unite(p)
+    for first, part in _united_chunks(p, queries) if queries > 1 else [(0, p)]:
+        grid = ceil_div(part.tokens, queries) * ceil_div(heads, TILE), 1, 1
+        per_token = (from_row(tensor, first) for tensor in (out_grad, terms, q_grad))
+        gradients = Backward._make((part, *per_token, kv_grad))
+        driver.run(_differentiator(p.q_rope is not None, queries), device, grid, gradients)
+    in_order = kv_grad.view(-1, 4, 2, 2).transpose(1, 2).reshape(kv_grad.shape)
+    return q_grad, in_order, sink_parts.sum(0)
 
 
 def _describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:
@@ -128,9 +172,16 @@ def _attend_singly(p: Attend, may_split: bool = True) -> None:
     driver.run(merger, device, (padded_heads, p.tokens, 1), merge)
 
 
-def _attend_in_groups(p: Attend, queries: int) -> None:
+def _queries_to_unite(p: Attend) -> int:
+    """United lists pay off when they still fill the GPU and neighbours mostly share a request."""
+    queries = _queries_per_block(p.heads)
+    prefill = 2 * p.tokens >= queries * max(p.multiprocessors, 4 * p.table_rows)
+    return queries if prefill and 0 < p.slots <= UNITED_SLOTS else 1
+
+
+def _united_chunks(p: Attend, queries: int) -> Iterator[tuple[int, Attend]]:
+    """Yield a first token and the call for the tokens from it, with their lists united."""
     device, list_bytes = p.out.device, queries * p.slots * 8
-    attender = _attender(p.kv.dtype == torch.uint8, p.q_rope is not None, queries)
     scratch = workspace.borrow(device)
     for first, size in chunks(p.tokens, workspace.BYTES // (list_bytes + 4) * queries, queries):
         part = p._replace(tokens=size, **{n: from_row(getattr(p, n), first) for n in _PER_TOKEN})
@@ -144,7 +195,7 @@ def _attend_in_groups(p: Attend, queries: int) -> None:
             lengths=lengths,
             split_tiles=queries * p.split_tiles,
         )
-        driver.run(attender, device, (groups, 1, 1), united)
+        yield first, united
 
 
 def _is_worth_widening(p: Attend) -> bool:
@@ -188,6 +239,11 @@ def _attender(fp8: bool, rope: bool, queries: int) -> Variant:
 @functools.cache
 def _narrow_attender(rope: bool, heads: int) -> Variant:
     return Variant.of("attention.sm90.narrow", rope=rope, heads=heads)
+
+
+@functools.cache
+def _differentiator(rope: bool, queries: int) -> Variant:
+    return Variant.of("attention.sm90.backward", rope=rope, queries=queries)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,6 +9,7 @@ LATENT = 512
 ROPE = 64
 UNITED_SLOTS = 2048  # the longest lists that can be united
 WIDENED_ROWS = 8  # by one thread block
+TERM_ROWS = 8  # by one thread block
 FP8_SCALES_AT = 512
 FP8_ROPE_AT = 528
 
@@ -67,3 +68,26 @@ class Merge(NamedTuple):
     sink: Pointer
     out: Pointer
     lse: Pointer
+
+
+class Backward(NamedTuple):
+    call: Attend  # of contiguous BF16 rows
+    out_grad: Pointer
+    # For each head: its base-2 LSE, the share of its softmax that the sink leaves to the keys, and
+    # a and b such that a logit's gradient is probability * (a * dot(out_grad, value) - b).
+    terms: Pointer
+    q_grad: Pointer
+    kv_grad: Pointer
+
+
+class Terms(NamedTuple):
+    rows: Int  # tokens x heads
+    heads: Int
+    scale: Float
+    sink: Pointer
+    out: Pointer
+    lse: Pointer
+    out_grad: Pointer
+    lse_grad: Pointer
+    terms: Pointer
+    sink_parts: Pointer

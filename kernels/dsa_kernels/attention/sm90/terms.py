@@ -1,0 +1,51 @@
+"""Each head's terms for `backward.py`, and its part of the sink's gradient. A warp takes a head.
+
+Reading the output and its gradient once is the limit.
+"""
+
+from cutlass import Float32, Int32, Int64, cute
+
+from dsa_kernels.attention.sm90.parameters import LATENT, TERM_ROWS, Terms
+from dsa_kernels.sm90 import memory, ptx, sync
+
+
+class Kernel:
+    Parameters = Terms
+    threads = 32 * TERM_ROWS
+    resident_blocks = 4
+    shared_bytes = 0
+
+    @cute.kernel
+    def run(self, p: Terms) -> None:
+        sync.follow_previous_kernel()
+        _write_terms(p)
+
+
+def _write_terms(p: Terms) -> None:
+    row, lane = Int32(cute.arch.block_idx()[0]) * TERM_ROWS + (ptx.thread() >> 5), ptx.lane()
+    real, flat = row < p.rows, Int64(row)
+    lse = memory.load(p.lse + flat * 4, "f", when=real)
+    lse_grad = memory.load(p.lse_grad + flat * 4, "f", when=real)
+    head = Int64(row % p.heads)
+    sink = memory.load(p.sink + head * 4, "f", when=p.sink != 0, otherwise=-ptx.INF)
+    delta = Float32(0)
+    for half in range(2):
+        offset = flat * (2 * LATENT) + Int64(half * LATENT + lane * 16)
+        outs, grads = (
+            memory.load_vector(x + offset, "rrrr", when=real) for x in (p.out, p.out_grad)
+        )
+        for out, grad in zip(outs, grads, strict=True):
+            for a, b in zip(ptx.unpack_bf16(out), ptx.unpack_bf16(grad), strict=True):
+                delta = ptx.fma(a, b, delta)
+    for distance in (1, 2, 4, 8, 16):
+        delta += ptx.exchange(delta, distance)
+
+    def sigmoid(x: Float32) -> Float32:
+        return ptx.reciprocal(1.0 + ptx.exp2(x * -ptx.LOG2_E))
+
+    share = sigmoid(lse - sink)
+    values = [lse * ptx.LOG2_E, share, share * p.scale, (share * delta - lse_grad) * p.scale]
+    values.append(-sigmoid(sink - lse) * delta)
+    *terms, sink_part = (ptx.choose(lse == -ptx.INF, 0.0, value, "f") for value in values)
+    memory.store(p.terms + flat * 16, *terms, when=real & (lane == 0))
+    memory.store(p.sink_parts + flat * 4, sink_part, when=real & (lane == 0))
