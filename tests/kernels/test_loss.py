@@ -60,7 +60,7 @@ def test_logits_near_100(target, form, dtype):
 def test_many_tiles_and_chunks(target, form, monkeypatch):
     for device in ("CPU", "GPU"):
         monkeypatch.setattr(divergence, f"_{device}_CHUNK_SCORES", 7 * 1200)
-        monkeypatch.setattr(reference, f"_{device}_TILE_BYTES", 1 << 18)
+        monkeypatch.setattr(reference, f"_{device}_TILE", (512, 1 << 18))
     counts = [511, 512, 513, 1100, *torch.randint(1100, (14,)).tolist()]
     problem = LossProblem.random(form, counts, keys=1200, heads=4, index_heads=4)
     problem.check(run(target, problem))

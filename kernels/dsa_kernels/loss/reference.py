@@ -15,9 +15,9 @@ from torch import Tensor
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.runtime import checks
 
-_COLUMN_TILE = 512
-_CPU_TILE_BYTES = 16 << 20
-_GPU_TILE_BYTES = 256 << 20  # large enough to hide the launches
+# A tile's most columns and bytes. A GPU's are large enough to hide the launches.
+_CPU_TILE = (512, 16 << 20)
+_GPU_TILE = (4096, 256 << 20)
 
 
 class _Tile(NamedTuple):
@@ -99,14 +99,14 @@ def _tiles(
     (queries, heads, _), width = q_parts[0].shape, keys.shape[1]
     dtype = checks.statistics_dtype(keys)
     gathered = 0 if support.indices is None else width
-    values_per_row = 3 * (min(support.columns, _COLUMN_TILE) * (heads + gathered) + heads * width)
-    budget = _CPU_TILE_BYTES if keys.is_cpu else _GPU_TILE_BYTES
+    span, budget = _CPU_TILE if keys.is_cpu else _GPU_TILE
+    values_per_row = 3 * (min(support.columns, span) * (heads + gathered) + heads * width)
     step = max(1, budget // (values_per_row * dtype.itemsize))
     for first_row in range(0, queries, step):
         rows = slice(first_row, first_row + step)
         q = torch.cat([part[rows] for part in q_parts], 2).to(dtype).mul_(scale)
-        for first in range(0, support.columns, _COLUMN_TILE):
-            columns = slice(first, min(first + _COLUMN_TILE, support.columns))
+        for first in range(0, support.columns, span):
+            columns = slice(first, min(first + span, support.columns))
             positions, hidden = _locate(support, rows, columns)
             if hidden.is_cpu and hidden.all():
                 continue
