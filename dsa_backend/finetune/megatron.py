@@ -1,0 +1,266 @@
+"""A DSA kernel backend for Megatron-Core. See docs/megatron.md.
+
+Megatron finds the four `run_fused_*` hooks by name. Its tensors are sequence-first, its indices
+count from the start of each batch entry, and it has already reduced packing and context
+parallelism to a range of keys for each query. A hook that returns None leaves the work to Megatron.
+"""
+
+import functools
+import importlib
+import importlib.metadata
+import logging
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_kernels import Selection, indexer_loss, indexer_topk, sparse_attention
+
+__all__ = ["register"]
+
+_NAME = "dsa_backend"
+_RELEASE = "0.21"
+_LATENT = 512
+_ROW_WIDTHS = (_LATENT, _LATENT + 64)
+_INDEX_WIDTH = 128
+
+_logger = logging.getLogger("dsa_backend")
+
+
+def register() -> str:
+    """Add this backend to Megatron-Core, and return its name for `config.dsa_kernel_backend`.
+
+    Call it in every rank, before building the config. Calling it again changes nothing.
+    """
+    try:
+        version = importlib.metadata.version("megatron-core")
+    except importlib.metadata.PackageNotFoundError:
+        version = "none"
+    if not version.startswith(f"{_RELEASE}."):
+        raise ImportError(
+            f"dsa-backend needs megatron-core {_RELEASE}, but found {version}. Install "
+            "dsa-backend's 'megatron' extra, on Python 3.12 or later."
+        )
+    # Megatron has no public way to add a backend.
+    utils: Any = importlib.import_module("megatron.core.utils")
+    hooks = importlib.import_module(
+        "megatron.core.transformer.experimental_attention_variant.dsa_kernels"
+    )
+    hooks._BACKEND_MODULE_NAME_BY_BACKEND[_NAME] = __name__
+    if _NAME not in utils._VALID_DSA_KERNEL_BACKENDS:
+        utils._VALID_DSA_KERNEL_BACKENDS += (_NAME,)
+    return _NAME
+
+
+def run_fused_qk_topk(
+    *,
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    index_topk: int,
+    starts: Tensor,
+    ends: Tensor,
+    use_relu: bool,
+    **_: Any,
+) -> tuple[Tensor, Tensor] | None:
+    """Return indices [b, sq, K] and their lengths [b, sq]."""
+    if _declines(_indexer_obstacle(q, use_relu)):
+        return None
+    indexer = _Indexer.pack(q, k, weights, starts, ends)
+    return indexer.unpack(indexer.select(index_topk, softmax=False).indices)
+
+
+def run_fused_qk_topk_with_loss(
+    *,
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    index_topk: int,
+    starts: Tensor,
+    ends: Tensor,
+    query: Tensor,
+    key: Tensor,
+    softmax_scale: float,
+    loss_coeff: float,
+    pg_collection: Any,
+    query_valid_rows: Tensor | None,
+    calculate_per_token_loss: bool,
+    use_relu: bool,
+    **_: Any,
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Return indices [b, sq, K], their lengths [b, sq] and the sparse loss."""
+    if _declines(_indexer_obstacle(q, use_relu) or _attention_obstacle(key, _LATENT)):
+        return None
+    indexer = _Indexer.pack(q, k, weights, starts, ends)
+    selection = indexer.select(index_topk, softmax=True)
+    losses = indexer_loss(
+        *indexer.inputs,
+        _pack(query),
+        _pack(key[:, :, 0]),
+        softmax_scale,
+        indices=selection.indices,
+        softmax=selection.softmax,
+        group=_head_group(pg_collection),
+    )
+    loss = loss_coeff * _reduce(losses, indexer.batch, query_valid_rows, calculate_per_token_loss)
+    return *indexer.unpack(selection.indices), loss
+
+
+def run_fused_absorbed_sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    topk_indices: Tensor,
+    softmax_scale: float,
+    v_channels: int,
+    topk_length: Tensor | None = None,
+) -> Tensor | None:
+    """Return the latent output [sq, b, H, 512]."""
+    if _declines(_attention_obstacle(key, v_channels)):
+        return None
+    keys, batch = key.shape[:2]
+    inside = (topk_indices >= 0) & (topk_indices < keys)
+    indices = topk_indices.int() + _first_keys(batch, keys, key.device)[:, :, None]
+    out, _ = sparse_attention(
+        _pack(query),
+        _pack(key[:, :, 0]),
+        indices.where(inside, -1).flatten(0, 1),
+        softmax_scale,
+        lengths=None if topk_length is None else topk_length.int().flatten(),
+    )
+    return _unpack(out, batch)
+
+
+def run_fused_dsa_attention(
+    *,
+    query: Tensor,
+    key: Tensor,
+    up_v_weight: Tensor | None,
+    q_indexer: Tensor,
+    k_indexer: Tensor,
+    indexer_weights: Tensor,
+    indexer_topk: int,
+    softmax_scale: float,
+    loss_coeff: float,
+    sparse_loss: bool,
+    calculate_per_token_loss: bool,
+    varlen_starts: Tensor | None,
+    varlen_ends: Tensor | None,
+    key_positions: Tensor | None,
+    query_valid_rows: Tensor | None,
+    use_relu: bool,
+    pg_collection: Any,
+    **_: Any,
+) -> tuple[Tensor, Tensor | None] | None:
+    """Return the up-projected output [sq, b, H * dv], and the loss unless `loss_coeff` is 0."""
+    if up_v_weight is None:
+        _declines("attention is not absorbed MLA")
+        return None
+    if varlen_starts is None or varlen_ends is None or key_positions is not None:
+        _declines("the mask is not causal")
+        return None
+    obstacle = _attention_obstacle(key, up_v_weight.shape[2])
+    if _declines(obstacle or _indexer_obstacle(q_indexer, use_relu)):
+        return None
+
+    indexer = _Indexer.pack(q_indexer, k_indexer, indexer_weights, varlen_starts, varlen_ends)
+    selection = indexer.select(indexer_topk, softmax=loss_coeff > 0 and sparse_loss)
+    q, kv, indices = _pack(query), _pack(key[:, :, 0]), selection.indices
+    latent, lse = sparse_attention(q, kv, indices, softmax_scale, lengths=_lengths(indices))
+    out = torch.einsum("sbhc,hdc->sbhd", _unpack(latent, indexer.batch), up_v_weight)
+    out = out.contiguous().flatten(2)
+    if loss_coeff <= 0:
+        return out, None
+
+    support: dict[str, Any] = {"starts": indexer.starts, "ends": indexer.ends}
+    if sparse_loss:
+        support = {"indices": indices, "lse": lse, "softmax": selection.softmax}
+    group = _head_group(pg_collection)
+    losses = indexer_loss(*indexer.inputs, q, kv, softmax_scale, **support, group=group)
+    loss = loss_coeff * _reduce(losses, indexer.batch, query_valid_rows, calculate_per_token_loss)
+    return out, loss
+
+
+class _Indexer(NamedTuple):
+    """The indexer's arguments, with the batch's entries one after another."""
+
+    inputs: tuple[Tensor, Tensor, Tensor]  # queries, keys and weights
+    starts: Tensor
+    ends: Tensor
+    batch: int
+    keys: int  # in each entry
+
+    @classmethod
+    def pack(
+        cls, q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor
+    ) -> "_Indexer":
+        keys, batch = k.shape[:2]
+        first = _first_keys(batch, keys, k.device)
+        starts, ends = ((first + bound.clamp(0, keys).int()).flatten() for bound in (starts, ends))
+        # Autocast leaves the keys in FP32, because they come from a LayerNorm.
+        inputs = _pack(q), _pack(k).to(q.dtype), _pack(weights).float()
+        return cls(inputs, starts, ends, batch, keys)
+
+    def select(self, count: int, *, softmax: bool) -> Selection:
+        count = min(count, self.keys)
+        return indexer_topk(
+            *self.inputs, self.starts, self.ends, count, return_softmax=softmax, max_keys=self.keys
+        )
+
+    def unpack(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        indices = indices.unflatten(0, (self.batch, -1))
+        first = _first_keys(self.batch, self.keys, indices.device)[:, :, None]
+        return (indices - first).clamp_(min=-1), _lengths(indices)
+
+
+def _pack(tensor: Tensor) -> Tensor:
+    """[s, b, ...] to [b * s, ...]: a view if b is 1. Kernels want a sequence's rows adjacent."""
+    return tensor.transpose(0, 1).flatten(0, 1)
+
+
+def _unpack(tensor: Tensor, batch: int) -> Tensor:
+    return tensor.unflatten(0, (batch, -1)).transpose(0, 1)
+
+
+def _first_keys(batch: int, keys: int, device: torch.device) -> Tensor:
+    return torch.arange(batch, dtype=torch.int32, device=device)[:, None] * keys
+
+
+def _lengths(indices: Tensor) -> Tensor:
+    return (indices >= 0).sum(-1, dtype=torch.int32)
+
+
+def _head_group(pg_collection: Any) -> Any:
+    group = getattr(pg_collection, "tp", None)
+    return group if group is not None and group.size() > 1 else None
+
+
+def _reduce(losses: Tensor, batch: int, valid_rows: Tensor | None, per_token: bool) -> Tensor:
+    """The sum over real tokens if the trainer divides by their number, or else their mean."""
+    if valid_rows is None:
+        return losses.sum() if per_token else losses.mean()
+    losses = losses.view(batch, -1)
+    valid = valid_rows.bool().expand_as(losses)
+    total = losses.where(valid, 0).sum()
+    return total if per_token else total / valid.sum().clamp(min=1)
+
+
+def _indexer_obstacle(q: Tensor, use_relu: bool) -> str | None:
+    if q.shape[3] != _INDEX_WIDTH:
+        return f"dsa_indexer_head_dim is {q.shape[3]}, not {_INDEX_WIDTH}"
+    return None if use_relu else "dsa_indexer_scoring_relu is off"
+
+
+def _attention_obstacle(key: Tensor, v_channels: int) -> str | None:
+    if key.shape[2] != 1:
+        return "attention is not absorbed MLA"
+    if v_channels != _LATENT or key.shape[3] not in _ROW_WIDTHS:
+        return "kv_lora_rank is not 512, or qk_pos_emb_head_dim is neither 64 nor 0"
+    return None
+
+
+@functools.cache
+def _declines(obstacle: str | None) -> bool:
+    """Warn once for each obstacle: Megatron falls back silently, to length x length tensors."""
+    if obstacle is not None:
+        _logger.warning("Megatron will use its unfused DSA path, because %s", obstacle)
+    return obstacle is not None

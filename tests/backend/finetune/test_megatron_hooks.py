@@ -1,0 +1,133 @@
+"""Megatron's layouts through each implementation's real kernels. Needs no Megatron."""
+
+import importlib.metadata
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from dsa_backend.finetune import megatron
+from tests.kernels.attention_problem import AttentionProblem
+from tests.kernels.compare import assert_same, assert_within
+from tests.kernels.loss_problem import STUDENT, LossProblem
+from tests.kernels.pools import int32
+
+LOSS_COEFF = 0.25
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    megatron._declines.cache_clear()
+
+
+def layout(name, unit):
+    """Return `(batch, keys, starts, ends)`. Context parallelism is rank 1 of 2, in zigzag order."""
+    lengths = [4 * unit, 8 * unit] if "packed" in name else [12 * unit]
+    starts, ends, first = [], [], 0
+    for length in lengths:
+        chunks = torch.arange(first, first + length).view(4, -1)
+        ends.append((chunks[1:3] if "parallel" in name else chunks).flatten() + 1)
+        starts.append(torch.full_like(ends[-1], first))
+        first += length
+    return 1 if "packed" in name else 2, first, torch.cat(starts), torch.cat(ends)
+
+
+def sequence_first(entries, name):
+    return torch.stack([getattr(entry, name) for entry in entries], 1).requires_grad_()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "batch",
+        "packed",
+        "context-parallel batch",
+        pytest.param("context-parallel packed", marks=pytest.mark.small),
+    ],
+)
+def test_every_hook(target, name, monkeypatch):
+    for operator in ("indexer_topk", "sparse_attention"):
+        forced = partial(getattr(megatron, operator), implementation=target.implementation)
+        monkeypatch.setattr(megatron, operator, forced)
+    unit, k = target.sized(gpu=(25, 128), cpu=(3, 8), emulated=(1, 4))
+    batch, keys, starts, ends = layout(name, unit)
+    entries = []
+    for _ in range(batch):
+        entry = LossProblem.random("dense", [1] * len(ends), keys=keys)
+        upstream = torch.full((len(ends),), LOSS_COEFF / (batch * len(ends)), dtype=torch.float64)
+        entries.append(replace(entry, starts=starts, ends=ends, upstream=upstream))
+    student = [sequence_first(entries, part) for part in STUDENT]
+    query, key = sequence_first(entries, "q"), sequence_first(entries, "kv")[:, :, None]
+    up_v_weight = torch.eye(512, dtype=torch.bfloat16).expand(8, -1, -1)
+    indexer = dict(zip(("q", "k", "weights"), student, strict=True)) | {"use_relu": True}
+    indexer |= {"index_topk": k, "starts": int32(starts), "ends": int32(ends)}
+    teacher = {"query": query, "key": key, "softmax_scale": 0.07, "loss_coeff": LOSS_COEFF}
+    teacher |= {"pg_collection": None, "query_valid_rows": None, "calculate_per_token_loss": False}
+    whole = dict(zip(("q_indexer", "k_indexer", "indexer_weights"), student, strict=True))
+    whole |= {"varlen_starts": starts, "varlen_ends": ends, "key_positions": None}
+    whole |= {"indexer_topk": k, "up_v_weight": up_v_weight, "use_relu": True} | teacher
+
+    with target.as_a_user():
+        indices, lengths = megatron.run_fused_qk_topk(**indexer)
+        again, _, loss = megatron.run_fused_qk_topk_with_loss(**indexer, **teacher)
+        latent = megatron.run_fused_absorbed_sparse_attention(
+            query, key, indices, 0.07, 512, lengths
+        )
+        sparse = megatron.run_fused_dsa_attention(**whole, sparse_loss=True)
+        dense = megatron.run_fused_dsa_attention(**whole, sparse_loss=False)
+
+    assert_same("indices", again, indices)
+    assert_same("lengths", lengths, int32(ends - starts).clamp(max=k).expand(batch, -1))
+    selected = [replace(e, indices=lists) for e, lists in zip(entries, indices, strict=True)]
+    for number, entry in enumerate(entries):
+        check_selection(entry, indices[number])
+        rows, requests = entry.kv[None], torch.zeros_like(ends)
+        attention = AttentionProblem(entry.q, rows, rows, requests, indices[number])
+        lse = attention.oracle()[1]  # the hooks return none to check
+        for out in (latent, sparse[0].unflatten(2, (8, 512)), dense[0].unflatten(2, (8, 512))):
+            attention.check((out[:, number].detach(), lse))
+    for value, problems in [(loss, selected), (sparse[1], selected), (dense[1], entries)]:
+        grads = torch.autograd.grad(value, student)
+        exact = [problem.oracle()[0] for problem in problems]
+        mean = LOSS_COEFF * torch.cat(exact).mean()
+        assert_within("loss", value.detach()[None], mean[None], 1e-5 * mean)
+        for number, problem in enumerate(problems):
+            problem.check((exact[number], *(grad[:, number] for grad in grads)))
+
+
+def check_selection(entry, indices):
+    """No key that was left out may beat, by more than rounding, one that was kept."""
+    products = entry.index_q.double() @ entry.index_keys.double().T
+    scores = (entry.weights.double()[:, :, None] * products.relu()).sum(1)
+    visible, kept = entry.multiplicity(), replace(entry, indices=indices).multiplicity()
+    assert (kept <= visible).all()
+    best_dropped = scores.where(visible > kept, -torch.inf).amax(1)
+    assert (best_dropped <= scores.where(kept > 0, torch.inf).amin(1) + 1e-5).all()
+
+
+def test_an_entry_cannot_read_the_keys_of_another(seeded):
+    query, key = torch.randn(1, 2, 4, 576), torch.randn(3, 2, 1, 576)
+    indices = torch.tensor([[[1, 3, 5]], [[-1, -3, 2]]])
+    out = megatron.run_fused_absorbed_sparse_attention(query, key, indices, 0.07, 512)
+    assert_same("out", out[0], key[[1, 2], [0, 1], :, :512].expand(-1, 4, -1))
+
+
+def test_declining_warns_once(caplog):
+    query, key = torch.zeros(2, 1, 4, 320), torch.zeros(2, 1, 1, 320)
+    for _ in range(2):
+        arguments = (query, key, torch.zeros(1, 2, 1), 0.07, 256)
+        assert megatron.run_fused_absorbed_sparse_attention(*arguments) is None
+    assert len(caplog.records) == 1 and "kv_lora_rank is not 512" in caplog.text
+
+
+@pytest.mark.parametrize("version", [None, "0.16.1", "0.210.0"])
+def test_registering_names_a_missing_or_wrong_megatron(version, monkeypatch):
+    def installed(name):
+        if version is None:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return version
+
+    monkeypatch.setattr(importlib.metadata, "version", installed)
+    with pytest.raises(ImportError, match=f"megatron-core 0.21, but found {version or 'none'}"):
+        megatron.register()
