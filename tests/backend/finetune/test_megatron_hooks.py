@@ -80,6 +80,8 @@ def test_every_hook(target, name, monkeypatch):
     assert_same("indices", again, indices)
     assert_same("lengths", lengths, int32(ends - starts).clamp(max=k).expand(batch, -1))
     selected = [replace(e, indices=lists) for e, lists in zip(entries, indices, strict=True)]
+    out_grad = torch.randn_like(sparse[0])
+    query_grad, key_grad = torch.autograd.grad(sparse[0], (query, key), out_grad)
     for number, entry in enumerate(entries):
         check_selection(entry, indices[number])
         rows, requests = entry.kv[None], torch.zeros_like(ends)
@@ -87,6 +89,8 @@ def test_every_hook(target, name, monkeypatch):
         lse = attention.oracle()[1]  # the hooks return none to check
         for out in (latent, sparse[0].unflatten(2, (8, 512)), dense[0].unflatten(2, (8, 512))):
             attention.check((out[:, number].detach(), lse))
+        upstream = out_grad[:, number].unflatten(1, (8, 512))
+        check_gradients(attention, upstream, query_grad[:, number], key_grad[None, :, number, 0])
     for value, problems in [(loss, selected), (sparse[1], selected), (dense[1], entries)]:
         grads = torch.autograd.grad(value, student)
         exact = [problem.oracle()[0] for problem in problems]
@@ -94,6 +98,16 @@ def test_every_hook(target, name, monkeypatch):
         assert_within("loss", value.detach()[None], mean[None], 1e-5 * mean)
         for number, problem in enumerate(problems):
             problem.check((exact[number], *(grad[:, number] for grad in grads)))
+
+
+def check_gradients(attention, upstream, *grads):
+    """With the tolerance of `test_attention_gradients.py`."""
+    q, rows = (tensor.double().requires_grad_() for tensor in (attention.q, attention.rows))
+    out = replace(attention, q=q, rows=rows).oracle()[0]
+    exact = torch.autograd.grad(out, (q, rows), upstream.double())
+    for name, grad, wanted in zip(("query", "key"), grads, exact, strict=True):
+        tolerance = 2**-8 * (wanted.abs() + 4 * wanted.abs().max())
+        assert_within(f"gradient of {name}", grad, wanted, tolerance)
 
 
 def check_selection(entry, indices):
