@@ -1,0 +1,105 @@
+"""From transformers' DeepSeek-V3.2 and GLM attention modules to the operators' inputs.
+
+The embedded runner and fine-tuning share these steps, so both select from the same bits. Tokens
+are packed along the first axis.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsa_kv_cache.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
+
+__all__: list[str] = []
+
+# Whether the family's indexer rotates adjacent pairs; the attention always does.
+_INDEXER_INTERLEAVES = {"deepseek_v32": False, "glm_moe_dsa": True}
+_WIDTHS = {"kv_lora_rank": LATENT_DIM, "qk_rope_head_dim": ROPE_DIM, "index_head_dim": INDEX_DIM}
+
+Angles = tuple[Tensor, Tensor]  # FP32 cosines and sines, [T, 1, 32]
+
+
+def config_obstacle(config: Any, user: str) -> str | None:
+    """Say why `user` cannot run a model of this configuration, if it cannot."""
+    if config.model_type not in _INDEXER_INTERLEAVES:
+        return (
+            f"{user} supports the model types {' and '.join(_INDEXER_INTERLEAVES)}, "
+            f"not {config.model_type}"
+        )
+    for name, width in _WIDTHS.items():
+        if getattr(config, name) != width:
+            return f"the model's {name} is {getattr(config, name)}; it must be {width}"
+    return None
+
+
+def rotary_angles(decoder: Any, positions: Tensor) -> Angles:
+    # The first argument only sets the type and device of the result.
+    cos, sin = decoder.rotary_emb(positions[:0].float(), positions[None])
+    return cos[0, :, None, : ROPE_DIM // 2], sin[0, :, None, : ROPE_DIM // 2]
+
+
+def latent_keys(attention: Any, hidden: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
+    """Return the latent [T, 512] and its rotary part [T, 64]."""
+    latent, rope = attention.kv_a_proj_with_mqa(hidden).split([LATENT_DIM, ROPE_DIM], -1)
+    return attention.kv_a_layernorm(latent), _rotate(rope[:, None], angles, interleaved=True)[:, 0]
+
+
+def query_residual(attention: Any, hidden: Tensor) -> Tensor:
+    """Return the low-rank query that both the attention and the indexer expand."""
+    return attention.q_a_layernorm(attention.q_a_proj(hidden))
+
+
+def queries(attention: Any, q_residual: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
+    """Return each head's content part, before absorption, and its rotary part."""
+    q = attention.q_b_proj(q_residual).unflatten(1, (attention.num_heads, -1))
+    content, rope = q.split([attention.qk_nope_head_dim, ROPE_DIM], -1)
+    return content, _rotate(rope, angles, interleaved=True)
+
+
+def up_projections(attention: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Split `kv_b_proj`'s matrix into the keys' [heads, n, 512] and the values' [heads, v, 512]."""
+    widths = [attention.qk_nope_head_dim, attention.v_head_dim]
+    key_up, value_up = weight.unflatten(0, (attention.num_heads, -1)).split(widths, 1)
+    return key_up, value_up
+
+
+def per_head(values: Tensor, matrices: Tensor) -> Tensor:
+    """[T, heads, m] times [heads, m, n] gives [T, heads, n]."""
+    return torch.bmm(values.transpose(0, 1), matrices).transpose(0, 1)
+
+
+def index_inputs(
+    attention: Any, hidden: Tensor, q_residual: Tensor, angles: Angles
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the indexer's queries [T, heads, 128], keys [T, 128] and FP32 weights [T, heads]."""
+    indexer, config = attention.indexer, attention.config
+    interleaved = getattr(
+        config, "indexer_rope_interleave", _INDEXER_INTERLEAVES[config.model_type]
+    )
+
+    def rotate_start(values: Tensor) -> Tensor:
+        rotated = _rotate(values[..., :ROPE_DIM], angles, interleaved=interleaved)
+        return torch.cat([rotated, values[..., ROPE_DIM:]], -1)
+
+    q = rotate_start(indexer.wq_b(q_residual).unflatten(1, (-1, INDEX_DIM)))
+    keys = rotate_start(indexer.k_norm(indexer.wk(hidden))[:, None])[:, 0]
+    weights = _head_weights(indexer.weights_proj, hidden)
+    # Autocast leaves a norm's result in FP32.
+    return q, keys.to(q.dtype), weights * (indexer.softmax_scale * indexer.n_heads**-0.5)
+
+
+def _head_weights(projection: Any, hidden: Tensor) -> Tensor:
+    if type(projection) is not nn.Linear:  # reading its weight would bypass an adapter
+        return projection(hidden.to(projection.weight.dtype)).float()
+    with torch.autocast(hidden.device.type, enabled=False):
+        return nn.functional.linear(hidden.float(), projection.weight.float())
+
+
+def _rotate(values: Tensor, angles: Angles, *, interleaved: bool) -> Tensor:
+    """RoPE on [T, heads, 64], in FP32. Values keep their places, as in vLLM's pages."""
+    cos, sin = angles
+    pair_axis = -1 if interleaved else -2
+    x, y = values.float().unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_axis)
+    rotated = torch.stack([x * cos - y * sin, y * cos + x * sin], pair_axis)
+    return rotated.flatten(-2).to(values.dtype)
