@@ -1,0 +1,5 @@
+"""Fine-tuning on the operators that serve the model. See docs/finetune.md."""
+
+from dsa_backend.finetune.training import Training, enable
+
+__all__ = ["Training", "enable"]

@@ -1,0 +1,291 @@
+"""A switched model against the same model as transformers wrote it."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from transformers import DataCollatorWithFlattening
+
+import dsa_kernels
+from dsa_backend import finetune
+from tests.backend.finetune import stock
+from tests.backend.finetune.stock import FAMILIES, assert_same, gradients, tiny_model
+from tests.backend.offline import oracle
+
+STAGES = ["warmup", "sparse"]
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 4096,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+
+
+def _packed_and_padded(examples):
+    rows = [DataCollatorWithFlattening()(part) for part in (examples[:1], examples[1:])]
+    batch = stock.padded([{name: value[0].tolist() for name, value in r.items()} for r in rows])
+    positions = [row["position_ids"][0] for row in rows]
+    return batch | {"position_ids": torch.nn.utils.rnn.pad_sequence(positions, True)}
+
+
+COLLATORS = {
+    "right": stock.padded,
+    "left": lambda examples: stock.padded(examples, "left"),
+    "packed": DataCollatorWithFlattening(),
+    "cu_seqlens": DataCollatorWithFlattening(
+        return_position_ids=False, return_flash_attn_kwargs=True
+    ),
+    "packed_and_padded": _packed_and_padded,
+}
+
+
+def _expected(family, stage, examples, weight=1.0, adapt=lambda model: model, **overrides):
+    top_k = 4096 if stage == "warmup" else stock.TOP_K
+    model = adapt(tiny_model(family, index_topk=top_k, **overrides))
+    language, indexer = stock.losses(model, examples)
+    loss = weight * indexer + (language if stage == "sparse" else 0)
+    return loss.detach(), gradients(model, loss)
+
+
+def _assert_matches(model, batch, expected):
+    loss = model(**batch).loss
+    torch.testing.assert_close(loss.detach(), expected[0])
+    assert_same(gradients(model, loss), expected[1])
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients_match_in_every_layout(family, stage):
+    examples, overrides = stock.examples(), {"first_k_dense_replace": 1, "rope_parameters": YARN}
+    expected = _expected(family, stage, examples, 0.5, **overrides)
+    model = tiny_model(family, **overrides)
+    finetune.enable(model, stage=stage, indexer_loss_weight=0.5)
+    for name, collate in COLLATORS.items():
+        try:
+            _assert_matches(model, collate(examples), expected)
+        except AssertionError as error:
+            raise AssertionError(f"in the layout {name!r}") from error
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_without_the_indexer_loss_it_is_the_stock_model(family):
+    batch, model = stock.padded(stock.examples()), tiny_model(family)
+    loss = model(**batch).loss
+    expected = loss.detach(), gradients(model, loss)
+    before = copy.deepcopy(model.state_dict()), model.config.to_dict()
+    training = finetune.enable(model, indexer_loss_weight=0)
+    _assert_matches(model, batch, expected)
+    assert training.indexer_loss is None
+    torch.testing.assert_close(model.state_dict(), before[0], rtol=0, atol=0)
+    assert model.config.to_dict() == before[1]
+
+    finetune.enable(model)
+    with torch.no_grad():
+        torch.testing.assert_close(model(**batch).loss, expected[0])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("stage", STAGES)
+def test_checkpointing_changes_nothing(stage, reentrant):
+    examples, model = stock.examples(), tiny_model("glm_moe_dsa")
+    finetune.enable(model, stage=stage)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    calls = []
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    _assert_matches(model, stock.padded(examples), _expected("glm_moe_dsa", stage, examples))
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "stage", "options"),
+    [
+        ("deepseek_v32", "sparse", {}),
+        ("deepseek_v32", "warmup", {}),
+        ("glm_moe_dsa", "sparse", {"use_dora": True}),
+        ("glm_moe_dsa", "sparse", {"lora_bias": True, "target_modules": ["kv_b_proj", "wk"]}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_adapters_get_their_gradients(family, stage, options):
+    examples = stock.examples()
+    expected = _expected(family, stage, examples, adapt=lambda m: stock.with_lora(m, **options))
+    assert any("indexer.wk.lora_A" in name for name in expected[1])
+    assert any("kv_b_proj.lora_A" in name for name in expected[1]) == (stage == "sparse")
+
+    adapted_first = stock.with_lora(tiny_model(family), **options)
+    finetune.enable(adapted_first, stage=stage)
+    _assert_matches(adapted_first, stock.padded(examples), expected)
+
+    switched_first = tiny_model(family)
+    finetune.enable(switched_first, stage=stage)
+    _assert_matches(stock.with_lora(switched_first, **options), stock.padded(examples), expected)
+
+
+def test_stages_follow_each_other_and_copies_are_independent():
+    examples, model = stock.examples(), tiny_model()
+    batch = stock.padded(examples)
+    training = finetune.enable(model, stage="warmup")
+    model(**batch)
+    duplicate = copy.deepcopy(model)
+    assert finetune.enable(model, stage="sparse") is training
+    _assert_matches(model, batch, _expected("deepseek_v32", "sparse", examples))
+    _assert_matches(duplicate, batch, _expected("deepseek_v32", "warmup", examples))
+
+
+def test_a_loss_of_your_own_can_include_the_indexers():
+    text = stock.examples([20])[0]["input_ids"]
+    # A last token that is only predicted makes the oracle count all the others.
+    judge, longer = tiny_model(), [*text, 0]
+    _, indexer = stock.losses(judge, [{"input_ids": longer, "labels": longer}])
+    ids, model = torch.tensor([text]), tiny_model()
+    expected = gradients(judge, judge(ids).logits.square().mean() + 3 * indexer)
+
+    training = finetune.enable(model)
+    own = model(ids).logits.square().mean()
+    torch.testing.assert_close(training.indexer_loss, indexer)
+    assert_same(gradients(model, own + 3 * training.indexer_loss), expected)
+    with pytest.warns(UserWarning, match="leaves out its loss"):
+        model(ids).logits.square().mean().backward()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_indices_from_a_rollout_replace_the_selection(family):
+    examples, rollout = stock.examples([20, 20]), tiny_model(family)
+    batch = stock.padded(examples)
+    with torch.no_grad():
+        oracle.select_the_lowest_scores(rollout)
+    with stock.recorded_selections(rollout) as selections:
+        loss = rollout(**batch).loss
+    expected = loss.detach(), gradients(rollout, loss)
+    # Short rows hold future positions, and the lists start with a gap.
+    indices = torch.nn.functional.pad(torch.stack(selections, 2), (3, 0), value=-1)
+
+    model, packed = tiny_model(family), COLLATORS["packed"](examples)
+    finetune.enable(model, indexer_loss_weight=0)
+    assert (model(**batch).loss - expected[0]).abs() > 1e-2
+    _assert_matches(model, batch | {"dsa_indices": indices}, expected)
+    _assert_matches(model, packed | {"dsa_indices": indices.flatten(0, 1)[None].long()}, expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fp8_selects_what_serving_selects(family, monkeypatch):
+    results = []
+
+    def record(name):
+        operator = getattr(dsa_kernels, name)
+
+        def recording(*args, **kwargs):
+            results.append(operator(*args, **kwargs))
+            return results[-1]
+
+        monkeypatch.setattr(dsa_kernels, name, recording)
+
+    record("indexer_topk")
+    record("paged_indexer_topk")
+    # One layer, so that the FP8 latents of serving do not change the indexer's inputs.
+    model = tiny_model(family, torch.bfloat16, num_hidden_layers=1)
+    texts = oracle.random_tokens([100])
+    with torch.no_grad():
+        fp8 = torch.float8_e4m3fn
+        oracle.runner_log_probabilities(model, texts, fp8, decoded=2, step_tokens=64)
+    served = torch.cat([selection.indices for selection in results])
+    for fp8_indexer in (True, False):
+        finetune.enable(model, fp8_indexer=fp8_indexer)
+        model(torch.tensor(texts))
+        assert torch.equal(results[-1].indices, served) == fp8_indexer
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generates_with_a_cache(family, beams):
+    batch = stock.padded(stock.examples([6, 15]), "left")
+    del batch["labels"]
+    options = {"max_new_tokens": 5, "num_beams": beams, "do_sample": False, "pad_token_id": 0}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    model = tiny_model(family).eval()
+    expected = model.generate(**batch, **options, use_cache=False)
+    finetune.enable(model)
+    actual = model.generate(**batch, **options)
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_nothing_grows_with_the_square_of_the_length(stage):
+    length = 331  # a prime that is no other axis's size
+    model = tiny_model(num_hidden_layers=1, num_attention_heads=2, index_n_heads=2)
+    ids = torch.tensor(oracle.random_tokens([length]))
+
+    class Squares(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.count += isinstance(result, torch.Tensor) and result.shape.count(length) > 1
+            return result
+
+    with Squares() as theirs:
+        model(ids, labels=ids)
+    finetune.enable(model, stage=stage)
+    only_flash = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
+    with Squares() as ours, only_flash:
+        model(ids, labels=ids)
+    assert theirs.count > 0
+    assert ours.count == 0
+
+
+@pytest.fixture
+def runner(target, monkeypatch):
+    """A target that selection and attention must run on. The loss has only its reference."""
+    for name in ("indexer_topk", "sparse_attention"):
+        forced = functools.partial(getattr(dsa_kernels, name), implementation=target.implementation)
+        monkeypatch.setattr(dsa_kernels, name, forced)
+    with target.as_a_user():
+        yield target
+
+
+@pytest.mark.parametrize(
+    ("family", "stage", "autocast"),
+    [
+        pytest.param("deepseek_v32", "sparse", False, marks=pytest.mark.small),
+        ("glm_moe_dsa", "sparse", True),
+        ("deepseek_v32", "warmup", True),
+    ],
+)
+def test_bf16_is_as_close_as_transformers(runner, family, stage, autocast):
+    top_k, lengths = runner.sized(gpu=(128, [700, 40, 300]), cpu=(16, [50, 9]))
+    sizes = {"num_attention_heads": 16, "index_n_heads": 32, "index_topk": top_k}
+    dtype = torch.float32 if autocast else torch.bfloat16
+    examples, device = stock.examples(lengths), runner.device
+
+    def precision():
+        return torch.autocast(device.type, torch.bfloat16, enabled=autocast)
+
+    def flatten(gradients, of_indexer):
+        chosen = (g for name, g in gradients.items() if ("indexer" in name) == of_indexer)
+        return torch.cat([gradient.float().flatten() for gradient in chosen])
+
+    def judged(dtype, context):
+        dense = {"index_topk": 4096} if stage == "warmup" else {}
+        model = tiny_model(family, dtype, **sizes | dense).to(device)
+        with context:
+            language, indexer = stock.losses(model, examples)
+        return gradients(model, indexer if stage == "warmup" else language + indexer)
+
+    truth = judged(torch.float32, torch.enable_grad())
+    theirs = judged(dtype, precision())
+    model = tiny_model(family, dtype, **sizes).to(device)
+    finetune.enable(model, stage=stage)
+    batch = {name: value.to(device) for name, value in stock.padded(examples).items()}
+    with precision():
+        loss = model(**batch).loss
+    ours = gradients(model, loss)
+
+    assert ours.keys() == truth.keys()
+    for of_indexer in [True] if stage == "warmup" else [True, False]:
+        exact = flatten(truth, of_indexer)
+        allowed = 1.5 * (flatten(theirs, of_indexer) - exact).norm()
+        assert (flatten(ours, of_indexer) - exact).norm() <= allowed < 0.75 * exact.norm()
