@@ -198,7 +198,8 @@ class Kernel:
         """Scaled base-2 scores of two keys, laid out as an accumulator."""
         lane = ptx.lane()
         row = tile.rows + (16 * (warp & 3) + (lane & 15)) * PITCH + (lane >> 4) * 16
-        scores, running = [Float32(0)] * (self.heads // 2), []
+        scores = [Float32(0)] * (self.heads // 2)
+        running: list[Float32] = []
         for block in range(LATENT_BLOCKS + self.rope):
             if block < LATENT_BLOCKS:
                 words = [w for at in (0, 32) for w in memory.load_matrices(row + 64 * block + at)]

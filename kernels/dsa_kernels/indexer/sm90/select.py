@@ -11,8 +11,8 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.indexer.sm90 import holding, threshold
-from dsa_kernels.indexer.sm90.holding import PER_THREAD, Held, Source
-from dsa_kernels.indexer.sm90.parameters import GROUP, MAX_K, SPAN, Select
+from dsa_kernels.indexer.sm90.holding import Held, Source
+from dsa_kernels.indexer.sm90.parameters import GROUP, MAX_K, PER_THREAD, SPAN, Select
 from dsa_kernels.indexer.sm90.rows import pyramid_of, view_of
 from dsa_kernels.indexer.sm90.threshold import Cut
 from dsa_kernels.sm90 import memory, ptx, scan, sync
