@@ -38,11 +38,11 @@ from dsa_kernels.sm90.layout import (
 
 HEAD_CLASSES = (8, 16, 32, 64)
 NARROW_HEADS = 16
-NARROW_TILES = 6  # with fewer, its slower start costs more than it saves
+NARROW_TILES = 12  # with fewer, its slower start costs more than it saves
 WIDE_ROW_BYTES = 2 * (LATENT + ROPE)
 
-_WIDE: dict[bool, dict[str, int]] = {False: {}, True: {}}
-_NARROW: dict[int, dict[str, int]] = {8: {}, 16: {}}
+_WIDE: dict[bool, dict[str, int]] = {False: {"lead": 20, "hint": True}, True: {"hint": True}}
+_NARROW: dict[int, dict[str, int]] = {8: {"hint": True}, 16: {"workers": 2, "hint": True}}
 _PER_TOKEN = ("q_latent", "q_rope", "indices", "lengths", "requests", "out", "lse")
 _MERGERS = {n: Variant.of("attention.sm90.merge", splits=n) for n in (4, 8, 32)}
 _WIDENER = Variant.of("attention.sm90.widen")

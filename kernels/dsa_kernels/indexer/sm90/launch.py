@@ -38,7 +38,7 @@ SMALLEST_PAGE = 16
 
 _ELEMENTS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _STAGERS = {d: Variant.of("indexer.sm90.stage", element=name) for d, name in _ELEMENTS.items()}
-_DECODE: dict[str, int] = {}
+_DECODE: dict[str, int] = {"hint": True, "stages": 3}
 _SELECT: dict[str, int] = {}
 _FEW_ROWS_THREADS = 512
 _SELECTORS = {
