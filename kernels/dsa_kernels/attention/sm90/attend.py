@@ -7,10 +7,11 @@ live in the registers of one warpgroup, which cuts the traffic to 30 cycles and 
 - the *scorer* warpgroup multiplies queries by keys and takes the softmax. It writes the
   probabilities over the tile's spent rotary block;
 - two *summer* warpgroups each accumulate 256 output channels. They have little else to issue, so
-  they also gather, and dequantise, the tiles.
+  they also gather the tiles, and dequantise one while their product runs.
 
 The scorer releases a tile's probabilities only after it has queued the next tile's product, so
-the summers' product fills the tensor cores during the softmax.
+the summers' product fills the tensor cores during the softmax. BF16 prefill keeps them busy for
+three quarters of the time; with FP8 rows the summers' copying and dequantising is the limit.
 """
 
 from collections.abc import Sequence
@@ -45,19 +46,9 @@ class Kernel:
     resident_blocks = 1
     shared_bytes = PROBABILITIES_READY + STAGES * 8
 
-    def __init__(
-        self,
-        fp8: bool,
-        rope: bool,
-        queries: int,
-        early: bool = True,
-        prefetch: bool = False,
-        hint: bool = False,
-        lead: int = 12,
-    ) -> None:
-        self.hint = hint
-        self.lead, self.prefetch = lead, prefetch
-        self.fp8, self.rope, self.queries, self.early = fp8, rope, queries, early
+    def __init__(self, fp8: bool, rope: bool, queries: int) -> None:
+        self.fp8, self.rope, self.queries = fp8, rope, queries
+        self.lead = 12 if fp8 else 20  # steps of the next product still to run at the release
 
     @cute.kernel
     def run(self, p: Attend) -> None:
@@ -87,12 +78,10 @@ class Kernel:
             scores = self.start_scores(q, shared, shared + stage * TILE_BYTES)
             seen = lists.read_mask(shared + MASKS + stage * TILE, warp, self.queries)
             complete = ptx.ballot(seen != lists.ALL_SEEN) == 0
-            if const_expr(self.early):
-                sync.publish_to_tensor_cores()
+            sync.publish_to_tensor_cores()
             wgmma.wait_for_groups(1)
             sync.meet(SCORER, 128)  # every warp has finished reading the rotary block
-            if const_expr(self.early):
-                sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (tile > 0))
+            sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (tile > 0))
             scores = wgmma.wait(scores)
             if const_expr(self.queries > 1):
                 scores = lists.masked(scores, seen, self.queries)
@@ -102,17 +91,11 @@ class Kernel:
             maxima, sums, factors = _follow_maxima(p, scores, maxima, sums)
             _store_factors(shared + FACTORS + stage * (TILE * 4), warp, factors)
             sums = _write_probabilities(p, scores, maxima, sums, shared + stage * TILE_BYTES, warp)
-            if const_expr(not self.early):
-                sync.publish_to_tensor_cores()
-                sync.meet(SCORER, 128)
-                sync.arrive(shared + PROBABILITIES_READY + stage * 8, when=leader)
             previous = stage
             stage, parity = _advance(stage, parity)
         sync.publish_to_tensor_cores()
         sync.meet(SCORER, 128)
-        sync.arrive(
-            shared + PROBABILITIES_READY + previous * 8, when=leader & (work.tiles > 0) & self.early
-        )
+        sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (work.tiles > 0))
         shares = results.write_lse(p, work, self.queries, warp, maxima, sums)
         _store_factors(shared + FINAL_FACTORS, warp, shares)
         sync.pass_by(FINISHED, self.threads)
@@ -218,17 +201,12 @@ class Kernel:
             total = _start_values(total, shared + stage * TILE_BYTES, warp >> 2)
             before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
             address, seen = lists.address_and_mask(p, self.queries, row)
-            if const_expr(self.prefetch):
-                gather.prefetch_rows(address, index + STAGES < work.tiles)
             row = lists.locate(p, work, self.queries, warp, request, entry, index + STAGES + 1)
             entry = lists.read_entry(p, work, self.queries, warp, index + STAGES + 2)
-            if const_expr(self.early):
-                self.finish_tile(work, shared, warp, index + STAGES - 1, before, 0)
+            self.finish_tile(work, shared, warp, index + STAGES - 1, before, 0)
             total = wgmma.wait(total)
             sync.meet(SUMMERS, 256)
             self.start_tile(p, work, shared, warp, address, seen, index + STAGES, stage)
-            if const_expr(not self.early):
-                self.finish_tile(work, shared, warp, index + STAGES - 1, before, 1)
             stage, parity = _advance(stage, parity)
         sync.meet(FINISHED, self.threads)
         shares = _load_factors(shared + FINAL_FACTORS, warp)
@@ -251,13 +229,7 @@ class Kernel:
             lists.store_mask(shared + MASKS + stage * TILE, warp, seen)
             target = shared + stage * TILE_BYTES
             gather.copy_rows(
-                address,
-                seen != 0,
-                target,
-                warp,
-                p.kv_policy if self.hint else None,
-                fp8=self.fp8,
-                rope=self.rope,
+                address, seen != 0, target, warp, p.kv_policy, fp8=self.fp8, rope=self.rope
             )
             if const_expr(not self.fp8):
                 sync.arrive_after_copies(shared + TILE_READY + stage * 8)

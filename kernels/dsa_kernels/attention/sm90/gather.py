@@ -59,19 +59,12 @@ def address_of(p: Attend, row: Row) -> Int64:
     return p.kv + Int64(page) * p.page_stride + Int64(offset * p.row_stride)
 
 
-def prefetch_rows(address: Int64, wanted: Boolean) -> None:
-    """Bring a warp's FP8 rows into L2 while they still have no buffer."""
-    line = ptx.lane() >> 3
-    memory.prefetch(address + Int64(line * 128), when=wanted)
-    memory.prefetch(address + Int64(line * 128) + 512, when=wanted & (line < 2))
-
-
 def copy_rows(
     address: Int64,
     present: Boolean,
     tile: Int32,
     warp: Int32,
-    policy: Int64,
+    policy: Int64 | None,
     *,
     fp8: bool,
     rope: bool,

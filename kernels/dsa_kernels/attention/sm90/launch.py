@@ -41,8 +41,6 @@ NARROW_HEADS = 16
 NARROW_TILES = 12  # with fewer, its slower start costs more than it saves
 WIDE_ROW_BYTES = 2 * (LATENT + ROPE)
 
-_WIDE: dict[bool, dict[str, int]] = {False: {"lead": 20, "hint": True}, True: {"hint": True}}
-_NARROW: dict[int, dict[str, int]] = {8: {"hint": True}, 16: {"workers": 2, "hint": True}}
 _PER_TOKEN = ("q_latent", "q_rope", "indices", "lengths", "requests", "out", "lse")
 _MERGERS = {n: Variant.of("attention.sm90.merge", splits=n) for n in (4, 8, 32)}
 _WIDENER = Variant.of("attention.sm90.widen")
@@ -235,12 +233,12 @@ def _queries_per_block(heads: int) -> int:
 
 @functools.cache
 def _attender(fp8: bool, rope: bool, queries: int) -> Variant:
-    return Variant.of("attention.sm90.attend", fp8=fp8, rope=rope, queries=queries, **_WIDE[fp8])
+    return Variant.of("attention.sm90.attend", fp8=fp8, rope=rope, queries=queries)
 
 
 @functools.cache
 def _narrow_attender(rope: bool, heads: int) -> Variant:
-    return Variant.of("attention.sm90.narrow", rope=rope, heads=heads, **_NARROW[heads])
+    return Variant.of("attention.sm90.narrow", rope=rope, heads=heads)
 
 
 @functools.cache

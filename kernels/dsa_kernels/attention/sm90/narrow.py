@@ -1,7 +1,7 @@
 """Sparse attention over FP8 rows for 8 or 16 heads, limited by reading 656 bytes a key.
 
 That read takes 36 cycles a key on an H200; padding the heads to 64 and dequantising into shared
-memory takes over 50. So here the operands are swapped: keys, and then channels, are the rows of
+memory takes about 70. So here the operands are swapped: keys, and then channels, are the rows of
 the products and heads their columns. The cache rows stay as they arrived, one bulk copy each, and
 are widened in registers on the way to the tensor cores, at three integer instructions a pair.
 The scales, being powers of two, are applied to the scores and the probabilities instead.
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dsa_kernels.attention.sm90 import gather, results
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, Row, shifted_pair
@@ -45,11 +45,9 @@ class Kernel:
     Parameters = Attend
     resident_blocks = 1
 
-    def __init__(
-        self, rope: bool, heads: int, workers: int = 3, prefetch: bool = False, hint: bool = False
-    ) -> None:
-        self.rope, self.heads, self.workers, self.prefetch = rope, heads, workers, prefetch
-        self.hint = hint
+    def __init__(self, rope: bool, heads: int) -> None:
+        self.rope, self.heads = rope, heads
+        self.workers = workers = 3 if heads == 8 else 2  # 16 heads spill with a third's registers
         self.threads = 128 * (workers + 1)
         self.row_bytes = PITCH if rope else FP8_ROPE_AT
         # A worker only ever waits on barriers of its own, so it cannot mistake an older phase.
@@ -90,10 +88,6 @@ class Kernel:
             source, exists = gather.address_of(p, row), gather.exists(p, row)
             row, upcoming = upcoming, _locate(p, work, request, index, pair + 2)
             index = _read_index(p, work, pair + 3)
-            if const_expr(self.prefetch):
-                wanted = exists & (pair > 1) & (2 * pair + (lane >> 4) < work.tiles)
-                for line in cutlass.range_constexpr(6):
-                    memory.prefetch(source + line * 128, when=wanted)
             for tile in cutlass.range(2 * pair, ptx.imin(2 * pair + 2, work.tiles), unroll=1):
                 stage, full = tile & (STAGES - 1), shared + self.full_at + turn * 8
                 present = ptx.ballot(exists) >> (tile & 1) * 16 & 0xFFFF
@@ -107,14 +101,7 @@ class Kernel:
                 sync.warp()
                 target = self.tile_at(shared, stage) + (16 * warp + (lane & 15)) * PITCH
                 own = exists & (lane >> 4 == tile & 1)
-                memory.copy_bulk(
-                    target,
-                    source,
-                    self.row_bytes,
-                    full,
-                    policy=p.kv_policy if self.hint else None,
-                    when=own,
-                )
+                memory.copy_bulk(target, source, self.row_bytes, full, policy=p.kv_policy, when=own)
                 turn = ptx.choose(turn == self.turns - 1, 0, turn + 1)
 
     @cute.jit

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from dsa_kernels.indexer.sm90.parameters import GROUP, PER_THREAD
+from dsa_kernels.indexer.sm90.parameters import GROUP, MAX_K, PER_THREAD
 from dsa_kernels.sm90 import memory, ptx
 
 
@@ -26,25 +26,23 @@ class Held(NamedTuple):
 
 
 def _group_at(source: Source, place: Int32) -> Int32:
-    return memory.load(source.parents + (place & 2047) * 4, when=source.nested, otherwise=place)
+    return memory.load(
+        source.parents + (place & (MAX_K - 1)) * 4, when=source.nested, otherwise=place
+    )
 
 
 def _four_groups(source: Source, first: Int32) -> list[Int32]:
     text = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
     in_order = [first + i for i in range(4)]
-    address = source.parents + (first & 2047) * 4
+    address = source.parents + (first & (MAX_K - 1)) * 4
     return ptx.emit(text, "rrrr", "r", address, when=source.nested, initial=in_order)
 
 
-def read(source: Source, count: Int32, prefetch: bool) -> Held:
+def read(source: Source, count: Int32) -> Held:
     thread = ptx.pinned(ptx.thread(), "r")  # or addresses are computed early and spilled
     first = (thread >> 5) * 128 + (thread >> 1 & 15)
     half, left = source.entries + Int64((thread & 1) * 16), (count >> 3) - first
     groups = [_group_at(source, first + 16 * turn) for turn in range(8)]
-    if prefetch:
-        # Only so many loads can be in flight, but any number of prefetches.
-        for turn in range(2, 8):
-            memory.prefetch(half + Int64(groups[turn]) * (4 * GROUP), when=16 * turn < left)
     values = []
     for turn, group in enumerate(groups):
         address = half + Int64(group) * (4 * GROUP)

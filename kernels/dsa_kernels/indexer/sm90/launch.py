@@ -38,13 +38,7 @@ SMALLEST_PAGE = 16
 
 _ELEMENTS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _STAGERS = {d: Variant.of("indexer.sm90.stage", element=name) for d, name in _ELEMENTS.items()}
-_DECODE: dict[str, int] = {"hint": True, "stages": 3}
-_SELECT: dict[str, int] = {}
-_FEW_ROWS_THREADS = 512
-_SELECTORS = {
-    n: Variant.of("indexer.sm90.select", threads=n, **_SELECT)
-    for n in (256, 512, _FEW_ROWS_THREADS)
-}
+_SELECTORS = {n: Variant.of("indexer.sm90.select", threads=n) for n in (256, 512)}
 _SUMMARISER = Variant.of("indexer.sm90.summarise")
 
 
@@ -151,12 +145,7 @@ def _scorer(heads: int, fp8: bool, tokens_per_request: int | None) -> tuple[Vari
     else:
         queries, warpgroups = 4, 2 if padded == 64 else 3
     variant = Variant.of(
-        "indexer.sm90.score",
-        fp8=fp8,
-        heads=padded,
-        queries=queries,
-        warpgroups=warpgroups,
-        **(_DECODE if warpgroups == 1 else {}),
+        "indexer.sm90.score", fp8=fp8, heads=padded, queries=queries, warpgroups=warpgroups
     )
     most_rows = queries * warpgroups
     return variant, min(tokens_per_request or most_rows, most_rows), 128 * (warpgroups + 1)
@@ -172,8 +161,7 @@ def _select_rows(rows: Rows, first: int, size: int, out: Selection) -> None:
     indices, grid = out.indices, (size, 1, 1)
     device = indices.device
     select = Select(rows, indices.shape[1], from_row(indices, first), *strides(indices, 1))
-    threads = _FEW_ROWS_THREADS if size <= driver.multiprocessors(device) else 512
-    driver.run(_SELECTORS[256 if rows.width <= 256 * PER_THREAD else threads], device, grid, select)
+    driver.run(_SELECTORS[256 if rows.width <= 256 * PER_THREAD else 512], device, grid, select)
     if any(tensor is not None for tensor in out[1:]):
         statistics = (from_row(tensor, first) for tensor in out[1:])
         driver.run(_SUMMARISER, device, grid, Summarise._make((*select, *statistics)))

@@ -1,7 +1,8 @@
 """Index scores and their group maxima, for contiguous or paged keys.
 
 With 64 FP8 heads a query-key pair costs 2 tensor-core cycles and 1 issue cycle of ReLU and
-weighted sum, so the tensor cores limit prefill if nothing else needs issuing. Hence:
+weighted sum. The two compete for the register file, which holds prefill to about two thirds of the
+tensor cores' cycles, so nothing else should need issuing. Hence:
 
 - keys are the rows of the product and (query, head) pairs its columns, ordered so that in prefill
   a thread holds every head of one query and needs no shuffle;
@@ -29,7 +30,7 @@ from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 CHAINS = 4
 STAGE_BYTES = 4 * BLOCK_BYTES  # a span of FP8 keys, or half a span of BF16 keys
 LOADER_KEYS = 16  # adjacent keys that eight lanes load; the smallest page
-REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}  # warpgroups: (theirs, the loader's)
+REGISTERS = {2: (232, 40), 3: (160, 32)}  # warpgroups: (theirs, the loader's)
 
 
 class Ring(NamedTuple):
@@ -40,34 +41,22 @@ class Ring(NamedTuple):
 class Kernel:
     Parameters = Score
 
-    def __init__(
-        self,
-        fp8: bool,
-        heads: int,
-        queries: int,
-        warpgroups: int,
-        unit: int = 0,
-        ahead: int = 1,
-        small: bool = True,
-        hint: bool = False,
-        stages: int = 5,
-    ) -> None:
-        """Each warpgroup takes `queries` queries of up to `heads` heads."""
+    def __init__(self, fp8: bool, heads: int, queries: int, warpgroups: int) -> None:
+        """Each warpgroup takes 1, 2 or 4 `queries` of up to `heads` heads."""
         self.fp8, self.heads, self.queries, self.warpgroups = fp8, heads, queries, warpgroups
-        self.threads = 128 * (warpgroups + 1)
-        self.lanes = max(4 // queries, 1)  # that share a query
-        self.turns = max(queries // 4, 1)  # queries that a thread holds
+        self.decode, self.threads = warpgroups == 1, 128 * (warpgroups + 1)
+        self.lanes = 4 // queries  # that share a query
         self.columns = queries * heads
-        self.unit, self.ahead = min(unit or (64 if warpgroups > 2 else 128), self.columns), ahead
-        # Half the registers let the selector start beside a narrow decode variant.
-        self.resident_blocks = 2 if small and warpgroups == 1 and self.columns <= 64 else 1
-        self.hint = hint
+        self.unit = min(64 if warpgroups > 2 else 128, self.columns)  # columns of one accumulator
+        # Half the registers, and few stages, let the selector start beside a decode variant.
+        self.resident_blocks = 2 if self.decode and self.columns <= 64 else 1
         self.lines = 1 if fp8 else 2  # 128-byte lines in a key, and stages in a span
         self.scale_bytes = 4 * (SPAN if fp8 else SPAN // LOADER_KEYS)
 
         self.query_bytes = self.lines * self.columns * ROW_BYTES
         self.keys_at = warpgroups * self.query_bytes
-        self.stages = min((224 * 1024 - self.keys_at) // (STAGE_BYTES + 1024 * fp8), stages)
+        fitting = (224 * 1024 - self.keys_at) // (STAGE_BYTES + 1024 * fp8)
+        self.stages = min(fitting, 3 if self.decode else 5)
         self.scales_at = self.keys_at + self.stages * STAGE_BYTES
         self.full_at = self.scales_at + self.stages * self.scale_bytes
         self.empty_at = self.full_at + self.stages * 8
@@ -84,11 +73,11 @@ class Kernel:
         share = schedule.plan(p, shared + self.plan_at, self.threads)
         warp = ptx.warp()
         if warp < 4:
-            if const_expr(self.warpgroups > 1):
+            if const_expr(not self.decode):
                 sync.set_registers(REGISTERS[self.warpgroups][1], grow=False)
             self.visit_runs(p, shared, share, warp, self.load_run)
         else:
-            if const_expr(self.warpgroups > 1):
+            if const_expr(not self.decode):
                 sync.set_registers(REGISTERS[self.warpgroups][0], grow=True)
             self.visit_runs(p, shared, share, warp - 4, self.score_run)
 
@@ -149,7 +138,7 @@ class Kernel:
                     memory.copy_chunk(
                         target + (product * self.lines + line) * BLOCK_BYTES,
                         source + (index * self.lines + line) * ROW_BYTES,
-                        policy=p.key_policy if self.hint else None,
+                        policy=p.key_policy if self.decode else None,
                         when=index < present,
                     )
         scales = shared + self.scales_at + stage * self.scale_bytes
@@ -170,21 +159,20 @@ class Kernel:
         sync.meet(1 + (warp >> 2), 128)  # the last run's queries are no longer being read
         self.copy_queries(p, queries, warp, run)
         weights = self.read_weights(p, warp, run)
-        views, pyramids = self.destinations(p, warp, run)
+        view, pyramid = self.destination(p, warp, run)
         memory.wait_for_copies()
         sync.publish_to_tensor_cores()
         sync.meet(1 + (warp >> 2), 128)
         offset = (warp & 3) * 64 + (ptx.lane() >> 2) * GROUP
         for span in cutlass.range(run.first_span, run.end_span, unroll=1):
             scores, ring = self.score_span(p, shared, queries, weights, offset, ring)
-            for turn in range_constexpr(self.turns):
-                self.write(p, views[turn], pyramids[turn], span, offset, scores[turn])
+            self.write(p, view, pyramid, span, offset, scores)
         return ring
 
     def column_owner(self, warp: Int32, quad_lane: Int32, slot: Int32) -> tuple[Int32, Int32]:
         """The query of the run, and the head, in a thread's `slot`-th column."""
-        per_lane, quad_queries = self.heads // self.lanes, 4 // self.lanes
-        query = (warp >> 2) * self.queries + slot // per_lane * quad_queries
+        per_lane = self.heads // self.lanes
+        query = (warp >> 2) * self.queries + slot // per_lane * self.queries
         return query + quad_lane // self.lanes, quad_lane % self.lanes * per_lane + slot % per_lane
 
     def copy_queries(self, p: Score, queries: Int32, warp: Int32, run: Run) -> None:
@@ -212,14 +200,11 @@ class Kernel:
             weights.append(memory.load(address + Int64(head) * 4, "f", when=real))
         return weights
 
-    def destinations(self, p: Score, warp: Int32, run: Run) -> tuple[list[View], list[Int64]]:
-        """For each of the thread's queries. Of lanes that share one, the others see nothing."""
-        views, pyramids = [], []
-        for turn in range(self.turns):
-            query, head = self.column_owner(warp, ptx.lane() & 3, turn * self.heads)
-            views.append(view_of(p.rows, run.row + query, (query < run.count) & (head == 0)))
-            pyramids.append(pyramid_of(p.rows, run.row + query))
-        return views, pyramids
+    def destination(self, p: Score, warp: Int32, run: Run) -> tuple[View, Int64]:
+        """Of lanes that share a query, all but the first see nothing."""
+        query, head = self.column_owner(warp, ptx.lane() & 3, 0)
+        view = view_of(p.rows, run.row + query, (query < run.count) & (head == 0))
+        return view, pyramid_of(p.rows, run.row + query)
 
     def score_span(
         self,
@@ -229,24 +214,20 @@ class Kernel:
         weights: list[Float32],
         offset: Int32,
         ring: Ring,
-    ) -> tuple[list[list[Float32]], Ring]:
-        """Each of the thread's queries against its 8 keys."""
+    ) -> tuple[list[Float32], Ring]:
+        """The thread's query against its 8 keys."""
         chains: dict[tuple[int, int], Float32] = {}  # by key and chain
         products, chain_length = 4 // self.lines, self.heads // CHAINS
         units = [(b, c) for b in range(products) for c in range(0, self.columns, self.unit)]
-        spent: list[list[Float32] | None] = [None] * (self.ahead + 1)
+        spent: list[list[Float32] | None] = [None, None]
         for part in range(self.lines):
             sync.wait(shared + self.full_at + ring.stage * 8, ring.parity)
             keys = shared + self.keys_at + ring.stage * STAGE_BYTES
-            running = [
-                self.start_unit(p, keys, queries, unit, spent.pop(0))
-                for unit in units[: self.ahead]
-            ]
+            running = [self.start_unit(p, keys, queries, units[0], spent.pop(0))]
             for index, (product, column) in enumerate(units):
-                if index + self.ahead < len(units):
-                    running.append(
-                        self.start_unit(p, keys, queries, units[index + self.ahead], spent.pop(0))
-                    )
+                if index + 1 < len(units):
+                    following = units[index + 1]
+                    running.append(self.start_unit(p, keys, queries, following, spent.pop(0)))
                 dots = wgmma.wait(running.pop(0), len(running))
                 if index == len(units) - 1:
                     scales = self.read_scales(shared, ring.stage, offset)
@@ -265,10 +246,8 @@ class Kernel:
                 names = sorted(touched)  # finish these sums before the accumulator is reused
                 chains.update(zip(names, wgmma.pin([chains[name] for name in names]), strict=True))
             ring = self.advance(ring)
-        return [
-            [ptx.multiply(self.add_chains(chains, key, turn), scales[key]) for key in range(GROUP)]
-            for turn in range(self.turns)
-        ], ring
+        scores = [ptx.multiply(self.add_chains(chains, key), scales[key]) for key in range(GROUP)]
+        return scores, ring
 
     def start_unit(
         self,
@@ -276,7 +255,7 @@ class Kernel:
         keys: Int32,
         queries: Int32,
         unit: tuple[int, int],
-        spent: list[Float32] | None = None,
+        spent: list[Float32] | None,
     ) -> list[Float32]:
         """Overwrites `spent`; left alone, the assembler spills for a third accumulator."""
         product, column = unit
@@ -298,10 +277,9 @@ class Kernel:
             return [memory.load(scales + (offset >> 4) * 4, "f")] * GROUP
         return [s for at in (0, 16) for s in memory.load_vector(scales + offset * 4 + at, "ffff")]
 
-    def add_chains(self, chains: dict[tuple[int, int], Float32], key: int, turn: int) -> Float32:
+    def add_chains(self, chains: dict[tuple[int, int], Float32], key: int) -> Float32:
         """(c0 + c1) + (c2 + c3), wherever the chains are."""
-        held = CHAINS // self.lanes
-        sums = [chains[key, turn * held + chain] for chain in range(held)]
+        sums = [chains[key, chain] for chain in range(CHAINS // self.lanes)]
         while len(sums) > 1:
             sums = [a + b for a, b in zip(sums[::2], sums[1::2], strict=True)]
         total = sums[0]

@@ -4,7 +4,8 @@ The k best scores lie in the k best groups, where groups rank by their maximum a
 lower index. So the block starts at the first level of the pyramid that fits its registers, keeps
 k entries, loads the 8k entries under them, and repeats down to the scores. A row of 128K keys
 costs two rounds over 16K values, and three quarters of its scores are never read. No step guesses,
-so rising, crowded or tied scores take the same route. The limit is instruction issue.
+so rising, crowded or tied scores take the same route. The limit is the latency of the
+scattered reads and of the barriers between steps.
 """
 
 import cutlass
@@ -26,9 +27,8 @@ class Kernel:
     Parameters = Select
     shared_bytes = KEPT_TOTALS + scan.SHARED_BYTES
 
-    def __init__(self, threads: int, prefetch: bool = False) -> None:
+    def __init__(self, threads: int) -> None:
         """Fewer than 512 threads cannot hold 8k entries, so their rows must fit at once."""
-        self.prefetch = prefetch
         self.threads, self.resident_blocks = threads, 1024 // threads
 
     @cute.kernel
@@ -49,7 +49,7 @@ class Kernel:
         low, high = Float32(0), Float32(0)
         while level >= 0:
             parents = shared + KEPT + (~level & 1) * (MAX_K * 4)
-            held = holding.read(Source(entries, parents, level < top), count, self.prefetch)
+            held = holding.read(Source(entries, parents, level < top), count)
             if level == top:
                 low, high = threshold.extremes(held, shared, self.threads)
             cut = threshold.find_cut(held, low, high, p.k, shared, self.threads)

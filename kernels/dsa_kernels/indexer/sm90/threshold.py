@@ -54,7 +54,7 @@ def _own_bins(shared: Int32, threads: int) -> Int32:
 
 def clear_histogram(shared: Int32, threads: int) -> None:
     for at in range(0, BINS // threads * 4, 16):
-        memory.store(_own_bins(shared, threads) + at, *[0] * min(BINS // threads, 4))
+        memory.store(_own_bins(shared, threads) + at, 0, 0, 0, 0)
 
 
 @cute.jit
@@ -80,9 +80,7 @@ def extremes(held: Held, shared: Int32, threads: int) -> tuple[Float32, Float32]
 
 def _own_sizes(shared: Int32, threads: int) -> list[Int32]:
     chunks = [_own_bins(shared, threads) + at for at in range(0, BINS // threads * 4, 16)]
-    return [
-        size for chunk in chunks for size in memory.load_vector(chunk, "rrrr"[: BINS // threads])
-    ]
+    return [size for chunk in chunks for size in memory.load_vector(chunk, "rrrr")]
 
 
 def _announce_bin(first: Int32, sizes: list[Int32], left: Int32, shared: Int32) -> None:
