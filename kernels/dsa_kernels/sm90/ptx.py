@@ -1,6 +1,6 @@
 """Single PTX instructions for arithmetic and warp exchange, and the means to emit others."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -172,6 +172,15 @@ def shuffle(value: Any, lane: Int32, kind: str = "r", mode: str = "idx") -> Any:
 def exchange(value: Float32, distance: int) -> Float32:
     """The value of lane `lane ^ distance`."""
     return shuffle(value, distance, "f", "bfly")
+
+
+def across_lanes(
+    combine: Callable[[Float32, Float32], Float32], value: Float32, distances: Sequence[int]
+) -> Float32:
+    """Combine the values of lanes whose numbers differ by these bits. All get the result."""
+    for distance in distances:
+        value = combine(value, exchange(value, distance))
+    return value
 
 
 def shuffle_address(address: Int64, lane: Int32) -> Int64:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Boolean, Int32
+from cutlass import Int32
 
 from dsa_kernels.sm90.ptx import emit
 
@@ -47,10 +47,6 @@ def arrive_expecting(barrier: Int32, size: Int32, *, when: Any = None) -> None:
 def arrive_after_copies(barrier: Int32) -> None:
     """Counts as one arrival once this thread's asynchronous copies have landed."""
     emit("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "", "r", barrier)
-
-
-def has_completed(barrier: Int32, parity: Int32) -> Boolean:
-    return emit("mbarrier.test_wait.parity.shared.b64 $0, [$1], $2;", "b", "rr", barrier, parity)[0]
 
 
 def wait(barrier: Int32, parity: Int32) -> None:

@@ -283,9 +283,7 @@ def _follow_maxima(
 
 
 def _row_maximum(value: Float32) -> Float32:
-    for distance in (1, 2):
-        value = ptx.fmax(value, ptx.exchange(value, distance))
-    return value
+    return ptx.across_lanes(ptx.fmax, value, (1, 2))
 
 
 def _write_probabilities(

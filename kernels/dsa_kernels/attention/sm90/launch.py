@@ -78,8 +78,6 @@ def obstacle(call: AttentionCall) -> str | None:
 
 
 def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
-    if out.numel() == 0:
-        return
     p = _describe(call, out, lse)
     if (queries := _queries_to_unite(p)) > 1:
         attender = _attender(p.kv.dtype == torch.uint8, p.q_rope is not None, queries)
@@ -103,12 +101,8 @@ def backward(
     call: AttentionCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the whole queries, of contiguous `kv` and of the sink."""
-    p, device, (tokens, heads), width = (
-        _describe(call, out, lse),
-        out.device,
-        lse.shape,
-        call.kv.shape[1],
-    )
+    p, device = _describe(call, out, lse), out.device
+    (tokens, heads), width = lse.shape, call.kv.shape[1]
     out_grad, lse_grad = chunked(out_grad.contiguous()), lse_grad.contiguous()
     terms, sink_parts = lse.new_empty(tokens, heads, 4), torch.empty_like(lse)
     q_grad, kv_grad = out.new_empty(tokens, heads, width), lse.new_zeros(call.kv.shape)

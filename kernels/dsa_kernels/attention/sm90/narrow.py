@@ -11,6 +11,7 @@ its own, and their results are merged at the end.
 """
 
 from collections.abc import Sequence
+from operator import add
 from typing import NamedTuple
 
 import cutlass
@@ -224,8 +225,7 @@ class Kernel:
         lane, cells = ptx.lane(), self.head_cells(shared + self.maxima_at, warp)
         for column, cell in enumerate(cells):
             top = ptx.largest([s for i, s in enumerate(scores) if _column(i) == column])
-            for distance in (4, 8, 16):
-                top = ptx.fmax(top, ptx.exchange(top, distance))
+            top = ptx.across_lanes(ptx.fmax, top, (4, 8, 16))
             memory.store(cell + (warp & 3) * 4, ptx.fmax(top, maxima[column]), when=lane < 4)
         sync.meet(1 + (warp >> 2), 128)
         new_maxima = [ptx.largest(memory.load_vector(cell, "ffff")) for cell in cells]
@@ -285,9 +285,7 @@ class Kernel:
         """Leave the warpgroup's results in shared memory; outputs replace a tile."""
         lane = ptx.lane()
         for column, cell in enumerate(self.head_cells(shared + (warp & 3) * 4, warp)):
-            value = sums[column]
-            for distance in (4, 8, 16):
-                value += ptx.exchange(value, distance)
+            value = ptx.across_lanes(add, sums[column], (4, 8, 16))
             memory.store(cell + self.sums_at, value, when=lane < 4)
             memory.store(cell + self.maxima_at, maxima[column], when=lane < 4)
         first = self.tile_at(shared, warp >> 2) + 2 * (lane & 3) * OUTPUT_PITCH

@@ -1,6 +1,7 @@
 """Write what a thread block of `attend.py` has accumulated: final results, or one split's."""
 
 from collections.abc import Sequence
+from operator import add
 
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
@@ -48,8 +49,7 @@ def write_lse(
     """Returns the factors that normalise this thread's two rows."""
     lane, factors = ptx.lane(), []
     for half, (maximum, total) in enumerate(zip(maxima, sums, strict=True)):
-        for distance in (1, 2):
-            total += ptx.exchange(total, distance)
+        total = ptx.across_lanes(add, total, (1, 2))
         query = query_of(p, work, queries, 16 * warp + 8 * half + (lane >> 2))
         factors.append(finish_row(p, work, query, maximum, total, lane & 3 == 0))
     return factors

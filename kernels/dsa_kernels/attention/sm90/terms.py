@@ -3,6 +3,8 @@
 Reading the output and its gradient once is the limit.
 """
 
+from operator import add
+
 from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.attention.sm90.parameters import LATENT, TERM_ROWS, Terms
@@ -37,8 +39,7 @@ def _write_terms(p: Terms) -> None:
         for out, grad in zip(outs, grads, strict=True):
             for a, b in zip(ptx.unpack_bf16(out), ptx.unpack_bf16(grad), strict=True):
                 delta = ptx.fma(a, b, delta)
-    for distance in (1, 2, 4, 8, 16):
-        delta += ptx.exchange(delta, distance)
+    delta = ptx.across_lanes(add, delta, (1, 2, 4, 8, 16))
 
     def sigmoid(x: Float32) -> Float32:
         return ptx.reciprocal(1.0 + ptx.exp2(x * -ptx.LOG2_E))

@@ -15,6 +15,7 @@ product narrow, and all of a request's speculative tokens share one read. Every 
 heads in the same four chains, so a score has the same bits in prefill and in decode.
 """
 
+from operator import add
 from typing import NamedTuple
 
 import cutlass
@@ -282,10 +283,7 @@ class Kernel:
         sums = [chains[key, chain] for chain in range(CHAINS // self.lanes)]
         while len(sums) > 1:
             sums = [a + b for a, b in zip(sums[::2], sums[1::2], strict=True)]
-        total = sums[0]
-        for distance in (1, 2)[: self.lanes // 2]:
-            total += ptx.exchange(total, distance)
-        return total
+        return ptx.across_lanes(add, sums[0], (1, 2)[: self.lanes // 2])
 
     @cute.jit
     def write(

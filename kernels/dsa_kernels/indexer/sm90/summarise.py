@@ -4,6 +4,8 @@ Only the LSE reads a whole row, and memory bandwidth limits it. Sums run in an o
 relative to the row's first key, so their bits do not depend on the batch.
 """
 
+from operator import add
+
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
@@ -72,14 +74,11 @@ def _write_selected(p: Summarise, row: Int32, view: View, pyramid: Int64) -> Flo
 
 
 def _over_block(value: Float32, operation: str) -> Float32:
-    combine = ptx.fmax if operation == "max" else lambda a, b: a + b
-    for distance in (1, 2, 4, 8, 16):
-        value = combine(value, ptx.exchange(value, distance))
+    combine = ptx.fmax if operation == "max" else add
+    value = ptx.across_lanes(combine, value, (1, 2, 4, 8, 16))
     shared = memory.shared_base()
     sync.block()  # the previous reduction has been read
     memory.store(shared + (ptx.thread() >> 5) * 4, value, when=ptx.lane() == 0)
     sync.block()
     value = memory.load(shared + (ptx.lane() & 7) * 4, "f")
-    for distance in (1, 2, 4):
-        value = combine(value, ptx.exchange(value, distance))
-    return value
+    return ptx.across_lanes(combine, value, (1, 2, 4))
