@@ -55,7 +55,9 @@ def test_each_reason_for_dropping_to_the_reference_is_logged_once(caplog, monkey
     monkeypatch.setattr(driver, "obstacle", lambda device: None)
     with caplog.at_level(logging.WARNING, "dsa_kernels"):
         for _ in range(3):
-            chosen = dispatch.choose("top_k", torch.device("cuda", 0), None, lambda: "k is large")
+            chosen = dispatch.choose(
+                "top_k", torch.device("cuda", 0), None, sm90=lambda: "k is large"
+            )
             assert chosen == "reference"
     assert len(caplog.records) == 1
     assert "top_k runs its slow PyTorch reference on cuda:0: k is large" in caplog.text

@@ -1,8 +1,18 @@
 """What `ops.py` hands to an implementation of sparse attention, once the arguments are checked."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
+
+
+class Window(NamedTuple):
+    """A second paged cache, of which query t sees positions `[ends[t] - size, ends[t])`."""
+
+    pages: Tensor  # in the format of the selected keys' pages, with any page size
+    block_table: Tensor  # int32 [R, max_pages], indexed by the same `requests`
+    ends: Tensor  # int32 [T]
+    size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,3 +28,4 @@ class AttentionCall:
     sink: Tensor | None = None  # float [heads]
     block_table: Tensor | None = None  # int32 [requests, pages]
     requests: Tensor | None = None  # int32 [T]: each query's row of the block table
+    window: Window | None = None  # only with paged rows

@@ -177,7 +177,9 @@ def _attend(
 
 def _choose(call: AttentionCall, implementation: str | None) -> str:
     device = call.q_latent.device
-    return dispatch.choose("sparse_attention", device, implementation, lambda: sm90.obstacle(call))
+    return dispatch.choose(
+        "sparse_attention", device, implementation, sm90=lambda: sm90.obstacle(call)
+    )
 
 
 _attend_op = torch.library.custom_op("dsa::sparse_attention", _attend, mutates_args=["out", "lse"])

@@ -181,7 +181,10 @@ def _top_k(scores: Tensor, lengths: Tensor, out: Tensor, implementation: str | N
         out.fill_(-1)
         return
     chosen = dispatch.choose(
-        "top_k", scores.device, implementation, lambda: sm90.top_k_obstacle(scores, out.shape[1])
+        "top_k",
+        scores.device,
+        implementation,
+        sm90=lambda: sm90.top_k_obstacle(scores, out.shape[1]),
     )
     (sm90 if chosen == "sm90" else reference).top_k(scores, lengths, out)
 
@@ -213,7 +216,7 @@ def _select(
     paging = (block_table, requests, tokens_per_request)
     call = IndexerCall(q, keys, weights, ends, max_keys, starts, key_scales, *paging)
     chosen = dispatch.choose(
-        "indexer_topk", q.device, implementation, lambda: sm90.obstacle(call, indices.shape[1])
+        "indexer_topk", q.device, implementation, sm90=lambda: sm90.obstacle(call, indices.shape[1])
     )
     (sm90 if chosen == "sm90" else reference).select(call, out)
 

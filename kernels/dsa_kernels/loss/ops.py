@@ -98,7 +98,7 @@ def _check_support(
 
 
 def _steps(device: torch.device, implementation: str | None) -> ModuleType:
-    dispatch.choose("indexer_loss", device, implementation, lambda: "it has no Hopper kernels")
+    dispatch.choose("indexer_loss", device, implementation, sm90=lambda: "it has no Hopper kernels")
     return reference
 
 
