@@ -68,6 +68,8 @@ def obstacle(call: AttentionCall) -> str | None:
     q, kv = call.q_latent, call.kv
     if q.dtype != torch.bfloat16 or kv.dtype not in (torch.bfloat16, torch.uint8):
         return f"the queries are {q.dtype} and the cache {kv.dtype}, not BF16 or FP8 pages"
+    if call.window is not None or kv.shape[-1] == 584:
+        return "the Hopper kernels read neither a window nor planar pages"
     if not call.scale > 0:
         return f"the scale, {call.scale}, is not positive"
     if not is_chunked(kv):
