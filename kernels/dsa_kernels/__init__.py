@@ -1,5 +1,6 @@
 """The operators of DeepSeek Sparse Attention, on plain tensors. See docs/operators.md."""
 
+from dsa_kernels.attention.call import Window
 from dsa_kernels.attention.ops import paged_sparse_attention, sparse_attention
 from dsa_kernels.indexer.call import Selection
 from dsa_kernels.indexer.ops import indexer_topk, paged_indexer_topk, top_k
@@ -8,6 +9,7 @@ from dsa_kernels.ranges import causal_ranges
 
 __all__ = [
     "Selection",
+    "Window",
     "causal_ranges",
     "indexer_loss",
     "indexer_topk",
