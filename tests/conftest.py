@@ -1,7 +1,8 @@
 """Decides where each test runs.
 
-A test that takes the `target` fixture runs on the reference (CPU) and on sm90 (GPU). Marked
-`small`, it also runs the Hopper kernels on the PTX emulator; marked `large`, only on the GPU.
+A test that takes the `target` fixture runs on the reference (CPU), and on sm90 and portable (GPU).
+Marked `small`, it also runs the Hopper kernels on the PTX emulator; marked `interpreted`, the
+portable ones in Triton's interpreter; marked `large`, only on the GPU.
 """
 
 import contextlib
@@ -12,7 +13,8 @@ import torch
 
 from tests.kernels.target import Target
 
-_TARGETS = ["reference", "emulated", pytest.param("sm90", marks=pytest.mark.gpu)]
+_CPU_TARGETS = ["reference", "emulated", "interpreted"]
+_GPU_TARGETS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "portable")]
 
 
 def pytest_addoption(parser):
@@ -22,33 +24,53 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate-all", action="store_true", help="emulate all but the large tests; takes minutes"
     )
+    parser.addoption(
+        "--interpret-all", action="store_true", help="interpret all but the large tests; is slow"
+    )
+    parser.addoption(
+        "--interpret-as", type=int, default=80, help="the compute capability to interpret for"
+    )
     parser.addoption("--input-seed", type=int, default=0, help="vary the operators' random inputs")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "small: cheap enough for the PTX emulator too")
+    config.addinivalue_line("markers", "interpreted: cheap enough for Triton's interpreter too")
+    config.addinivalue_line("markers", "only(*targets): makes sense on these targets alone")
     config.addinivalue_line("markers", "large: too costly for a CPU")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[i for i in items if not _is_affordable(i, config)])
-    items[:] = [item for item in items if _is_affordable(item, config)]
+    config.hook.pytest_deselected(items=[i for i in items if not _is_wanted(i, config)])
+    items[:] = [item for item in items if _is_wanted(item, config)]
 
 
-def _is_affordable(item, config):
-    name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
-    if name not in ("reference", "emulated"):
-        return True
-    if item.get_closest_marker("large"):
+def _target_name(item):
+    return item.callspec.params.get("target") if hasattr(item, "callspec") else None
+
+
+def _is_wanted(item, config):
+    name, marker = _target_name(item), item.get_closest_marker
+    if name is not None and marker("only") and name not in marker("only").args:
         return False
-    return name == "reference" or config.option.emulate_all or item.get_closest_marker("small")
+    if name not in _CPU_TARGETS:
+        return True
+    if marker("large"):
+        return False
+    if name == "emulated":
+        return config.option.emulate_all or marker("small")
+    return name == "reference" or config.option.interpret_all or marker("interpreted")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not (
-        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-    ):
+    if not item.get_closest_marker("gpu"):
+        return
+    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+    if _target_name(item) == "portable":
+        if capability < (8, 0):
+            pytest.skip("needs a GPU of compute capability 8.0 or later")
+    elif capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
 
 
@@ -68,7 +90,7 @@ def seeded(request):
     torch.manual_seed(zlib.crc32(request.node.name.encode()) + request.config.option.input_seed)
 
 
-@pytest.fixture(params=_TARGETS)
+@pytest.fixture(params=_CPU_TARGETS + _GPU_TARGETS)
 def target(request, seeded):
     """One implementation of the operators. The test's new tensors land on its device."""
     with contextlib.ExitStack() as stack:
@@ -76,4 +98,8 @@ def target(request, seeded):
             from tests.ptx_emulator import emulated_hopper
 
             stack.enter_context(emulated_hopper())
+        elif request.param == "interpreted":
+            from tests.triton_host import interpreted
+
+            stack.enter_context(interpreted(request.config.option.interpret_as))
         yield stack.enter_context(Target(request.param))

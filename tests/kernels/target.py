@@ -16,9 +16,9 @@ _POISON = 0xFE  # an index of -16843010, and about -1.7e38 as FP32 or BF16
 class Target:
     def __init__(self, name):
         self.name = name
-        self.implementation = "reference" if name == "reference" else "sm90"
-        self.device = torch.device("cuda" if name == "sm90" else "cpu")
-        self.on_gpu = name == "sm90"
+        self.implementation = {"emulated": "sm90", "interpreted": "portable"}.get(name, name)
+        self.on_gpu = name in ("sm90", "portable")
+        self.device = torch.device("cuda" if self.on_gpu else "cpu")
 
     def __enter__(self):
         torch.set_default_device(self.device if self.on_gpu else None)
@@ -36,9 +36,11 @@ class Target:
         finally:
             self.__enter__()
 
-    def sized(self, *, gpu, cpu, emulated=None):
-        """Pick a size that this target can afford."""
-        if self.name == "emulated" and emulated is not None:
+    def sized(self, *, gpu, cpu, emulated=None, interpreted=None):
+        """Pick a size that this target can afford. The interpreter's defaults to the emulator's."""
+        if self.name == "interpreted" and interpreted is not None:
+            return interpreted
+        if self.name in ("emulated", "interpreted") and emulated is not None:
             return emulated
         return gpu if self.on_gpu else cpu
 

@@ -1,0 +1,1 @@
+"""What the operators' Triton kernels share. See docs/portable.md."""

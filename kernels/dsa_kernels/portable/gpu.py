@@ -1,0 +1,23 @@
+"""The facts about a GPU from which the portable launchers choose their tiles."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Gpu(NamedTuple):
+    capability: int  # 80 for SM80
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may use
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+
+@functools.cache
+def describe(device: torch.device) -> Gpu:
+    card = torch.cuda.get_device_properties(device)
+    capability = 10 * card.major + card.minor
+    return Gpu(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
