@@ -4,15 +4,20 @@ from dsa_kernels.attention.call import Window
 from dsa_kernels.attention.ops import paged_sparse_attention, sparse_attention
 from dsa_kernels.indexer.call import Selection
 from dsa_kernels.indexer.ops import indexer_topk, paged_indexer_topk, top_k
+from dsa_kernels.kda.module import KimiDeltaAttention
+from dsa_kernels.kda.ops import kda, kda_decode
 from dsa_kernels.loss.ops import indexer_loss
 from dsa_kernels.ranges import causal_ranges
 
 __all__ = [
+    "KimiDeltaAttention",
     "Selection",
     "Window",
     "causal_ranges",
     "indexer_loss",
     "indexer_topk",
+    "kda",
+    "kda_decode",
     "paged_indexer_topk",
     "paged_sparse_attention",
     "sparse_attention",

@@ -1,0 +1,1 @@
+"""Kimi Delta Attention. See docs/kda.md."""

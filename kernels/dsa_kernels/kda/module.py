@@ -1,0 +1,91 @@
+"""KDA as a `torch.nn.Module`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsa_kernels.kda.call import make_recipe
+from dsa_kernels.kda.ops import kda, kda_decode
+from dsa_kernels.runtime import checks
+
+
+class KimiDeltaAttention(nn.Module):
+    """Holds the options of `kda` and, with `safe_gate`, its parameters `a_log` and `dt_bias`.
+
+    `heads` and `key_dim` are the gate's last two sizes. Projections are the model's.
+    """
+
+    def __init__(
+        self,
+        heads: int,
+        key_dim: int,
+        *,
+        scale: float | None = None,
+        gate_domain: str = "log",
+        safe_gate: bool = False,
+        gate_lower_bound: float | None = None,
+        use_beta_sigmoid_in_kernel: bool = False,
+        allow_neg_eigval: bool = False,
+        use_qk_l2norm_in_kernel: bool = False,
+        implementation: str | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        checks.at_least("heads", heads, 1)
+        checks.at_least("key_dim", key_dim, 1)
+        self.heads, self.key_dim = heads, key_dim
+        self._options: dict[str, Any] = {
+            "gate_domain": gate_domain,
+            "safe_gate": safe_gate,
+            "gate_lower_bound": gate_lower_bound,
+            "use_beta_sigmoid_in_kernel": use_beta_sigmoid_in_kernel,
+            "allow_neg_eigval": allow_neg_eigval,
+            "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel,
+        }
+        make_recipe(**self._options)  # refuses a bad combination before the first call
+        self._options |= {"scale": scale, "implementation": implementation}
+        self.a_log: nn.Parameter | None
+        self.dt_bias: nn.Parameter | None
+        for name, shape in ("a_log", (heads,)), ("dt_bias", (heads, key_dim)):
+            zeros = torch.zeros(shape, dtype=torch.float32, device=device)
+            self.register_parameter(name, nn.Parameter(zeros) if safe_gate else None)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        gate: Tensor,
+        beta: Tensor,
+        cu_seqlens: Tensor,
+        *,
+        initial_state: Tensor | None = None,
+        output_final_state: bool = True,
+    ) -> tuple[Tensor, Tensor | None]:
+        options = self._options_for(gate)
+        options |= {"initial_state": initial_state, "output_final_state": output_final_state}
+        return kda(q, k, v, gate, beta, cu_seqlens, **options)
+
+    @torch.no_grad()
+    def decode(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        gate: Tensor,
+        beta: Tensor,
+        states: Tensor,
+        slots: Tensor,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        return kda_decode(q, k, v, gate, beta, states, slots, out=out, **self._options_for(gate))
+
+    def extra_repr(self) -> str:
+        chosen = (f"{name}={value!r}" for name, value in self._options.items() if value)
+        return ", ".join([f"heads={self.heads}", f"key_dim={self.key_dim}", *chosen])
+
+    def _options_for(self, gate: Tensor) -> dict[str, Any]:
+        checks.leading("gate", gate, (None, self.heads, self.key_dim), checks.FLOATS)
+        return self._options | {"a_log": self.a_log, "dt_bias": self.dt_bias}

@@ -1,0 +1,209 @@
+"""The public KDA operators: check the arguments, then run an implementation."""
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.kda import reference
+from dsa_kernels.kda.call import KdaCall, Recipe, make_recipe
+from dsa_kernels.runtime import checks, dispatch
+
+_INTEGERS = (torch.int32, torch.int64)
+
+
+def kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = True,
+    gate_domain: str = "log",
+    safe_gate: bool = False,
+    gate_lower_bound: float | None = None,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    implementation: str | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Run Kimi Delta Attention over packed sequences; return out [T, H, dv] and the final states.
+
+    Per head, `S = diag(alpha) S`, then `S += beta k (v - S^T k)^T`, then `out = scale S^T q`.
+    H is the larger of the key and value head counts, and a multiple of the smaller. Both results
+    are differentiable in every floating-point tensor.
+
+    Args:
+        q, k: [T, key heads, dk].
+        v: [T, value heads, dv], of the queries' type.
+        gate: [T, H, dk], the logarithm of alpha unless an option below says otherwise.
+        beta: [T, H].
+        cu_seqlens: [N + 1] running totals of tokens, from 0 to T.
+        scale: dk ** -0.5 by default.
+        initial_state: [N, H, dk, dv]; zeros by default. Final states are FP32, or FP64 with q.
+        output_final_state: False returns None for them.
+        gate_domain: "linear" takes `alpha = max(gate, 1e-10)`.
+        safe_gate: takes `log alpha = gate_lower_bound * sigmoid(exp(a_log) * (gate + dt_bias))`.
+        gate_lower_bound, a_log, dt_bias: a float, [H] and [H, dk]; -5, 0 and 0 by default.
+        use_beta_sigmoid_in_kernel: takes `sigmoid(beta)`, doubled by `allow_neg_eigval`.
+        use_qk_l2norm_in_kernel: takes `x / sqrt(sum(x ** 2) + 1e-6)` for q and k.
+        implementation: "reference" or "portable"; by default DSA_IMPLEMENTATION or the device
+            decides.
+    """
+    recipe = make_recipe(
+        gate_domain,
+        safe_gate,
+        gate_lower_bound,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        use_qk_l2norm_in_kernel,
+    )
+    call = _checked_call(q, k, v, gate, beta, a_log, dt_bias, scale, recipe)
+    checks.tensor("cu_seqlens", cu_seqlens, (None,), _INTEGERS, q.device)
+    sequences = cu_seqlens.shape[0] - 1
+    checks.at_least("the length of cu_seqlens", sequences + 1, 1)
+    if initial_state is not None:
+        shape = (None, *call.state_shape)
+        checks.tensor("initial_state", initial_state, shape, checks.FLOATS, q.device)
+        if initial_state.shape[0] != sequences:
+            raise ValueError(
+                f"initial_state has {initial_state.shape[0]} states for {sequences} sequences"
+            )
+    # Both implementations loop or plan on the host, which a compiler must not unroll.
+    run = torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
+    return run(call, cu_seqlens, initial_state, output_final_state, implementation)
+
+
+def kda_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    states: Tensor,
+    slots: Tensor,
+    *,
+    scale: float | None = None,
+    gate_domain: str = "log",
+    safe_gate: bool = False,
+    gate_lower_bound: float | None = None,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    out: Tensor | None = None,
+    implementation: str | None = None,
+) -> Tensor:
+    """Advance `states[slots[t]]` in place by token t, and return out [T, H, dv]. No gradients.
+
+    The other arguments are those of `kda`. A row whose slot is outside the pool, such as -1, is
+    padding: it changes nothing and gives zeros.
+
+    Args:
+        states: [S, H, dk, dv]. Each state is contiguous; they may be any distance apart.
+        slots: int32 or int64 [T], no two alike inside the pool.
+        out: a contiguous buffer for the result.
+    """
+    recipe = make_recipe(
+        gate_domain,
+        safe_gate,
+        gate_lower_bound,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        use_qk_l2norm_in_kernel,
+    )
+    call = _checked_call(q, k, v, gate, beta, a_log, dt_bias, scale, recipe)
+    checks.tensor("states", states, (None, *call.state_shape), checks.FLOATS, q.device)
+    checks.at_least("the number of states", states.shape[0], 1)
+    if not states[0].is_contiguous():
+        raise ValueError(f"each state must be contiguous, but states has strides {states.stride()}")
+    checks.tensor("slots", slots, (q.shape[0],), _INTEGERS, q.device)
+    inputs = (q, k, v, gate, beta, a_log, dt_bias)
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+        raise ValueError("kda_decode has no gradient; call it under torch.no_grad()")
+    out = checks.output("out", out, call.out_shape, q.dtype, q.device)
+    run = _decode_op if dispatch.is_traced(q) else _decode
+    run(*inputs, call.scale, *recipe, states, slots, out, implementation)
+    return out
+
+
+def _checked_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    a_log: Tensor | None,
+    dt_bias: Tensor | None,
+    scale: float | None,
+    recipe: Recipe,
+) -> KdaCall:
+    device = checks.leading("q", q, (None, None, None), checks.FLOATS)
+    tokens, key_heads, key_width = q.shape
+    checks.tensor("k", k, q.shape, (q.dtype,), device)
+    checks.tensor("v", v, (tokens, None, None), (q.dtype,), device)
+    checks.at_least("every head count and width", min(*q.shape[1:], *v.shape[1:]), 1)
+    heads = max(key_heads, v.shape[1])
+    if heads % min(key_heads, v.shape[1]):
+        raise ValueError(
+            f"one head count must divide the other, but q has {key_heads} and v has {v.shape[1]}"
+        )
+    checks.tensor("gate", gate, (tokens, heads, key_width), checks.FLOATS, device)
+    checks.tensor("beta", beta, (tokens, heads), checks.FLOATS, device)
+    for name, value, shape in ("a_log", a_log, (heads,)), ("dt_bias", dt_bias, (heads, key_width)):
+        if value is not None:
+            if recipe.lower_bound is None:
+                raise ValueError(f"{name} needs safe_gate=True")
+            checks.tensor(name, value, shape, checks.FLOATS, device)
+    scale = key_width**-0.5 if scale is None else float(scale)
+    return KdaCall(q, k, v, gate, beta, a_log, dt_bias, scale, recipe)
+
+
+def _scan(
+    call: KdaCall,
+    cu_seqlens: Tensor,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    implementation: str | None,
+) -> tuple[Tensor, Tensor | None]:
+    choice = dispatch.choose("kda", call.q.device, implementation)
+    if choice == "portable" and call.q.shape[0] > 0:
+        return dispatch.portable("kda").scan(call, cu_seqlens, initial_state, output_final_state)
+    out, state = reference.scan(call, cu_seqlens, initial_state)
+    return out, state if output_final_state else None
+
+
+def _decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    a_log: Tensor | None,
+    dt_bias: Tensor | None,
+    scale: float,
+    linear_gate: bool,
+    lower_bound: float | None,
+    beta_range: int,
+    normalise: bool,
+    states: Tensor,
+    slots: Tensor,
+    out: Tensor,
+    implementation: str | None,
+) -> None:
+    if out.numel() == 0:
+        return
+    recipe = Recipe(linear_gate, lower_bound, beta_range, normalise)
+    call = KdaCall(q, k, v, gate, beta, a_log, dt_bias, scale, recipe)
+    choice = dispatch.choose("kda_decode", q.device, implementation)
+    (reference if choice == "reference" else dispatch.portable("kda")).decode(
+        call, states, slots, out
+    )
+
+
+_decode_op = torch.library.custom_op("dsa::kda_decode", _decode, mutates_args=["states", "out"])

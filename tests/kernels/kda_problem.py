@@ -1,0 +1,60 @@
+"""Random KDA inputs, and the recurrence token by token in FP64."""
+
+import itertools
+
+import torch
+from torch.nn.functional import normalize
+
+DECAYS = {"weak": 1e-3, "medium": 0.2, "strong": 5.0}  # the largest -log(alpha)
+
+
+def make_inputs(lengths, *, heads=(2, 2), widths=(32, 16), decay="medium", dtype, **options):
+    """Return the keyword arguments of `kda`, with whatever tensors `options` call for."""
+    tokens, most, (dk, dv) = sum(lengths), max(heads), widths
+    q, k = torch.randn(2, tokens, heads[0], dk)
+    if not options.get("use_qk_l2norm_in_kernel"):
+        q, k = normalize(q, dim=2), normalize(k, dim=2)
+    gate = -DECAYS[decay] * (0.5 + torch.rand(tokens, most, dk) / 2)
+    if options.get("gate_domain") == "linear":
+        gate = gate.exp()
+    if options.get("safe_gate"):
+        gate = torch.randn_like(gate) + {"weak": -8, "medium": -2, "strong": 4}[decay]
+        options = {"a_log": torch.randn(most) / 4, "dt_bias": torch.randn(most, dk) / 2} | options
+    beta = torch.randn(tokens, most)
+    return {
+        "q": q.to(dtype),
+        "k": k.to(dtype),
+        "v": torch.randn(tokens, heads[1], dv).to(dtype),
+        "gate": gate,
+        "beta": beta if options.get("use_beta_sigmoid_in_kernel") else beta.sigmoid(),
+        "cu_seqlens": torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32),
+        "initial_state": torch.randn(len(lengths), most, dk, dv),
+    } | options
+
+
+def oracle(q, k, v, gate, beta, cu_seqlens, initial_state=None, **options):
+    (tokens, heads, dk), dv, option = gate.shape, v.shape[2], options.get
+    q, k, v, gate, beta = (x.double() for x in (q, k, v, gate, beta))
+    q, k, v = (x[:, torch.arange(heads) * x.shape[1] // heads] for x in (q, k, v))
+    if option("use_qk_l2norm_in_kernel"):
+        q, k = (x / ((x * x).sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    if option("safe_gate"):
+        rate = 1 if option("a_log") is None else option("a_log").double().exp()[:, None]
+        shift = 0 if option("dt_bias") is None else option("dt_bias").double()
+        gate = option("gate_lower_bound", -5) * torch.sigmoid(rate * (gate + shift))
+    alpha = gate.clamp(min=1e-10) if option("gate_domain") == "linear" else gate.exp()
+    if option("use_beta_sigmoid_in_kernel"):
+        beta = beta.sigmoid() * (2 if option("allow_neg_eigval") else 1)
+
+    steps = zip(*(x.unbind() for x in (q, k, v, alpha, beta)), strict=True)
+    outs, states = [], []
+    for sequence, length in enumerate(cu_seqlens.diff().tolist()):
+        state = q.new_zeros(heads, dk, dv) if initial_state is None else initial_state[sequence]
+        state = state.double()
+        for q_t, k_t, v_t, alpha_t, beta_t in itertools.islice(steps, length):
+            state = alpha_t[:, :, None] * state
+            error = v_t[:, None] - k_t[:, None] @ state
+            state = state + beta_t[:, None, None] * k_t[:, :, None] * error
+            outs.append(option("scale", dk**-0.5) * q_t[:, None] @ state)
+        states.append(state)
+    return torch.stack(outs).view(tokens, heads, dv), torch.stack(states)
