@@ -21,17 +21,19 @@ logger = logging.getLogger(__name__)
 def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
     """Store `latent` [T, 512] and `rope` [T, 64] at `slots` [T], quantising for FP8 pages.
 
-    A model without RoPE passes None, which zeroes the tail of an FP8 row.
+    A model without RoPE passes None, which zeroes the tail of a 656-byte row. So does
+    DeepSeek-V4, whose RoPE channels are the last 64 of `latent`.
     """
     formats.check_latent_pages(pages)
     _check_slots(slots, pages)
     _check_rows("latent", latent, formats.LATENT_DIM, slots)
     if rope is not None:
         _check_rows("rope", rope, formats.ROPE_DIM, slots)
-    if pages.dtype != torch.uint8 and (rope is None) != (pages.shape[2] == formats.LATENT_DIM):
-        raise ValueError(
-            f"pages of width {pages.shape[2]} {'need' if rope is None else 'have no room for'} rope"
-        )
+    width = pages.shape[2]
+    if rope is None and width == formats.LATENT_DIM + formats.ROPE_DIM:
+        raise ValueError(f"pages of width {width} need rope")
+    if rope is not None and width in (formats.LATENT_DIM, formats.PLANAR_LATENT_BYTES):
+        raise ValueError(f"pages of width {width} have no room for rope")
     write = _write_latent_op if torch.compiler.is_compiling() else _write_latent
     write(pages, latent, rope, slots)
 
@@ -46,7 +48,7 @@ def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
 
 
 def read_latent(pages: Tensor, slots: Tensor) -> Tensor:
-    """Return the rows at `slots` [T]; FP8 pages give BF16 [T, 576]."""
+    """Return the rows at `slots` [T]; FP8 pages give BF16 [T, 576], or [T, 512] if planar."""
     formats.check_latent_pages(pages)
     _check_slots(slots, pages)
     return reference.read_latent(pages, slots)
@@ -97,8 +99,8 @@ def _writers(device: torch.device) -> ModuleType:
 def _gpu_writers(device: torch.device) -> ModuleType:
     if importlib.util.find_spec("triton") is None:
         obstacle = "Triton is not installed"
-    elif torch.cuda.get_device_capability(device) < (8, 9):
-        obstacle = "the GPU has no E4M3 conversion"
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        obstacle = "the GPU's compute capability is below 8.0"
     else:
         return importlib.import_module("dsa_kv_cache.portable")
     logger.warning("Writing cache pages on %s with the PyTorch reference: %s", device, obstacle)

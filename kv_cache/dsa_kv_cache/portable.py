@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_kernels.portable import fp8, gpu
 from dsa_kv_cache import formats
 
 _LATENT_DIM = tl.constexpr(formats.LATENT_DIM)
@@ -16,6 +17,12 @@ _SCALES_OFFSET = tl.constexpr(formats.FP8_SCALES_OFFSET)
 _ROPE_OFFSET = tl.constexpr(formats.FP8_ROPE_OFFSET)
 _MIN_LATENT_SCALE = tl.constexpr(formats.MIN_LATENT_SCALE)
 _MIN_INDEX_SCALE = tl.constexpr(formats.MIN_INDEX_SCALE)
+_MIN_PLANAR_SCALE = tl.constexpr(formats.MIN_PLANAR_SCALE)
+_PLANAR_CODES = tl.constexpr(formats.PLANAR_CODES)
+_PLANAR_GROUP_SIZE = tl.constexpr(formats.PLANAR_GROUP_SIZE)
+_PLANAR_VALUE_BYTES = tl.constexpr(formats.PLANAR_VALUE_BYTES)
+_PLANAR_SCALE_BYTES = tl.constexpr(formats.PLANAR_SCALE_BYTES)
+_PLANAR_BYTES = tl.constexpr(formats.PLANAR_LATENT_BYTES)
 
 
 @triton.jit
@@ -28,8 +35,37 @@ def _scale_for(largest: tl.tensor, MIN_SCALE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3_bytes(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    return tl.div_rn(values, scales).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+def _e4m3_bytes(values: tl.tensor, scales: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
+    scaled = tl.div_rn(values, scales)
+    if HAS_FP8:
+        codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        codes = fp8.encode_e4m3(scaled)
+    return codes
+
+
+@triton.jit
+def _write_planar(
+    page: tl.tensor,
+    offset: tl.tensor,
+    latent: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+) -> None:
+    groups = tl.arange(0, _PLANAR_SCALE_BYTES)
+    columns = groups[:, None] * _PLANAR_GROUP_SIZE + tl.arange(0, _PLANAR_GROUP_SIZE)[None, :]
+    values = tl.load(latent + columns).to(tl.float32)
+    scales = _scale_for(tl.max(tl.abs(values), axis=1), _MIN_PLANAR_SCALE)
+    row = page + offset * _PLANAR_VALUE_BYTES
+    tl.store(row + columns, _e4m3_bytes(values, scales[:, None], HAS_FP8), columns < _PLANAR_CODES)
+    rope = (row + _PLANAR_CODES).to(tl.pointer_type(tl.bfloat16)) - _PLANAR_CODES
+    tl.store(rope + columns, values, columns >= _PLANAR_CODES)
+    exponents = tl.where(
+        groups < _PLANAR_SCALE_BYTES - 1, scales.to(tl.int32, bitcast=True) >> 23, 0
+    )
+    tl.store(
+        page + PAGE_SIZE * _PLANAR_VALUE_BYTES + offset * _PLANAR_SCALE_BYTES + groups, exponents
+    )
 
 
 # Triton reads the annotations: a plain `int` would cut a stride to 32 bits.
@@ -48,13 +84,18 @@ def write_latent_kernel(
     WIDTH: tl.constexpr,
     HAS_ROPE: tl.constexpr,
     FP8: tl.constexpr,
+    HAS_FP8: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
     if (slot < 0) | (slot >= num_slots):
         return
-    row = pages + slot // PAGE_SIZE * page_stride + slot % PAGE_SIZE * WIDTH
+    page, offset = pages + slot // PAGE_SIZE * page_stride, slot % PAGE_SIZE
+    if WIDTH == _PLANAR_BYTES:
+        _write_planar(page, offset, latent + token * latent_stride, PAGE_SIZE, HAS_FP8)
+        return
 
+    row = page + offset * WIDTH
     groups = tl.arange(0, _GROUPS)
     columns = groups[:, None] * _GROUP_SIZE + tl.arange(0, _GROUP_SIZE)[None, :]
     values = tl.load(latent + token * latent_stride + columns)
@@ -67,7 +108,7 @@ def write_latent_kernel(
     if FP8:
         values = values.to(tl.float32)
         scales = _scale_for(tl.max(tl.abs(values), axis=1), _MIN_LATENT_SCALE)
-        tl.store(row + columns, _e4m3_bytes(values, scales[:, None]))
+        tl.store(row + columns, _e4m3_bytes(values, scales[:, None], HAS_FP8))
         tl.store((row + _SCALES_OFFSET).to(tl.pointer_type(tl.float32)) + groups, scales)
         tl.store((row + _ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16)) + rope_columns, tail)
     else:
@@ -87,6 +128,7 @@ def write_index_keys_kernel(
     num_slots: tl.int64,
     PAGE_SIZE: tl.constexpr,
     FP8: tl.constexpr,
+    HAS_FP8: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
@@ -100,7 +142,7 @@ def write_index_keys_kernel(
     if FP8:
         values = values.to(tl.float32)
         scale = _scale_for(tl.max(tl.abs(values), axis=0), _MIN_INDEX_SCALE)
-        tl.store(page + offset * _INDEX_DIM + columns, _e4m3_bytes(values, scale))
+        tl.store(page + offset * _INDEX_DIM + columns, _e4m3_bytes(values, scale, HAS_FP8))
         tl.store((page + PAGE_SIZE * _INDEX_DIM).to(tl.pointer_type(tl.float32)) + offset, scale)
     else:
         tl.store(page + offset * _INDEX_DIM + columns, values)
@@ -124,6 +166,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
             WIDTH=width,
             HAS_ROPE=rope is not None,
             FP8=pages.dtype == torch.uint8,
+            HAS_FP8=gpu.describe(pages.device).has_fp8,
             num_warps=1,
         )
 
@@ -141,5 +184,6 @@ def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
             num_pages * page_size,
             PAGE_SIZE=page_size,
             FP8=pages.dtype == torch.uint8,
+            HAS_FP8=gpu.describe(pages.device).has_fp8,
             num_warps=1,
         )

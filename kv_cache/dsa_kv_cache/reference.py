@@ -9,8 +9,13 @@ from dsa_kv_cache.formats import (
     GROUP_SIZE,
     MIN_INDEX_SCALE,
     MIN_LATENT_SCALE,
+    MIN_PLANAR_SCALE,
+    PLANAR_CODES,
+    PLANAR_GROUP_SIZE,
+    PLANAR_LATENT_BYTES,
     ROPE_DIM,
     index_planes,
+    latent_planes,
 )
 
 
@@ -26,6 +31,8 @@ def quantize(values: Tensor, min_scale: float) -> tuple[Tensor, Tensor]:
 
 
 def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+    if pages.shape[2] == PLANAR_LATENT_BYTES:
+        return _write_planar(pages, latent, slots)
     if pages.dtype == torch.uint8:
         values, scales = quantize(latent.unflatten(1, (-1, GROUP_SIZE)), MIN_LATENT_SCALE)
         tail = latent.new_zeros(len(latent), ROPE_DIM) if rope is None else rope
@@ -47,6 +54,8 @@ def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
 
 
 def read_latent(pages: Tensor, slots: Tensor) -> Tensor:
+    if pages.shape[2] == PLANAR_LATENT_BYTES:
+        return _read_planar(pages, slots)
     rows = _gather(pages, slots)
     if pages.dtype != torch.uint8:
         return rows
@@ -61,6 +70,24 @@ def read_index_keys(pages: Tensor, slots: Tensor) -> Tensor:
         return _gather(pages, slots)
     key_plane, scale_plane = index_planes(pages)
     return _dequantize(_gather(key_plane, slots), _gather(scale_plane, slots))
+
+
+def _write_planar(pages: Tensor, latent: Tensor, slots: Tensor) -> None:
+    groups = latent[:, :PLANAR_CODES].unflatten(1, (-1, PLANAR_GROUP_SIZE))
+    codes, scales = quantize(groups, MIN_PLANAR_SCALE)
+    fields = (codes.flatten(1), latent[:, PLANAR_CODES:].bfloat16())
+    values = torch.cat([field.contiguous().view(torch.uint8) for field in fields], dim=1)
+    exponents = torch.nn.functional.pad(scales.view(torch.int32) >> 23, (0, 1)).to(torch.uint8)
+    for plane, rows in zip(latent_planes(pages), (values, exponents), strict=True):
+        _scatter(plane, rows, slots)
+
+
+def _read_planar(pages: Tensor, slots: Tensor) -> Tensor:
+    values, exponents = (_gather(plane, slots) for plane in latent_planes(pages))
+    codes = values[:, :PLANAR_CODES].unflatten(1, (-1, PLANAR_GROUP_SIZE))
+    scales = (exponents[:, :-1].int() << 23).view(torch.float32)
+    rope = values[:, PLANAR_CODES:].view(torch.bfloat16)
+    return torch.cat([_dequantize(codes, scales).flatten(1), rope], dim=1)
 
 
 def _dequantize(value_bytes: Tensor, scales: Tensor) -> Tensor:

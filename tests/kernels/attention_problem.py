@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dsa_kernels import paged_sparse_attention, sparse_attention
+from dsa_kernels import Window, paged_sparse_attention, sparse_attention
 from tests.kernels.compare import assert_within
 from tests.kernels.pools import after_rows, as_bytes, int32, pad_to_pages, scatter_pages
 
@@ -25,11 +25,23 @@ def fp8_rows(codes, scales, rope):
     return stored, torch.cat([latent.bfloat16(), rope], -1)
 
 
+def planar_rows(codes, exponents, rope):
+    """Return 584-byte rows, with their scales still beside them, and the BF16 rows."""
+    latent = codes.float() * powers_of_two(exponents).repeat_interleave(64, -1)
+    scales = torch.nn.functional.pad(exponents + 127, (0, 1), value=0xFF).to(torch.uint8)
+    stored = torch.cat([as_bytes(part) for part in (codes, rope, scales)], -1)
+    return stored, torch.cat([latent.bfloat16(), rope], -1)
+
+
 def random_rows(*shape, cache, width=576, dtype=torch.bfloat16, exponents=(-7, -5)):
-    if cache != "fp8":
+    """`cache` is "fp8", "planar", which is always 512 wide, or anything else for plain rows."""
+    if cache not in ("fp8", "planar"):
         rows = torch.randn(*shape, width).to(dtype)
         return rows, rows
     codes = (torch.randn(*shape, 512) * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
+    if cache == "planar":
+        powers = torch.randint(exponents[0], exponents[1] + 1, (*shape, 7))
+        return planar_rows(codes[..., :448], powers, torch.randn(*shape, 64).bfloat16())
     scales = powers_of_two(torch.randint(exponents[0], exponents[1] + 1, (*shape, 4)))
     rope = torch.randn(*shape, 64) if width == 576 else torch.full((*shape, 64), math.nan)
     stored, rows = fp8_rows(codes, scales, rope.bfloat16())
@@ -54,7 +66,7 @@ def random_lists(queries, length, k, pattern="uniform"):
 @dataclass
 class AttentionProblem:
     q: Tensor  # [T, heads, width]
-    stored: Tensor  # [R, L, width or 656]
+    stored: Tensor  # [R, L, width, 656 or 584]
     rows: Tensor  # [R, L, width]: the values of `stored`
     requests: Tensor  # [T]
     indices: Tensor  # [T, K] positions within the request
@@ -107,6 +119,9 @@ class AttentionProblem:
     def paged(self, page=64, gap=0, offset=0):
         assert self.rows.shape[1] % page == 0
         pages = pad_to_pages(self.poisoned_bytes(), page)
+        if self.stored.shape[2] == 584:
+            planes = [plane.flatten(2) for plane in pages.split([576, 8], 3)]
+            pages = torch.cat(planes, 2).view(pages.shape)
         pool, table = scatter_pages(pages, self.stored.dtype, gap=gap, offset=offset)
         lists = {"indices": self.indices.clone(), "requests": self.requests.clone()}
         arguments = self._arguments(pages=pool, block_table=table, **lists)
@@ -149,3 +164,49 @@ class AttentionProblem:
         out_tolerance = rounding * (2 * out.abs() + 4 * spread) + 2**-100
         out_tolerance += 2 * lse_tolerance[:, :, None] * (weights @ values.abs())
         return out, out_tolerance, lse, lse_tolerance
+
+
+@dataclass
+class WindowProblem:
+    """DeepSeek-V4's attention. To the oracle, the window is more rows and more indices."""
+
+    selected: AttentionProblem
+    stored: Tensor  # [R, L, ...]: the window's cache
+    rows: Tensor
+    ends: Tensor  # [T]
+    size: int
+
+    @classmethod
+    def random(cls, requests, heads, k, size=128, *, length=None, pattern="uniform", **row_options):
+        """The arguments of `AttentionProblem.random`, with a sink; `k` may be 0."""
+        row_options = {"width": 512} | row_options
+        lists = {"length": length, "pattern": pattern}
+        selected = AttentionProblem.random(requests, heads, k, **lists, **row_options)
+        selected.sink = torch.randn(heads) + 4
+        stored, rows = random_rows(len(selected.rows), (size // 128 + 1) * 256, **row_options)
+        ends = int32(torch.randint(rows.shape[1] + 1, selected.requests.shape))
+        return cls(selected, stored, rows, ends, size)
+
+    def recent(self):
+        """The window alone, as lists."""
+        positions = self.ends.long()[:, None] - self.size + torch.arange(self.size)
+        indices = int32(positions.clamp(min=-1))
+        return replace(
+            self.selected, stored=self.stored, rows=self.rows, indices=indices, lengths=None
+        )
+
+    def paged(self, page=64, window_page=64, **pool_options):
+        layout = self.selected.paged(page, **pool_options)
+        second = self.recent().paged(window_page, **pool_options).arguments
+        window = Window(second["pages"], second["block_table"], self.ends.clone(), self.size)
+        return Layout(layout.operator, layout.arguments | {"window": window})
+
+    def check(self, result):
+        __tracebackhide__ = True
+        first, second = self.selected, self.recent()
+        lists = [
+            first.indices.where(first.counted()[0], -1),
+            (second.indices + first.rows.shape[1]).where(second.counted()[0], -1),
+        ]
+        rows = torch.cat([first.rows, second.rows], 1)
+        replace(first, rows=rows, indices=torch.cat(lists, 1), lengths=None).check(result)

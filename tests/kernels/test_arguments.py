@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dsa_kernels import Selection, causal_ranges, sparse_attention, top_k
-from tests.kernels.attention_problem import AttentionProblem
+from tests.kernels.attention_problem import AttentionProblem, WindowProblem
 from tests.kernels.compare import assert_same
 from tests.kernels.indexer_problem import IndexerProblem
 from tests.kernels.pools import every_other, int32
@@ -21,8 +21,15 @@ def valid_call(name):
     if kind == "indexer":
         layout = IndexerProblem.random([9, 3], heads=4).layout(layout)
         return layout.operator, layout.arguments | {"k": 4}
+    if kind == "window":
+        layout = WindowProblem.random(2, 4, 8, cache=layout).paged()
+        return layout.operator, layout.arguments
     layout = AttentionProblem.random(2, 4, 8, cache="bf16").layout(layout)
     return layout.operator, layout.arguments
+
+
+def changed(**spoilers):
+    return lambda old: old._replace(**{n: spoil(getattr(old, n)) for n, spoil in spoilers.items()})
 
 
 BAD_ARGUMENTS = [
@@ -35,7 +42,12 @@ BAD_ARGUMENTS = [
     ("top_k", "k", lambda _: 4.0, "k must be an int"),
     ("top_k", "out", lambda _: int32([[0] * 4]).expand(2, 4), "separate rows"),
     ("top_k", "out", lambda _: every_other(int32([[0] * 4] * 2)), "contiguous, separate rows"),
-    ("top_k", "implementation", lambda _: "cuda", "'cuda'; choose one of reference, sm90"),
+    (
+        "top_k",
+        "implementation",
+        lambda _: "cuda",
+        "'cuda'; choose one of reference, portable, sm90",
+    ),
     ("indexer/contiguous", "q", lambda x: x[..., :64], r"q must have shape \[\*, \*, 128\]"),
     ("indexer/contiguous", "keys", lambda x: x.bfloat16(), "keys must be torch.float8_e4m3fn"),
     ("indexer/contiguous", "weights", lambda x: x.T, r"weights must have shape \[2, 4\]"),
@@ -59,6 +71,16 @@ BAD_ARGUMENTS = [
     ("attention/paged", "pages", lambda x: x.view(torch.uint8), r"\[\*, \*, 656\]"),
     ("attention/paged", "requests", lambda x: x[:1], "requests must have shape"),
     ("attention/paged", "q", lambda x: x.requires_grad_(), "has no gradient"),
+    ("window/planar", "q", lambda x: (x, x[..., :64]), "planar, so q must be 512 wide"),
+    ("window/planar", "pages", lambda x: x[:, ::2], "each planar page of pages must be contiguous"),
+    ("window/planar", "pages", lambda x: x.bfloat16(), "pages must be torch.uint8"),
+    ("window/planar", "window", tuple, "window must be a Window, not tuple"),
+    ("window/planar", "window", changed(pages=lambda x: x[:, ::2]), "page of window.pages must"),
+    ("window/bf16", "window", changed(pages=torch.Tensor.float), "window.pages must be torch.bf"),
+    ("window/bf16", "window", changed(pages=torch.Tensor.requires_grad_), "has no gradient"),
+    ("window/bf16", "window", changed(block_table=lambda x: x[0]), "window.block_table must have"),
+    ("window/bf16", "window", changed(ends=lambda x: x[:1]), r"window.ends must have shape \[2\]"),
+    ("window/bf16", "window", changed(size=lambda _: -1), "window.size must be at least 0"),
 ]
 
 

@@ -10,6 +10,7 @@ POISON = 0xFF
 FORMATS = {
     "latent-fp8": (torch.uint8, 656, "latent", True),
     "latent-fp8-no-rope": (torch.uint8, 656, "latent", False),
+    "latent-planar": (torch.uint8, 584, "latent", False),
     "latent-bf16": (torch.bfloat16, 576, "latent", True),
     "latent-bf16-no-rope": (torch.bfloat16, 512, "latent", False),
     "index-fp8": (torch.uint8, 132, "index", False),
@@ -48,6 +49,12 @@ class Problem:
             tail = values[:0] if self.rope is None else self.rope[token].cpu()
             if self.pool.dtype != torch.uint8:
                 page[offset] = as_bytes(values.bfloat16(), tail.bfloat16())
+            elif page.shape[1] == 584:
+                codes, scales = quantized(values[:448], 1e-4 / 448, group=64)
+                exponents = torch.cat([scales.log2() + 127, torch.zeros(1)]).to(torch.uint8)
+                row = as_bytes(codes, values[448:].bfloat16())
+                page.view(-1)[: size * 576].view(size, 576)[offset] = row
+                page.view(-1)[size * 576 :].view(size, 8)[offset] = exponents
             elif self.kind == "latent":
                 tail = tail if len(tail) else torch.zeros(64)
                 page[offset] = as_bytes(*quantized(values, 1e-4), tail.bfloat16())
@@ -62,8 +69,8 @@ def as_bytes(*fields):
     return torch.cat([field.flatten().view(torch.uint8) for field in fields if field.numel()])
 
 
-def quantized(values, least_scale):
-    groups = values.double().view(-1, 128)
+def quantized(values, least_scale, group=128):
+    groups = values.double().view(-1, group)
     scales = 2 ** (groups.abs().amax(1) / 448).clamp(min=least_scale).log2().ceil()
     return (groups / scales[:, None]).float().to(FP8), scales.float()
 

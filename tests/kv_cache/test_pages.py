@@ -28,7 +28,7 @@ def test_any_page_size_and_fp32_inputs(name, seed, page_size):
     assert torch.equal(problem.write(dsa_kv_cache), problem.expected())
 
 
-@pytest.mark.parametrize("name", ["latent-fp8", "index-fp8"])
+@pytest.mark.parametrize("name", ["latent-fp8", "latent-planar", "index-fp8"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_pages_beyond_two_gibibytes(name, device):
     problem = far_pages(name, device)
@@ -46,7 +46,11 @@ def test_reading_returns_what_was_written(name, device):
     assert not rows[-3:].any(), "slots that do not exist read as zeros"
 
     values = problem.values[:-3].cpu()
-    if problem.pool.dtype == torch.uint8:
+    if name == "latent-planar":
+        codes, scales = quantized(values[:, :448].contiguous(), 1e-4 / 448, group=64)
+        decoded = (codes.float() * scales[:, None]).view(-1, 448).bfloat16()
+        values = torch.cat([decoded, values[:, 448:]], 1)
+    elif problem.pool.dtype == torch.uint8:
         codes, scales = quantized(values.contiguous(), 1e-4 / (448 if "index" in name else 1))
         values = (codes.float() * scales[:, None]).view(values.shape).bfloat16()
     assert torch.equal(rows[:-3, : values.shape[1]], values)
@@ -115,6 +119,11 @@ def test_new_pages_have_vllms_sizes():
     assert dsa_kv_cache.empty_latent_pages(3, rope=False).nbytes == 3 * 64 * 1024
     assert dsa_kv_cache.empty_latent_pages(3, dtype=FP8).nbytes == 3 * 64 * 656
     assert dsa_kv_cache.empty_index_pages(3).nbytes == 3 * 8448
+    for page_size, page_bytes in ((64, 37440), (2, 1728)):
+        pages = dsa_kv_cache.empty_latent_pages(3, page_size, dtype=FP8, planar=True)
+        assert (pages.shape, pages.stride()) == ((3, page_size, 584), (page_bytes, 584, 1))
+    with pytest.raises(ValueError, match="planar pages are float8_e4m3fn"):
+        dsa_kv_cache.empty_latent_pages(3, planar=True)
     with pytest.raises(ValueError, match="dtype must be"):
         dsa_kv_cache.empty_index_pages(3, dtype=torch.int8)
 

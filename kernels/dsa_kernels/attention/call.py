@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+FP8_ROW_BYTES = 656  # 512 E4M3 values, four FP32 scales, 64 BF16 values
+PLANAR_ROW_BYTES = 584  # 448 E4M3 and 64 BF16 values; and after the page's values, 8 scale bytes
+
 
 class Window(NamedTuple):
     """A second paged cache, of which query t sees positions `[ends[t] - size, ends[t])`."""
@@ -17,11 +20,14 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class AttentionCall:
-    """Paged rows have `block_table` and `requests`; contiguous rows have neither."""
+    """Paged rows have `block_table` and `requests`; contiguous rows have neither.
+
+    Only `indices` may be empty in the forward pass, and only beside a window.
+    """
 
     q_latent: Tensor  # [T, heads, 512]
     q_rope: Tensor | None  # [T, heads, 64]
-    kv: Tensor  # [N, width] or pages [P, page, width]; uint8 rows are the 656-byte FP8 format
+    kv: Tensor  # [N, width] or pages [P, page, width]; uint8 rows are in an FP8 format
     indices: Tensor  # int32 [T, K]
     scale: float
     lengths: Tensor | None = None  # int32 [T]

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.attention import reference
-from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.attention.call import FP8_ROW_BYTES, PLANAR_ROW_BYTES, AttentionCall, Window
 from dsa_kernels.attention.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
 
 _LATENT = 512
 _ROPE = 64
-_FP8_ROW_BYTES = 656
+_NO_WINDOW = (None, None, None, 0)
 
 Queries = Tensor | tuple[Tensor, Tensor]
 
@@ -57,7 +57,7 @@ def sparse_attention(
         return _differentiable_op(*inputs, implementation)
     out, lse = _outputs(latent, out, lse)
     run = _attend_op if dispatch.is_traced(latent) else _attend
-    run(*inputs, None, None, out, lse, implementation)
+    run(*inputs, None, None, *_NO_WINDOW, out, lse, implementation)
     return out, lse
 
 
@@ -71,6 +71,7 @@ def paged_sparse_attention(
     *,
     lengths: Tensor | None = None,
     sink: Tensor | None = None,
+    window: Window | None = None,
     out: Tensor | None = None,
     lse: Tensor | None = None,
     implementation: str | None = None,
@@ -81,22 +82,25 @@ def paged_sparse_attention(
     entry outside the pool hides that page's positions.
 
     Args:
-        pages: [P, page, width of q] of the queries' type, or uint8 [P, page, 656]. Pages may be
-            any distance apart.
+        pages: [P, page, width of q] of the queries' type, uint8 [P, page, 656], or for
+            512-wide queries planar uint8 [P, page, 584]. Pages may be any distance apart.
         block_table: int32 [R, max_pages]. Prefill is faster with a table cut to the requests and
             pages in use.
         requests: int32 [T], each query's row of `block_table`.
+        window: rows of a second cache that join the softmax and the LSE, as in DeepSeek-V4.
     """
     latent, rope = split_queries(q)
-    _check_rows("pages", pages, (None, None), latent, rope)
+    _check_pages("pages", pages, latent, rope)
     _check_lists(latent, indices, scale, lengths, sink)
     checks.page_table(block_table, requests, latent.shape[0], latent.device)
-    if _needs_gradient(latent, rope, pages, sink):
+    if window is not None:
+        _check_window(window, pages, latent, rope)
+    if _needs_gradient(latent, rope, pages, sink, None if window is None else window.pages):
         raise ValueError("paged_sparse_attention has no gradient; call it under torch.no_grad()")
     out, lse = _outputs(latent, out, lse)
     inputs = (latent, rope, pages, indices, float(scale), lengths, sink)
     run = _attend_op if dispatch.is_traced(latent) else _attend
-    run(*inputs, block_table, requests, out, lse, implementation)
+    run(*inputs, block_table, requests, *(window or _NO_WINDOW), out, lse, implementation)
     return out, lse
 
 
@@ -123,8 +127,29 @@ def _check_rows(
 ) -> None:
     width = _LATENT if rope is None else _LATENT + _ROPE
     if isinstance(rows, Tensor) and rows.dtype == torch.uint8:
-        width = _FP8_ROW_BYTES
+        width = FP8_ROW_BYTES
     checks.tensor(name, rows, (*axes, width), (latent.dtype, torch.uint8), latent.device)
+
+
+def _check_pages(name: str, pages: Tensor, latent: Tensor, rope: Tensor | None) -> None:
+    if not (isinstance(pages, Tensor) and pages.shape[-1:] == (PLANAR_ROW_BYTES,)):
+        return _check_rows(name, pages, (None, None), latent, rope)
+    checks.tensor(name, pages, (None, None, PLANAR_ROW_BYTES), (torch.uint8,), latent.device)
+    if rope is not None:
+        raise ValueError(f"{name} are planar, so q must be 512 wide, with RoPE in its last 64")
+    if not pages[:1].is_contiguous():
+        raise ValueError(f"each planar page of {name} must be contiguous, not {pages.stride()}")
+
+
+def _check_window(window: Window, pages: Tensor, latent: Tensor, rope: Tensor | None) -> None:
+    if not isinstance(window, Window):
+        raise TypeError(f"window must be a Window, not {type(window).__name__}")
+    device = latent.device
+    checks.tensor("window.pages", window.pages, (None, None, pages.shape[2]), [pages.dtype], device)
+    _check_pages("window.pages", window.pages, latent, rope)
+    checks.tensor("window.block_table", window.block_table, (None, None), checks.INT32, device)
+    checks.tensor("window.ends", window.ends, latent.shape[:1], checks.INT32, device)
+    checks.at_least("window.size", window.size, 0)
 
 
 def _check_lists(
@@ -162,16 +187,28 @@ def _attend(
     sink: Tensor | None,
     block_table: Tensor | None,
     requests: Tensor | None,
+    window_pages: Tensor | None,
+    window_table: Tensor | None,
+    window_ends: Tensor | None,
+    window_size: int,
     out: Tensor,
     lse: Tensor,
     implementation: str | None,
 ) -> None:
+    window = None
+    if window_pages is not None and window_table is not None and window_ends is not None:
+        is_empty = window_size == 0 or window_pages.numel() == 0 or window_table.numel() == 0
+        window = None if is_empty else Window(window_pages, window_table, window_ends, window_size)
     no_keys = indices.numel() == 0 or kv.numel() == 0
-    if no_keys or out.numel() == 0 or (block_table is not None and block_table.numel() == 0):
+    no_keys = no_keys or (block_table is not None and block_table.numel() == 0)
+    if out.numel() == 0 or (no_keys and window is None):
         out.zero_()
         lse.fill_(-math.inf)
         return
-    call = AttentionCall(latent, rope, kv, indices, scale, lengths, sink, block_table, requests)
+    if no_keys and window is not None:  # so that implementations never see an empty cache
+        kv, block_table, indices = window.pages, window.block_table, indices[:, :0]
+    inputs = (latent, rope, kv, indices, scale, lengths, sink)
+    call = AttentionCall(*inputs, block_table, requests, window)
     (sm90 if _choose(call, implementation) == "sm90" else reference).attend(call, out, lse)
 
 
@@ -197,7 +234,8 @@ def _differentiable_op(
     implementation: str | None,
 ) -> tuple[Tensor, Tensor]:
     out, lse = _outputs(latent, None, None)
-    _attend(latent, rope, kv, indices, scale, lengths, sink, None, None, out, lse, implementation)
+    inputs = (latent, rope, kv, indices, scale, lengths, sink)
+    _attend(*inputs, None, None, *_NO_WINDOW, out, lse, implementation)
     return out, lse
 
 

@@ -11,11 +11,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.attention.call import PLANAR_ROW_BYTES, AttentionCall
 from dsa_kernels.runtime import checks, paging
 
 _LATENT = 512
 _SCALE_GROUPS = 4
+_PLANAR_CODES = 448
+_PLANAR_VALUE_BYTES = 576
 _SLOT_TILE = 128
 _TILE_BYTES = 32 << 20
 
@@ -96,32 +98,60 @@ def _key_tiles(
     call: AttentionCall, rows: slice, q: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yield `(positions, kv, logits)`, which hold -1, zeros and -inf in slots that do not count."""
-    for first in range(0, call.indices.shape[1], _SLOT_TILE):
-        positions = call.indices[rows, first : first + _SLOT_TILE].long()
-        if call.block_table is None or call.requests is None:
-            address: tuple[Tensor, ...] = (positions.clamp(0, len(call.kv) - 1),)
+    for cache, table, positions in _position_tiles(call, rows):
+        if table is None or call.requests is None:
+            address: tuple[Tensor, ...] = (positions.clamp(0, len(cache) - 1),)
             valid = address[0] == positions
         else:
-            page, slot, valid = paging.locate(
-                call.kv, call.block_table, call.requests[rows], positions
-            )
+            page, slot, valid = paging.locate(cache, table, call.requests[rows], positions)
             address = (page, slot)
-        if call.lengths is not None:
-            slots = torch.arange(first, first + positions.shape[1], device=q.device)
-            valid &= slots < call.lengths[rows, None]
         if valid.is_cpu and not valid.any():
             continue
-        stored = call.kv[address].masked_fill_(~valid[:, :, None], 0)
+        stored = _gather(cache, address).masked_fill_(~valid[:, :, None], 0)
         kv = _dequantise(stored)[:, :, : q.shape[2]].to(q.dtype)
         logits = torch.bmm(q, kv.mT).mul_(call.scale).masked_fill_(~valid[:, None], -math.inf)
         yield positions.where(valid, -1), kv, logits
 
 
+def _position_tiles(
+    call: AttentionCall, rows: slice
+) -> Iterator[tuple[Tensor, Tensor | None, Tensor]]:
+    """Yield a cache, its block table and positions in it: the lists', then the window's."""
+    for slots in _slot_tiles(call.indices.shape[1], call.kv.device):
+        positions = call.indices[rows][:, slots].long()
+        if call.lengths is not None:
+            positions.masked_fill_(slots >= call.lengths[rows, None], -1)
+        yield call.kv, call.block_table, positions
+    if (window := call.window) is not None:
+        for slots in _slot_tiles(window.size, call.kv.device):
+            yield window.pages, window.block_table, slots - window.size + window.ends[rows, None]
+
+
+def _slot_tiles(count: int, device: torch.device) -> Iterator[Tensor]:
+    for first in range(0, count, _SLOT_TILE):
+        yield torch.arange(first, min(first + _SLOT_TILE, count), device=device)
+
+
+def _gather(cache: Tensor, address: tuple[Tensor, ...]) -> Tensor:
+    """The addressed rows. Those of planar pages are their values' bytes, then their scales'."""
+    if cache.shape[-1] != PLANAR_ROW_BYTES:
+        return cache[address]
+    page_size = cache.shape[1]
+    planes = cache.flatten(1).tensor_split([page_size * _PLANAR_VALUE_BYTES], 1)
+    return torch.cat([plane.unflatten(1, (page_size, -1))[address] for plane in planes], 2)
+
+
 def _dequantise(rows: Tensor) -> Tensor:
-    """Turn 656-byte rows (512 E4M3 values, four FP32 scales, 64 BF16 values) into BF16."""
+    """Turn the rows of either FP8 format into BF16."""
     if rows.dtype != torch.uint8:
         return rows
-    values, scales, rope = rows.contiguous().tensor_split([_LATENT, _LATENT + 4 * _SCALE_GROUPS], 2)
-    groups = values.view(torch.float8_e4m3fn).float().unflatten(2, (_SCALE_GROUPS, -1))
-    latent = (groups * scales.view(torch.float32)[..., None]).flatten(2)
+    if rows.shape[2] == PLANAR_ROW_BYTES:
+        codes, rope, exponents = rows.tensor_split([_PLANAR_CODES, _PLANAR_VALUE_BYTES], 2)
+        scales = (exponents[:, :, :-1].int() << 23).view(torch.float32)
+    else:
+        bounds = [_LATENT, _LATENT + 4 * _SCALE_GROUPS]
+        codes, scale_bytes, rope = rows.contiguous().tensor_split(bounds, 2)
+        scales = scale_bytes.view(torch.float32)
+    groups = codes.view(torch.float8_e4m3fn).float().unflatten(2, (scales.shape[2], -1))
+    latent = (groups * scales[..., None]).flatten(2)
     return torch.cat([latent.bfloat16(), rope.view(torch.bfloat16)], 2)
