@@ -4,6 +4,7 @@ The embedded runner and fine-tuning share these steps, so both select from the s
 are packed along the first axis.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,34 +16,41 @@ __all__: list[str] = []
 
 # Whether the family's indexer rotates adjacent pairs; the attention always does.
 _INDEXER_INTERLEAVES = {"deepseek_v32": False, "glm_moe_dsa": True}
-_WIDTHS = {"kv_lora_rank": LATENT_DIM, "qk_rope_head_dim": ROPE_DIM, "index_head_dim": INDEX_DIM}
+_LATENT_WIDTHS = {"kv_lora_rank": LATENT_DIM, "qk_rope_head_dim": ROPE_DIM}
+_WIDTHS = {
+    "deepseek_v32": _LATENT_WIDTHS | {"index_head_dim": INDEX_DIM},
+    "glm_moe_dsa": _LATENT_WIDTHS | {"index_head_dim": INDEX_DIM},
+    "deepseek_v4": {
+        "head_dim": LATENT_DIM,
+        "qk_rope_head_dim": ROPE_DIM,
+        "index_head_dim": INDEX_DIM,
+    },
+    "kimi_linear": _LATENT_WIDTHS,
+}
 
 Angles = tuple[Tensor, Tensor]  # FP32 cosines and sines, [T, 1, 32]
 
 
-def config_obstacle(config: Any, user: str) -> str | None:
+def config_obstacle(config: Any, user: str, model_types: Collection[str]) -> str | None:
     """Say why `user` cannot run a model of this configuration, if it cannot."""
-    if config.model_type not in _INDEXER_INTERLEAVES:
-        return (
-            f"{user} supports the model types {' and '.join(_INDEXER_INTERLEAVES)}, "
-            f"not {config.model_type}"
-        )
-    for name, width in _WIDTHS.items():
+    if config.model_type not in model_types:
+        return f"{user} supports the model types {', '.join(model_types)}, not {config.model_type}"
+    for name, width in _WIDTHS[config.model_type].items():
         if getattr(config, name) != width:
             return f"the model's {name} is {getattr(config, name)}; it must be {width}"
     return None
 
 
-def rotary_angles(decoder: Any, positions: Tensor) -> Angles:
+def rotary_angles(owner: Any, positions: Tensor, *layer_type: str) -> Angles:
     # The first argument only sets the type and device of the result.
-    cos, sin = decoder.rotary_emb(positions[:0].float(), positions[None])
+    cos, sin = owner.rotary_emb(positions[:0].float(), positions[None], *layer_type)
     return cos[0, :, None, : ROPE_DIM // 2], sin[0, :, None, : ROPE_DIM // 2]
 
 
 def latent_keys(attention: Any, hidden: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
     """Return the latent [T, 512] and its rotary part [T, 64]."""
     latent, rope = attention.kv_a_proj_with_mqa(hidden).split([LATENT_DIM, ROPE_DIM], -1)
-    return attention.kv_a_layernorm(latent), _rotate(rope[:, None], angles, interleaved=True)[:, 0]
+    return attention.kv_a_layernorm(latent), rotate(rope[:, None], angles, interleaved=True)[:, 0]
 
 
 def query_residual(attention: Any, hidden: Tensor) -> Tensor:
@@ -54,7 +62,7 @@ def queries(attention: Any, q_residual: Tensor, angles: Angles) -> tuple[Tensor,
     """Return each head's content part, before absorption, and its rotary part."""
     q = attention.q_b_proj(q_residual).unflatten(1, (attention.num_heads, -1))
     content, rope = q.split([attention.qk_nope_head_dim, ROPE_DIM], -1)
-    return content, _rotate(rope, angles, interleaved=True)
+    return content, rotate(rope, angles, interleaved=True)
 
 
 def up_projections(attention: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,24 +87,24 @@ def index_inputs(
     )
 
     def rotate_start(values: Tensor) -> Tensor:
-        rotated = _rotate(values[..., :ROPE_DIM], angles, interleaved=interleaved)
+        rotated = rotate(values[..., :ROPE_DIM], angles, interleaved=interleaved)
         return torch.cat([rotated, values[..., ROPE_DIM:]], -1)
 
     q = rotate_start(indexer.wq_b(q_residual).unflatten(1, (-1, INDEX_DIM)))
     keys = rotate_start(indexer.k_norm(indexer.wk(hidden))[:, None])[:, 0]
-    weights = _head_weights(indexer.weights_proj, hidden)
+    weights = head_weights(indexer.weights_proj, hidden)
     # Autocast leaves a norm's result in FP32.
     return q, keys.to(q.dtype), weights * (indexer.softmax_scale * indexer.n_heads**-0.5)
 
 
-def _head_weights(projection: Any, hidden: Tensor) -> Tensor:
+def head_weights(projection: Any, hidden: Tensor) -> Tensor:
     if type(projection) is not nn.Linear:  # reading its weight would bypass an adapter
         return projection(hidden.to(projection.weight.dtype)).float()
     with torch.autocast(hidden.device.type, enabled=False):
         return nn.functional.linear(hidden.float(), projection.weight.float())
 
 
-def _rotate(values: Tensor, angles: Angles, *, interleaved: bool) -> Tensor:
+def rotate(values: Tensor, angles: Angles, *, interleaved: bool) -> Tensor:
     """RoPE on [T, heads, 64], in FP32. Values keep their places, as in vLLM's pages."""
     cos, sin = angles
     pair_axis = -1 if interleaved else -2

@@ -1,51 +1,24 @@
-"""The forward pass that replaces that of transformers' attention modules."""
+"""The forward pass that replaces that of DeepSeek-V3.2's and GLM's attention modules."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import dsa_kernels
-import dsa_kv_cache
 from dsa_backend import projections
-from dsa_backend.finetune.layer_losses import LayerLosses
 from dsa_backend.finetune.layout import Layout
+from dsa_backend.finetune.step import IndexInputs, Layer, Step
 from dsa_backend.projections import Angles
 from dsa_kv_cache.formats import LATENT_DIM
 
-_SLOT_TILE = 64
 
-IndexInputs = tuple[Tensor, Tensor, Tensor]  # queries, keys and weights
-
-
-@dataclass(frozen=True)
-class Options:
-    warmup: bool
-    indexer_loss_weight: float
-    fp8_indexer: bool
+def find_indexer(module: Any) -> Any:
+    return module.indexer
 
 
-class Step:
-    """What the layers share in one forward pass, and again when checkpointing repeats them.
-
-    Not a dataclass: FSDP would copy that, and round the angles to its parameter type.
-    """
-
-    def __init__(
-        self,
-        options: Options,
-        layout: Layout,
-        angles: Angles,
-        replayed: dict[int, Tensor],
-        learners: set[int],
-    ) -> None:
-        self.options = options
-        self.layout = layout
-        self.angles = angles
-        self.replayed = replayed  # by layer, positions [batch, length, K] from a rollout
-        self.learners = learners  # the layers that compute their indexer's loss
-        self.losses = LayerLosses()
+def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
+    return [projections.rotary_angles(decoder, layout.positions)] * len(decoder.layers)
 
 
 def forward(
@@ -56,36 +29,19 @@ def forward(
     prev_topk_indices: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor | None, ...]:
-    if dsa_step is None:
-        raise RuntimeError("a layer on the DSA operators runs only as a part of its model")
-    cache = find_cache(kwargs)
-    layer = _Layer(module, dsa_step, dsa_step.layout.pack(hidden_states), cache)
-    if dsa_step.options.warmup:
-        out, indices = layer.dense(), None
-    else:
-        out, indices = layer.sparse(prev_topk_indices)
-    out = dsa_step.layout.unpack(out)
+    layer = _LatentLayer(module, hidden_states, dsa_step, kwargs)
+    with layer.model_graph():
+        out, indices = layer.run(prev_topk_indices)
+    out = layer.unpack(out)
     # GLM's layers pass their selection on.
     return (out, None, indices) if module.config.model_type == "glm_moe_dsa" else (out, None)
 
 
-def find_cache(kwargs: dict[str, Any]) -> Any:
-    """The argument's name depends on the version of transformers."""
-    cache = kwargs.get("cache")
-    return kwargs.get("past_key_values") if cache is None else cache
+class _LatentLayer(Layer):
+    def run(self, shared_indices: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return (self._dense(), None) if self._step.options.warmup else self._sparse(shared_indices)
 
-
-class _Layer:
-    """One call of one layer, on packed tokens."""
-
-    def __init__(self, module: Any, step: Step, hidden: Tensor, cache: Any) -> None:
-        self._module, self._step, self._hidden, self._cache = module, step, hidden, cache
-        device = hidden.device
-        self._angles = (step.angles[0].to(device), step.angles[1].to(device))
-        self._starts, self._ends = step.layout.starts.to(device), step.layout.ends.to(device)
-        self._learns = module.layer_idx in step.learners
-
-    def sparse(self, shared_indices: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _sparse(self, shared_indices: Tensor | None) -> tuple[Tensor, Tensor]:
         module = self._module
         q_residual = projections.query_residual(module, self._hidden)
         q_content, q_rope = projections.queries(module, q_residual, self._angles)
@@ -97,95 +53,50 @@ class _Layer:
             index_q, index_keys, weights = self._index_inputs(q_residual)
             kv, index_keys = self._with_cached(kv, index_keys)
             index_inputs = (index_q, index_keys, weights)
-            indices = self._select(*index_inputs)
+            indices = self._select(index_inputs, self._tokens)
         elif shared_indices is not None:
             kv, _ = self._with_cached(kv, kv[:, :0])
             indices = shared_indices
         else:
             raise ValueError("the model's first layer has no indexer of its own")
 
-        # A rollout's lists may have gaps; the indexer's end with their padding.
-        lengths = None
-        if not self._step.replayed:
-            lengths = (self._ends - self._starts).clamp(max=indices.shape[1])
+        lengths = self._list_lengths(indices, self._tokens)
         out, lse = dsa_kernels.sparse_attention(q, kv, indices, module.scaling, lengths=lengths)
         out = module.o_proj((projections.per_head(out, value_up.mT) + value_bias).flatten(1))
         if self._learns:
             out = self._attach_loss(out, index_inputs, q, kv, indices=indices, lse=lse)
         return out, indices
 
-    def dense(self) -> Tensor:
+    def _dense(self) -> Tensor:
         module = self._module
-        with torch.no_grad():
-            q_residual = projections.query_residual(module, self._hidden)
-            q_content, q_rope = projections.queries(module, q_residual, self._angles)
-            key_up, value_up, value_bias = _effective_up_projections(module, q_content)
-            kv = self._keys(q_rope.dtype)
-            lengths = self._step.layout.sequence_lengths
-            sequences = zip(*(x.split(lengths) for x in (q_content, q_rope, kv)), strict=True)
-            outs = [
-                _attend_densely(content, rope, rows, key_up, value_up, module.scaling)
-                for content, rope, rows in sequences
-            ]
-            out = module.o_proj((torch.cat(outs) + value_bias).flatten(1))
-            if not self._learns:
-                return out
-            q = (projections.per_head(q_content, key_up), q_rope)
-        index_inputs = self._index_inputs(q_residual)
-        return self._attach_loss(out, index_inputs, q, kv, starts=self._starts, ends=self._ends)
+        q_residual = projections.query_residual(module, self._hidden)
+        q_content, q_rope = projections.queries(module, q_residual, self._angles)
+        key_up, value_up, value_bias = _effective_up_projections(module, q_content)
+        kv = self._keys(q_rope.dtype)
+        lengths = self._step.layout.sequence_lengths
+        sequences = zip(*(x.split(lengths) for x in (q_content, q_rope, kv)), strict=True)
+        outs = [
+            _attend_densely(content, rope, rows, key_up, value_up, module.scaling)
+            for content, rope, rows in sequences
+        ]
+        out = module.o_proj((torch.cat(outs) + value_bias).flatten(1))
+        if not self._learns:
+            return out
+        q = (projections.per_head(q_content, key_up), q_rope)
+        starts, ends, _ = self._tokens
+        return self._attach_loss(
+            out, self._index_inputs(q_residual), q, kv, starts=starts, ends=ends
+        )
 
     def _keys(self, dtype: torch.dtype) -> Tensor:
         latent, rope = projections.latent_keys(self._module, self._hidden, self._angles)
         return torch.cat([latent.to(dtype), rope], 1)
 
     def _index_inputs(self, q_residual: Tensor) -> IndexInputs:
-        # The inputs are detached so that the indexer's loss trains nothing else.
-        with torch.set_grad_enabled(self._learns and torch.is_grad_enabled()):
+        with self._indexer_graph():
             return projections.index_inputs(
                 self._module, self._hidden.detach(), q_residual.detach(), self._angles
             )
-
-    def _with_cached(self, kv: Tensor, index_keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Add the new keys to the cache, if there is one, and return all keys."""
-        if self._cache is None:
-            return kv, index_keys
-        # Index keys take the values' place: their own place differs between versions.
-        layout = self._step.layout
-        kv, index_keys = self._cache.update(
-            layout.unpack(kv)[:, None], layout.unpack(index_keys)[:, None], self._module.layer_idx
-        )
-        return layout.pack_keys(kv[:, 0]), layout.pack_keys(index_keys[:, 0])
-
-    @torch.no_grad()
-    def _select(self, q: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
-        step, starts, ends = self._step, self._starts, self._ends
-        if step.replayed:
-            positions = step.layout.pack(step.replayed[self._module.layer_idx]).to(q.device)
-            visible = (positions >= 0) & (positions < (ends - starts)[:, None])
-            return (positions + starts[:, None]).where(visible, -1).int()
-
-        key_scales = None
-        if step.options.fp8_indexer:
-            q, q_scales = dsa_kv_cache.quantize_index_queries(q)
-            weights = weights * q_scales
-            # The cache rounds a key just as it does one head of a query.
-            keys, key_scales = (x[:, 0] for x in dsa_kv_cache.quantize_index_queries(keys[:, None]))
-        longest = max(step.layout.sequence_lengths)
-        k = min(self._module.config.index_topk, -(-longest // _SLOT_TILE) * _SLOT_TILE)
-        return dsa_kernels.indexer_topk(
-            q, keys, weights, starts, ends, k, key_scales=key_scales, max_keys=longest
-        ).indices
-
-    def _attach_loss(
-        self,
-        out: Tensor,
-        index_inputs: IndexInputs,
-        q: tuple[Tensor, Tensor],
-        kv: Tensor,
-        **support: Any,
-    ) -> Tensor:
-        loss = dsa_kernels.indexer_loss(*index_inputs, q, kv, self._module.scaling, **support)
-        return self._step.losses.attach(self._module.layer_idx, loss, out)
 
 
 def _effective_up_projections(module: Any, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:

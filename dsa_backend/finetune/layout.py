@@ -1,9 +1,29 @@
 """A padded or packed transformers batch as the one token axis that the operators take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Ranges(NamedTuple):
+    """Query t sees the keys `[starts[t], ends[t])`."""
+
+    starts: Tensor
+    ends: Tensor
+    longest: int
+
+    def to(self, device: torch.device) -> "Ranges":
+        return Ranges(self.starts.to(device), self.ends.to(device), self.longest)
+
+
+class Blocks(NamedTuple):
+    """The complete blocks of tokens of all sequences, in order."""
+
+    firsts: Tensor  # the key row of each block's first token
+    positions: Tensor  # that token's distance from the start of its sequence
+    visible: Ranges
 
 
 @dataclass(frozen=True)
@@ -14,9 +34,9 @@ class Layout:
     query_rows: Tensor  # into the flattened input
     key_rows: Tensor  # into the flattened cache and input
     positions: Tensor
-    starts: Tensor
-    ends: Tensor
+    tokens: Ranges
     sequence_lengths: list[int]
+    _blocks: dict[int, Blocks] = field(default_factory=dict)
 
     def pack(self, padded: Tensor) -> Tensor:
         """[batch, length, ...] to [T, ...]."""
@@ -32,6 +52,20 @@ class Layout:
     def pack_keys(self, cached: Tensor) -> Tensor:
         """[batch, cached + length, ...] to [N, ...]."""
         return cached.flatten(0, 1).index_select(0, self.key_rows.to(cached.device))
+
+    @torch.compiler.disable
+    def blocks(self, size: int) -> Blocks:
+        if size not in self._blocks:
+            device, (starts, ends, longest) = self.key_rows.device, self.tokens
+            lengths = torch.tensor(self.sequence_lengths, device="cpu")
+            sequences = torch.repeat_interleave(counts := lengths // size)
+            numbers = torch.arange(len(sequences), device="cpu")
+            positions = size * (numbers - (counts.cumsum(0) - counts)[sequences])
+            firsts = ((lengths.cumsum(0) - lengths)[sequences] + positions).to(device)
+            before = torch.searchsorted(firsts, starts.long(), out_int32=True)
+            visible = Ranges(before, before + (ends - starts) // size, longest // size)
+            self._blocks[size] = Blocks(firsts, positions.to(device), visible)
+        return self._blocks[size]
 
 
 def build_layout(
@@ -63,14 +97,15 @@ def build_layout(
 
     firsts = is_first.nonzero()[:, 0]
     own_keys = (key_rows % (cached + length) >= cached).nonzero()[:, 0]
+    starts = firsts[is_first.cumsum(0)[own_keys] - 1]
+    lengths = firsts.diff(append=firsts.new_tensor([len(key_rows)])).tolist()
     return Layout(
         shape=(batch, length),
         query_rows=query_rows,
         key_rows=key_rows,
         positions=positions,
-        starts=firsts[is_first.cumsum(0)[own_keys] - 1].int(),
-        ends=(own_keys + 1).int(),
-        sequence_lengths=firsts.diff(append=firsts.new_tensor([len(key_rows)])).tolist(),
+        tokens=Ranges(starts.int(), (own_keys + 1).int(), max(lengths)),
+        sequence_lengths=lengths,
     )
 
 

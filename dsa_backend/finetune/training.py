@@ -9,6 +9,7 @@ import functools
 import inspect
 import math
 from collections import defaultdict
+from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -16,11 +17,17 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from dsa_backend import projections
-from dsa_backend.finetune import attention
-from dsa_backend.finetune.attention import Options, Step
+from dsa_backend.finetune import attention, compressed_attention
 from dsa_backend.finetune.layout import Layout, build_layout
+from dsa_backend.finetune.step import Options, Step, find_cache
 
 _STAGES = ("warmup", "sparse")
+# Each has `forward`, `find_indexer` and `rotary_angles`.
+_FAMILIES: dict[str, ModuleType] = {
+    "deepseek_v32": attention,
+    "glm_moe_dsa": attention,
+    "deepseek_v4": compressed_attention,
+}
 
 
 def enable(
@@ -30,7 +37,7 @@ def enable(
     indexer_loss_weight: float = 1.0,
     fp8_indexer: bool = False,
 ) -> "Training":
-    """Run a DeepSeek-V3.2 or GLM-5 causal model, bare or wrapped by PEFT, on the DSA operators.
+    """Run a DeepSeek-V3.2, V4 or GLM-5 causal model, bare or wrapped by PEFT, on our operators.
 
     The model changes in place, and its state dict does not. A later call replaces all three
     options and returns the same object.
@@ -70,8 +77,9 @@ class Training:
         model.loss_function = self._loss
         model.model.register_forward_pre_hook(self._before_decoder, with_kwargs=True)
         model.model.register_forward_hook(self._after_decoder, with_kwargs=True)
+        forward = _FAMILIES[model.config.model_type].forward
         for layer in model.model.layers:
-            layer.self_attn.forward = functools.partial(attention.forward, layer.self_attn)
+            layer.self_attn.forward = functools.partial(forward, layer.self_attn)
 
     @property
     def indexer_loss(self) -> Tensor | None:
@@ -95,7 +103,7 @@ class Training:
         inputs = kwargs.get("inputs_embeds")
         if inputs is None and (inputs := kwargs.get("input_ids")) is None:
             raise ValueError("the model needs input_ids or inputs_embeds")
-        cache = attention.find_cache(kwargs)
+        cache = find_cache(kwargs)
         # The configuration's default would fill a cache at every training step.
         kwargs["use_cache"] = bool(kwargs.get("use_cache"))
         self._check_call(decoder, cache, kwargs)
@@ -107,17 +115,18 @@ class Training:
             kwargs.get("position_ids"),
             kwargs.get("cu_seq_lens_q"),
         )
-        attentions = [layer.self_attn for layer in decoder.layers]
-        indexers = {a.layer_idx: a.indexer for a in attentions if a.indexer is not None}
+        family = _FAMILIES[decoder.config.model_type]
+        found = (family.find_indexer(layer.self_attn) for layer in decoder.layers)
+        indexers = {layer: indexer for layer, indexer in enumerate(found) if indexer is not None}
         kwargs["dsa_step"] = Step(
             self._options,
             layout,
-            projections.rotary_angles(decoder, layout.positions),
+            family.rotary_angles(decoder, layout),
             _by_layer(kwargs.pop("dsa_indices", None), layout, list(indexers)),
             self._learners(indexers),
         )
         # transformers takes a dictionary for finished masks, and builds no length x length one.
-        kwargs["attention_mask"] = defaultdict(lambda: None)
+        kwargs["attention_mask"] = defaultdict(lambda: None, sliding_attention=None)
         return (), kwargs
 
     def _check_call(self, decoder: Any, cache: Any, kwargs: dict[str, Any]) -> None:
@@ -131,6 +140,8 @@ class Training:
             raise ValueError("the warm-up stage has no cache; enable the sparse stage to generate")
         if self._options.warmup and kwargs.get("dsa_indices") is not None:
             raise ValueError("the warm-up stage attends densely, and takes no dsa_indices")
+        if self._options.warmup and kwargs.get("output_router_logits"):
+            raise ValueError("the warm-up stage trains no router; turn output_router_logits off")
 
     def _learners(self, indexers: dict[int, nn.Module]) -> set[int]:
         if not torch.is_grad_enabled():
@@ -199,14 +210,14 @@ def _find_causal_model(model: nn.Module) -> Any:
         if {"model", "lm_head"} <= dict(module.named_children()).keys():
             return module
     raise ValueError(
-        f"fine-tuning needs a DeepSeek-V3.2 or GLM-5 model from AutoModelForCausalLM, "
+        f"fine-tuning needs a DeepSeek-V3.2, V4 or GLM-5 model from AutoModelForCausalLM, "
         f"not a {type(model).__name__}"
     )
 
 
 def _check_model(model: Any) -> None:
     config = model.config
-    if obstacle := projections.config_obstacle(config, "fine-tuning"):
+    if obstacle := projections.config_obstacle(config, "fine-tuning", _FAMILIES):
         raise ValueError(obstacle)
     if quantization := getattr(config, "quantization_config", None):
         settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
@@ -222,7 +233,7 @@ def _check_model(model: Any) -> None:
 
 
 def _isolate_indexers(decoder: Any, isolate: bool) -> None:
-    """Keep the embedding and the MLPs out of the graph, whatever `requires_grad` says, or stop."""
+    """Keep all but attention out of the graph, whatever `requires_grad` says, or stop."""
     # PEFT copies modules with their hooks, which the hooks' handles would then miss.
     for module in decoder.modules():
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
@@ -231,7 +242,9 @@ def _isolate_indexers(decoder: Any, isolate: bool) -> None:
     if isolate:
         decoder.layers[0].register_forward_pre_hook(_cut_input)
         for layer in decoder.layers:
-            layer.mlp.register_forward_hook(_cut_output)
+            for name in ("mlp", "attn_hc", "ffn_hc"):  # the last two mix V4's residual streams
+                if hasattr(layer, name):
+                    getattr(layer, name).register_forward_hook(_cut_output)
 
 
 def _cut_input(layer: nn.Module, args: tuple[Tensor]) -> Tensor:
@@ -239,5 +252,5 @@ def _cut_input(layer: nn.Module, args: tuple[Tensor]) -> Tensor:
     return args[0].detach().requires_grad_()
 
 
-def _cut_output(mlp: nn.Module, args: Any, output: Tensor) -> Tensor:
-    return output.detach()
+def _cut_output(module: nn.Module, args: Any, output: Any) -> Any:
+    return output.detach() if isinstance(output, Tensor) else tuple(x.detach() for x in output)

@@ -18,7 +18,9 @@ from dsa_backend.projections import Angles
 
 
 def check_config(config: Any) -> None:
-    if obstacle := projections.config_obstacle(config, "the embedded runner"):
+    if obstacle := projections.config_obstacle(
+        config, "the embedded runner", ("deepseek_v32", "glm_moe_dsa")
+    ):
         raise InputError(obstacle)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from dsa_backend.offline.small_model import build_model
 
-FAMILIES = ["deepseek_v32", "glm_moe_dsa"]
+FAMILIES = ["deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
 TOP_K = 8
 TINY = {
     "hidden_size": 64,
@@ -22,17 +22,41 @@ TINY = {
     "index_topk": TOP_K,
 }
 LORA_TARGETS = ["q_b_proj", "kv_b_proj", "o_proj", "wq_b", "wk", "weights_proj"]
+# Short texts then outgrow the window, and have more entries of each kind than are selected.
+TINY_V4 = {
+    name: TINY[name]
+    for name in ("hidden_size", "moe_intermediate_size", "q_lora_rank", "index_n_heads")
+} | {
+    "num_attention_heads": 4,
+    "o_lora_rank": 16,
+    "hc_sinkhorn_iters": 2,
+    "index_topk": 3,
+    "sliding_window": 5,
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 6},
+}
+LORA_TARGETS_V4 = ["q_b_proj", "kv_proj", "gate_proj", "o_b_proj", "weights_proj"]
 
 
 def tiny_model(family="deepseek_v32", dtype=torch.float32, **overrides):
-    return build_model(family, dtype=dtype, **TINY | overrides).train().requires_grad_()
+    sizes = TINY_V4 if family == "deepseek_v4" else TINY
+    return build_model(family, dtype=dtype, **sizes | overrides).train().requires_grad_()
+
+
+def judge(family, stage, dtype=torch.float32, **overrides):
+    """The stock model that attends as `stage` does: the warm-up selects everything."""
+    return tiny_model(
+        family, dtype, **overrides | ({"index_topk": 4096} if stage == "warmup" else {})
+    )
 
 
 def with_lora(model, **options):
     """Add adapters that are not zero, and are the same for every model of one shape."""
     from peft import LoraConfig, get_peft_model
 
-    options = {"r": 4, "target_modules": LORA_TARGETS, "task_type": "CAUSAL_LM"} | options
+    targets = LORA_TARGETS
+    if model.config.model_type == "deepseek_v4":  # PEFT takes a bare "gate_proj" for the experts'
+        targets = f".*self_attn.*({'|'.join(LORA_TARGETS_V4)})"
+    options = {"r": 4, "target_modules": targets, "task_type": "CAUSAL_LM"} | options
     model = get_peft_model(model, LoraConfig(**options))
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
@@ -108,11 +132,34 @@ def _recorded_divergences(model):
         log_p = scores.masked_fill(~selected, -torch.inf).log_softmax(1).masked_fill(~selected, 0)
         divergences.append((target.xlogy(target) - target * log_p).sum(1))
 
+    def record_v4(module, args, kwargs, output):
+        indices, tokens = selections[-1][0], args[0].shape[1]
+        # transformers' weights are normalised over the window, the entries and the sink.
+        summed = output[1][0].detach().float().sum(0)[:, tokens:]
+        target = summed / summed.sum(1, keepdim=True).clamp(min=1e-30)
+        selected = (indices[:, :, None] == torch.arange(tokens // 4, device=indices.device)).any(1)
+        scores = _v4_index_scores(module, args[0], kwargs["position_ids"])
+        log_p = scores.masked_fill(~selected, -1e30).log_softmax(1).masked_fill(~selected, 0)
+        divergences.append((target.xlogy(target) - target * log_p).sum(1))
+
     with recorded_selections(model) as selections, contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
-            if name.endswith(".self_attn") and module.indexer is not None:
+            if not name.endswith(".self_attn"):
+                continue
+            if getattr(module, "indexer", None) is not None:
                 hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
+            elif hasattr(getattr(module, "compressor", None), "indexer"):
+                hooks.enter_context(module.register_forward_hook(record_v4, with_kwargs=True))
         yield divergences
+
+
+def _v4_index_scores(attention, hidden, position_ids):
+    """Run transformers' indexer again, on detached inputs, and take the scores that it ranks."""
+    indexer, hidden, scores = attention.compressor.indexer, hidden.detach(), []
+    q_residual = attention.q_a_norm(attention.q_a_proj(hidden)).detach()
+    with indexer.scorer.register_forward_hook(lambda _, __, out: scores.append(out[0])):
+        indexer.forward(hidden, q_residual, position_ids, None, attention.layer_idx)
+    return scores[0]
 
 
 def _index_scores(attention, hidden, cos, sin):

@@ -43,8 +43,7 @@ COLLATORS = {
 
 
 def _expected(family, stage, examples, weight=1.0, adapt=lambda model: model, **overrides):
-    top_k = 4096 if stage == "warmup" else stock.TOP_K
-    model = adapt(tiny_model(family, index_topk=top_k, **overrides))
+    model = adapt(stock.judge(family, stage, **overrides))
     language, indexer = stock.losses(model, examples)
     loss = weight * indexer + (language if stage == "sparse" else 0)
     return loss.detach(), gradients(model, loss)
@@ -89,13 +88,14 @@ def test_without_the_indexer_loss_it_is_the_stock_model(family):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("stage", STAGES)
-def test_checkpointing_changes_nothing(stage, reentrant):
-    examples, model = stock.examples(), tiny_model("glm_moe_dsa")
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
+def test_checkpointing_changes_nothing(family, stage, reentrant):
+    examples, model = stock.examples(), tiny_model(family)
     finetune.enable(model, stage=stage)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     calls = []
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
-    _assert_matches(model, stock.padded(examples), _expected("glm_moe_dsa", stage, examples))
+    _assert_matches(model, stock.padded(examples), _expected(family, stage, examples))
     assert len(calls) == 2
 
 
@@ -104,6 +104,7 @@ def test_checkpointing_changes_nothing(stage, reentrant):
     [
         ("deepseek_v32", "sparse", {}),
         ("deepseek_v32", "warmup", {}),
+        ("deepseek_v4", "sparse", {}),
         ("glm_moe_dsa", "sparse", {"use_dora": True}),
         ("glm_moe_dsa", "sparse", {"lora_bias": True, "target_modules": ["kv_b_proj", "wk"]}),
     ],
@@ -112,8 +113,10 @@ def test_checkpointing_changes_nothing(stage, reentrant):
 def test_adapters_get_their_gradients(family, stage, options):
     examples = stock.examples()
     expected = _expected(family, stage, examples, adapt=lambda m: stock.with_lora(m, **options))
-    assert any("indexer.wk.lora_A" in name for name in expected[1])
-    assert any("kv_b_proj.lora_A" in name for name in expected[1]) == (stage == "sparse")
+    v4 = family == "deepseek_v4"
+    index_keys, keys = ("indexer.kv_proj", "compressor.kv_proj") if v4 else ("wk", "kv_b_proj")
+    assert any(f"{index_keys}.lora_A" in name for name in expected[1])
+    assert any(f"{keys}.lora_A" in name for name in expected[1]) == (stage == "sparse")
 
     adapted_first = stock.with_lora(tiny_model(family), **options)
     finetune.enable(adapted_first, stage=stage)
@@ -201,22 +204,27 @@ def test_fp8_selects_what_serving_selects(family, monkeypatch):
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generates_with_a_cache(family, beams):
-    batch = stock.padded(stock.examples([6, 15]), "left")
+    examples = stock.examples([6, 19])
+    batch = stock.padded(examples, "left")
     del batch["labels"]
     options = {"max_new_tokens": 5, "num_beams": beams, "do_sample": False, "pad_token_id": 0}
     options |= {"output_logits": True, "return_dict_in_generate": True}
     model = tiny_model(family).eval()
-    expected = model.generate(**batch, **options, use_cache=False)
+    # One text at a time: transformers' V4 takes padding on the left into its blocks.
+    texts = [torch.tensor([example["input_ids"]]) for example in examples]
+    expected = [model.generate(text, **options, use_cache=False) for text in texts]
     finetune.enable(model)
     actual = model.generate(**batch, **options)
-    assert torch.equal(actual.sequences, expected.sequences)
-    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=0)
+    assert torch.equal(actual.sequences[:, -5:], torch.cat([e.sequences[:, -5:] for e in expected]))
+    logits = torch.cat([torch.stack(e.logits) for e in expected], 1)
+    torch.testing.assert_close(torch.stack(actual.logits), logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_nothing_grows_with_the_square_of_the_length(stage):
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_nothing_grows_with_the_square_of_the_length(family, stage):
     length = 331  # a prime that is no other axis's size
-    model = tiny_model(num_hidden_layers=1, num_attention_heads=2, index_n_heads=2)
+    model = tiny_model(family, num_hidden_layers=1, num_attention_heads=2, index_n_heads=2)
     ids = torch.tensor(oracle.random_tokens([length]))
 
     class Squares(torch.overrides.TorchFunctionMode):

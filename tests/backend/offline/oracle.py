@@ -66,5 +66,5 @@ def fp8_rounding(model):
 
 def select_the_lowest_scores(model):
     for name, weight in model.named_parameters():
-        if name.endswith("indexer.weights_proj.weight"):
+        if name.endswith("weights_proj.weight"):
             weight.neg_()
