@@ -19,7 +19,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-__all__ = ["build_model", "build_tokenizer", "save_checkpoint"]
+__all__ = ["build_model", "build_tokenizer", "save_checkpoint", "save_model"]
 
 Family = Literal["deepseek_v32", "glm_moe_dsa", "deepseek_v4", "kimi_linear"]
 
@@ -144,10 +144,15 @@ def save_checkpoint(
     **config_overrides: Any,
 ) -> Path:
     """Write `build_model`'s model and the tokenizer to a folder that vLLM and transformers load."""
+    return save_model(build_model(family, seed=seed, dtype=dtype, **config_overrides), folder)
+
+
+def save_model(model: PreTrainedModel, folder: str | Path) -> Path:
+    """`save_checkpoint` for a model that has been built already, and perhaps trained."""
     folder = Path(folder)
-    build_model(family, seed=seed, dtype=dtype, **config_overrides).save_pretrained(folder)
+    model.save_pretrained(folder)
     build_tokenizer().save_pretrained(folder)
-    if family not in _LAYER_TYPES:
+    if model.config.model_type not in _LAYER_TYPES:
         # Each transformers version derives this list, and rejects the other versions' spelling.
         path = folder / "config.json"
         config = json.loads(path.read_text())
