@@ -58,3 +58,22 @@ def oracle(q, k, v, gate, beta, cu_seqlens, initial_state=None, **options):
             outs.append(option("scale", dk**-0.5) * q_t[:, None] @ state)
         states.append(state)
     return torch.stack(outs).view(tokens, heads, dv), torch.stack(states)
+
+
+def tracked(inputs, dtype=None):
+    """Fresh leaves for the floating-point tensors among the arguments."""
+    return {
+        name: value.detach().to(dtype or value.dtype).requires_grad_()
+        for name, value in inputs.items()
+        if torch.is_tensor(value) and value.is_floating_point()
+    }
+
+
+def assert_near(name, actual, expected, tolerance, terms=None):
+    """Errors pass from token to token, so they are judged by their size over the whole tensor."""
+    __tracebackhide__ = True
+    assert actual.shape == expected.shape, f"{name}: shape {actual.shape}, not {expected.shape}"
+    error, size = (actual.detach() - expected.detach()).norm(), expected.detach().norm()
+    if terms is not None:
+        size = max(size, terms.detach().norm())
+    assert error <= tolerance * size, f"{name}: relative error {error / size:.3g} > {tolerance:.3g}"

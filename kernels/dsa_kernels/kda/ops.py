@@ -1,5 +1,7 @@
 """The public KDA operators: check the arguments, then run an implementation."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from dsa_kernels.kda.call import KdaCall, Recipe, make_recipe
 from dsa_kernels.runtime import checks, dispatch
 
 _INTEGERS = (torch.int32, torch.int64)
+
+_portable = functools.partial(dispatch.portable, "kda")
 
 
 def kda(
@@ -171,9 +175,11 @@ def _scan(
     output_final_state: bool,
     implementation: str | None,
 ) -> tuple[Tensor, Tensor | None]:
-    choice = dispatch.choose("kda", call.q.device, implementation)
+    choice = dispatch.choose(
+        "kda", call.q.device, implementation, portable=lambda: _portable().scan_obstacle(call)
+    )
     if choice == "portable" and call.q.shape[0] > 0:
-        return dispatch.portable("kda").scan(call, cu_seqlens, initial_state, output_final_state)
+        return _portable().scan(call, cu_seqlens, initial_state, output_final_state)
     out, state = reference.scan(call, cu_seqlens, initial_state)
     return out, state if output_final_state else None
 
@@ -200,10 +206,13 @@ def _decode(
         return
     recipe = Recipe(linear_gate, lower_bound, beta_range, normalise)
     call = KdaCall(q, k, v, gate, beta, a_log, dt_bias, scale, recipe)
-    choice = dispatch.choose("kda_decode", q.device, implementation)
-    (reference if choice == "reference" else dispatch.portable("kda")).decode(
-        call, states, slots, out
+    choice = dispatch.choose(
+        "kda_decode",
+        q.device,
+        implementation,
+        portable=lambda: _portable().decode_obstacle(call, states),
     )
+    (_portable() if choice == "portable" else reference).decode(call, states, slots, out)
 
 
 _decode_op = torch.library.custom_op("dsa::kda_decode", _decode, mutates_args=["states", "out"])
