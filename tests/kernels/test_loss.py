@@ -10,6 +10,7 @@ from dsa_kernels import indexer_loss, indexer_topk, sparse_attention
 from dsa_kernels.loss import divergence, reference
 from dsa_kernels.runtime.dispatch import UnavailableError
 from tests.kernels.compare import assert_same
+from tests.kernels.determinism import deterministic_algorithms
 from tests.kernels.loss_problem import STUDENT, LossProblem
 from tests.kernels.pools import int32
 
@@ -18,28 +19,14 @@ both_forms = pytest.mark.parametrize("form", ["sparse", "dense"])
 
 
 def run(target, problem, **options):
-    """The loss has only its reference, which every target's device must run."""
-
-    def loss(**arguments):
-        with target.as_a_user():
-            return indexer_loss(**arguments)
-
-    return problem.run(loss, **options)
+    return problem.run(partial(target.call, indexer_loss), **options)
 
 
-@both_forms
-@pytest.mark.parametrize(
-    ("dtype", "width", "heads", "index_heads"),
-    [
-        (torch.bfloat16, 576, 32, 64),
-        (torch.bfloat16, 512, 128, 32),
-        (torch.float16, 576, 1, 1),
-        (torch.float32, 512, 24, 5),
-        (torch.float64, 576, 8, 32),
-    ],
-    ids=str,
-)
-def test_loss_and_gradients(target, form, dtype, width, heads, index_heads):
+def on_every_cpu_target(test):
+    return pytest.mark.small(pytest.mark.interpreted(test))
+
+
+def check_sizes(target, form, dtype, width, heads, index_heads):
     sizes = {"width": width, "heads": heads, "index_heads": index_heads}
     problem = LossProblem.random(form, COUNTS, dtype=dtype, **sizes)
     result = run(target, problem)
@@ -48,12 +35,80 @@ def test_loss_and_gradients(target, form, dtype, width, heads, index_heads):
     assert (result[0][[0, 5]] == 0).all() and (result[0][2:5] > 0).all()
 
 
+@pytest.mark.small
+@pytest.mark.memcheck
 @both_forms
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("width", "heads", "index_heads"),
+    [
+        pytest.param(576, 32, 64, marks=pytest.mark.interpreted),
+        (512, 128, 32),
+        (576, 72, 5),
+        pytest.param(512, 3, 17, marks=pytest.mark.interpreted),
+    ],
+)
+def test_loss_and_gradients(target, form, width, heads, index_heads):
+    check_sizes(target, form, torch.bfloat16, width, heads, index_heads)
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("dtype", "width", "heads", "index_heads"),
+    [
+        (torch.bfloat16, 576, 130, 70),
+        (torch.float16, 576, 1, 1),
+        (torch.float32, 512, 24, 5),
+        (torch.float64, 576, 8, 32),
+    ],
+    ids=str,
+)
+def test_types_and_sizes_that_kernels_may_decline(target, form, dtype, width, heads, index_heads):
+    with target.may_refuse():
+        check_sizes(target, form, dtype, width, heads, index_heads)
+
+
+@both_forms
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(torch.bfloat16, marks=pytest.mark.small),
+        pytest.param(torch.float64, marks=pytest.mark.only("reference")),
+    ],
+    ids=str,
+)
 def test_logits_near_100(target, form, dtype):
     problem = LossProblem.random(form, COUNTS, dtype=dtype)
     problem = replace(problem, scale=1.5, weights=problem.weights * 80)
     problem.check(run(target, problem))
+
+
+@on_every_cpu_target
+@pytest.mark.memcheck
+@both_forms
+def test_few_queries_with_many_keys(target, form):
+    """The kernels split such queries' columns among blocks."""
+    problem = LossProblem.random(form, [3100, 70, 0], heads=16, index_heads=16)
+    problem.check(run(target, problem))
+
+
+@pytest.mark.large
+@both_forms
+def test_full_size_layers(target, form):
+    counts = torch.randint(1800, 2049, (300,)).tolist()
+    problem = LossProblem.random(form, counts, keys=3000, heads=128, index_heads=64)
+    problem.check(run(target, problem))
+
+
+@on_every_cpu_target
+@pytest.mark.memcheck
+@both_forms
+@pytest.mark.parametrize("loss_scale", [1e-20, 1e20])
+def test_deterministic_gradients_are_right_at_any_loss_scale(target, form, loss_scale):
+    problem = LossProblem.random(form, COUNTS)
+    problem.upstream *= loss_scale
+    with deterministic_algorithms():
+        result = run(target, problem)
+    problem.check(result)
 
 
 @both_forms
@@ -66,6 +121,8 @@ def test_many_tiles_and_chunks(target, form, monkeypatch):
     problem.check(run(target, problem))
 
 
+@on_every_cpu_target
+@pytest.mark.memcheck
 def test_invalid_entries_are_skipped_and_duplicates_count_twice(target):
     problem = LossProblem.random("sparse", [128] * 4)
     problem.indices[0, :64], problem.indices[1, ::3] = -1, len(problem.kv)
@@ -74,12 +131,15 @@ def test_invalid_entries_are_skipped_and_duplicates_count_twice(target):
     problem.check(run(target, problem))
 
 
+@on_every_cpu_target
+@pytest.mark.memcheck
 def test_ranges_are_clamped(target):
     problem = LossProblem.random("dense", [1] * 4, keys=50)
     problem.starts, problem.ends = int32([-9, 30, 20, 70]), int32([10, 2**31 - 1, 15, 90])
     problem.check(run(target, problem))
 
 
+@pytest.mark.small
 @both_forms
 def test_queries_may_be_a_pair_and_the_teacher_is_detached(target, form):
     problem = LossProblem.random(form, COUNTS)
@@ -90,11 +150,12 @@ def test_queries_may_be_a_pair_and_the_teacher_is_detached(target, form):
     assert not indexer_loss(**problem.arguments() | frozen).requires_grad
 
 
+@pytest.mark.small
 @both_forms
 def test_inputs_are_kept_and_a_graph_can_be_walked_twice(target, form):
     problem = LossProblem.random(form, COUNTS)
     arguments = problem.arguments()
-    loss = indexer_loss(**arguments)
+    loss = target.call(indexer_loss, **arguments)
     for _ in range(2):
         student = [arguments[name] for name in STUDENT]
         grads = torch.autograd.grad(loss, student, problem.upstream, retain_graph=True)
@@ -139,25 +200,30 @@ def test_a_softmax_that_underflowed_keeps_the_loss_finite_and_the_gradients_righ
     problem.check((exact, *grads))
 
 
+@on_every_cpu_target
 @pytest.mark.parametrize(("queries", "keys", "k"), [(0, 9, 4), (3, 0, 4), (3, 9, 0), (3, 0, None)])
 def test_nothing_to_compare(target, queries, keys, k):
     shapes = [(queries, 2, 128), (keys, 128), (queries, 2), (queries, 4, 576), (keys, 576)]
-    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    inputs = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
     zeros = partial(torch.zeros, dtype=torch.int32)
     ranges = {"starts": zeros(queries), "ends": zeros(queries) + 5}
-    loss = indexer_loss(*inputs, 0.07, **ranges if k is None else {"indices": zeros(queries, k)})
+    support = ranges if k is None else {"indices": zeros(queries, k)}
+    loss = target.call(indexer_loss, *inputs, 0.07, **support)
     loss.sum().backward()
     assert_same("loss", loss.detach(), torch.zeros(queries))
     for tensor in inputs[:3]:
         assert_same("gradient", tensor.grad, torch.zeros_like(tensor))
 
 
+@pytest.mark.small
 @both_forms
+@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("name", [*STUDENT, "q", "kv"])
-def test_a_nan_that_counts_is_not_hidden(target, form, name):
+def test_a_nan_that_counts_is_not_hidden(target, form, name, deterministic):
     problem = LossProblem.random(form, [30, 30], keys=30)
     getattr(problem, name)[0] = torch.nan
-    loss, *grads = run(target, problem)
+    with deterministic_algorithms(deterministic):
+        loss, *grads = run(target, problem)
     assert loss[0].isnan() and all(grad.isnan().any() for grad in grads)
 
 

@@ -158,7 +158,7 @@ def test_the_loss_of_32k_tokens_holds_no_square(target, form):
 
 
 def losses_with_half_of_the_heads():
-    divergence._CPU_CHUNK_SCORES = 2 * 32 * 128  # two queries, so several collectives
+    divergence._CPU_CHUNK_SCORES = 2 * 32 * 32  # two queries, so several collectives
     torch.manual_seed(0)
     for form in ("sparse", "dense"):
         problem = LossProblem.random(form, [0, 1, 65, 200, 200])

@@ -37,6 +37,12 @@ class Student:
     def __getitem__(self, rows: slice) -> "Student":
         return Student(self.q[rows], self.keys, self.weights[rows])
 
+    def bound_on_keys_grad(self, score_grad: Tensor) -> Tensor:
+        """No sum of terms of the keys' gradient exceeds this. Rows of zeros hide their queries."""
+        upstream = score_grad.abs().sum(1)
+        slope = (self.q.abs().amax(2).float() * self.weights.abs()).sum(1)
+        return (upstream * slope).where(upstream != 0, 0).sum()
+
 
 @dataclass(frozen=True, slots=True)
 class Teacher:

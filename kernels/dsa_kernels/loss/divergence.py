@@ -82,7 +82,7 @@ def _chunks(student: Student, support: Support) -> Iterator[slice]:
     """Chunks depend only on shapes that all ranks share, so their collectives pair up."""
     queries, heads, width = student.q.shape
     budget = _CPU_CHUNK_SCORES if student.q.is_cpu else _GPU_CHUNK_SCORES
-    step = max(1, budget // max(support.columns, heads * width))
+    step = max(1, budget // max(support.columns, heads * width // 4))
     return (slice(first, first + step) for first in range(0, queries, step))
 
 

@@ -10,10 +10,12 @@ from torch import Tensor
 from dsa_kernels.attention.ops import Queries, split_queries
 from dsa_kernels.loss import divergence, reference
 from dsa_kernels.loss.call import Student, Support, Teacher
+from dsa_kernels.loss.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
 
 _INDEX_WIDTH = 128
+_STEPS = {"reference": reference, "sm90": sm90}
 
 
 def indexer_loss(
@@ -48,7 +50,7 @@ def indexer_loss(
         softmax: [T, K], the `Selection.softmax` that goes with `indices`. It saves scoring them.
         group: the ranks that share attention's heads. Each passes its own `q` and `lse`, and the
             same other arguments, and each gets the whole loss and the whole gradients.
-        implementation: only "reference" can run this operator.
+        implementation: as in `sparse_attention`.
     """
     device = checks.leading("index_q", index_q, (None, None, _INDEX_WIDTH), checks.FLOATS)
     queries, index_heads, _ = index_q.shape
@@ -102,9 +104,10 @@ def _steps(student: Student, teacher: Teacher | None, implementation: str | None
         "indexer_loss",
         student.q.device,
         implementation,
-        sm90=lambda: "it has no Hopper kernels",
+        sm90=lambda: sm90.obstacle(student, teacher),
+        portable=lambda: dispatch.portable("loss").obstacle(student, teacher),
     )
-    return {"reference": reference}[chosen]
+    return dispatch.portable("loss") if chosen == "portable" else _STEPS[chosen]
 
 
 def _named_group(name: Any) -> "dist.ProcessGroup | None":

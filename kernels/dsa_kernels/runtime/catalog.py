@@ -4,6 +4,7 @@ import torch
 
 from dsa_kernels.attention.sm90 import launch as attention
 from dsa_kernels.indexer.sm90 import launch as indexer
+from dsa_kernels.loss.sm90 import launch as loss
 from dsa_kernels.runtime import compile_cache, driver
 from dsa_kernels.runtime.compile_cache import Variant
 
@@ -11,7 +12,7 @@ _BOTH = (False, True)
 
 
 def variants() -> list[Variant]:
-    found = indexer.top_k_variants() + attention.backward_variants()
+    found = indexer.top_k_variants() + attention.backward_variants() + loss.variants()
     for fp8 in _BOTH:
         for heads in indexer.HEAD_CLASSES:
             found += indexer.variants(heads, fp8)

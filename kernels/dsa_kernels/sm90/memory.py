@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.sm90.ptx import emit, operand_list
 
@@ -60,7 +60,7 @@ def load(address: Any, kind: str = "r", *, when: Any = None, otherwise: Any = 0)
 def store(address: Any, *values: Any, when: Any = None, streaming: bool = False) -> None:
     """`streaming` marks data that should not push anything else out of the L2 cache."""
     space, pointer = _space(address)
-    kinds = ("f" if isinstance(values[0], float | cutlass.Float32) else "r") * len(values)
+    kinds = ("f" if isinstance(values[0], float | Float32) else "r") * len(values)
     sources = operand_list(1, len(values)) if len(values) > 1 else "$1"
     text = f"st.{space}{'.cs' * streaming}{_shape(kinds)} [$0], {sources};"
     emit(text, "", pointer + kinds, address, *values, when=when)
@@ -74,6 +74,12 @@ def add_to(address: Int64, values: Sequence[Any], *, when: Any = None) -> None:
     """Add four floats to global memory atomically."""
     text = f"red.global.add.v4.f32 [$0], {operand_list(1, 4)};"
     emit(text, "", "lffff", address, *values, when=when)
+
+
+def add_rounded(address: Int64, value: Float32, *, when: Any = None) -> None:
+    """Add the nearest integer to 64 bits of global memory atomically."""
+    rounded = emit("cvt.rni.s64.f32 $0, $1;", "l", "f", value, pure=True)[0]
+    emit("red.global.add.u64 [$0], $1;", "", "ll", address, rounded, when=when)
 
 
 def increment(address: Int32) -> None:

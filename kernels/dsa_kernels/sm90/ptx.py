@@ -9,6 +9,7 @@ from cutlass._mlir.dialects import arith, llvm
 
 INF = float("inf")
 NAN = float("nan")
+NO_MAXIMUM = -1e30  # finite, so that masked scores give exp(-inf) and never inf - inf
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
 

@@ -21,13 +21,13 @@ def warp() -> None:
     emit("bar.warp.sync -1;")
 
 
-def meet(barrier: Int32, threads: int) -> None:
+def meet(barrier: Int32, threads: int, *, when: Any = None) -> None:
     """Wait until `threads` threads have met at, or passed, a numbered barrier."""
-    emit(f"bar.sync $0, {threads};", "", "r", barrier)
+    emit(f"bar.sync $0, {threads};", "", "r", barrier, when=when)
 
 
-def pass_by(barrier: int, threads: int) -> None:
-    emit(f"bar.arrive {barrier}, {threads};")
+def pass_by(barrier: Int32, threads: int, *, when: Any = None) -> None:
+    emit(f"bar.arrive $0, {threads};", "", "r", barrier, when=when)
 
 
 def initialise(barrier: Int32, arrivals: int, *, when: Any = None) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
-from dsa_kernels.sm90.ptx import emit, operand_list
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, swizzled
+from dsa_kernels.sm90.ptx import emit, lane, operand_list
 
 STEP_BYTES = 32  # the depth of one instruction
 _SWIZZLE_128 = 1 << 30
@@ -57,6 +57,49 @@ def multiply(
         accumulate, kinds, values = f"${count + len(kinds)}", kinds + "b", [*values, keep]
     text = f"wgmma.mma_async.sync.aligned.{shape} {operands}, {accumulate}, 1, 1{flags};"
     return emit(text, "f" * count, kinds, *values, initial=initial)
+
+
+def step_offset(step: int) -> int:
+    """Where a step lies in rows that span several blocks."""
+    return step // 4 * BLOCK_BYTES + step % 4 * STEP_BYTES
+
+
+def fragment_address(block: Int32, warp: Int32, step: int) -> Int32:
+    """For `load_matrices` and `store_matrices` of one step of the warp's 16 rows."""
+    row, chunk = 16 * (warp & 3) + (lane() & 15), 2 * (step % 4) + (lane() >> 4)
+    return block + swizzled(row, chunk) + step // 4 * BLOCK_BYTES
+
+
+def add_block_product(
+    total: Sequence[Float32] | int, a: Int32, b: Int32, *, transpose_a: bool
+) -> list[Float32]:
+    """Start adding `a`, a 64 x 64 block, or its transpose, times the 64 rows of `b`."""
+    for step in range(4):
+        left = descriptor(a, step * (16 * ROW_BYTES if transpose_a else STEP_BYTES))
+        right = descriptor(b, step * 16 * ROW_BYTES)
+        total = multiply(total, left, right, transpose_a=transpose_a, transpose_b=True)
+    assert isinstance(total, list)
+    return total
+
+
+def dot_products(rows: Int32, keys: Int32, blocks: int) -> list[Float32]:
+    """Those of 64 rows with 64 keys, both `blocks` blocks wide. Waits for them."""
+    begin()
+    total: list[Float32] | int = 64
+    for offset in map(step_offset, range(4 * blocks)):
+        total = multiply(total, descriptor(rows, offset), descriptor(keys, offset))
+    commit()
+    assert isinstance(total, list)
+    return wait(total)
+
+
+def row_of(total: Sequence[Float32], half: int) -> list[Float32]:
+    """One of the two rows that a thread holds of an accumulator."""
+    return [value for index, value in enumerate(total) if index >> 1 & 1 == half]
+
+
+def rows_scaled(total: Sequence[Float32], factors: Sequence[Float32]) -> list[Float32]:
+    return [value * factors[index >> 1 & 1] for index, value in enumerate(total)]
 
 
 def begin() -> None:

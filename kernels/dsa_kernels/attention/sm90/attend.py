@@ -71,7 +71,7 @@ class Kernel:
         work = find_work(p, self.queries)
         q = self.load_queries(p, work, shared, warp)
         work, leader = settled(work), ptx.thread() == 0
-        maxima, sums = [Float32(results.NO_MAXIMUM)] * 2, [Float32(0)] * 2
+        maxima, sums = [Float32(ptx.NO_MAXIMUM)] * 2, [Float32(0)] * 2
         stage, parity, previous = Int32(0), Int32(0), Int32(0)
         for tile in cutlass.range(work.tiles, unroll=1):
             sync.wait(shared + TILE_READY + stage * 8, parity)
@@ -142,7 +142,7 @@ class Kernel:
         for step, fragment in enumerate(q):
             if step == len(q) - self.lead:
                 wgmma.commit()
-            offset = step // 4 * BLOCK_BYTES + step % 4 * wgmma.STEP_BYTES
+            offset = wgmma.step_offset(step)
             scores = wgmma.multiply(scores, fragment, wgmma.descriptor(tile, offset))
         wgmma.commit()
         return scores
@@ -197,7 +197,7 @@ class Kernel:
             sync.wait(shared + PROBABILITIES_READY + stage * 8, parity)
             factors = _load_factors(shared + FACTORS + stage * (TILE * 4), warp)
             if ptx.ballot((factors[0] != 1.0) | (factors[1] != 1.0)) != 0:
-                total = results.rescaled(total, factors)
+                total = wgmma.rows_scaled(total, factors)
             total = _start_values(total, shared + stage * TILE_BYTES, warp >> 2)
             before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
             address, seen = lists.address_and_mask(p, self.queries, row)
@@ -263,16 +263,12 @@ def _advance(stage: Int32, parity: Int32) -> tuple[Int32, Int32]:
     return ptx.choose(wraps, 0, stage + 1), ptx.choose(wraps, parity ^ 1, parity)
 
 
-def _row_of(scores: list[Float32], half: int) -> list[Float32]:
-    return [score for index, score in enumerate(scores) if index >> 1 & 1 == half]
-
-
 @cute.jit
 def _follow_maxima(
     p: Attend, scores: list[Float32], maxima: list[Float32], sums: list[Float32]
 ) -> tuple[list[Float32], list[Float32], list[Float32]]:
     """The new maxima and sums, and the factors by which earlier sums shrink. Mostly ones."""
-    tops = [ptx.largest(_row_of(scores, half)) * p.scale_log2 for half in range(2)]
+    tops = [ptx.largest(wgmma.row_of(scores, half)) * p.scale_log2 for half in range(2)]
     factors = [Float32(1), Float32(1)]
     rises = (tops[0] > maxima[0] + RESCALE_MARGIN) | (tops[1] > maxima[1] + RESCALE_MARGIN)
     if ptx.ballot(rises) != 0:

@@ -116,7 +116,7 @@ class Kernel:
         sync.meet(WORKERS, 128 * self.workers)
 
         work, columns = settled(work), self.heads // 4  # the heads that a thread holds
-        maxima, sums = [Float32(results.NO_MAXIMUM)] * columns, [Float32(0)] * columns
+        maxima, sums = [Float32(ptx.NO_MAXIMUM)] * columns, [Float32(0)] * columns
         total = [Float32(0)] * (LATENT_BLOCKS * 2 * columns)
         taken = Int32(0)
         for index in cutlass.range(worker, work.tiles, self.workers, unroll=1):

@@ -1,6 +1,5 @@
 """Write what a thread block of `attend.py` has accumulated: final results, or one split's."""
 
-from collections.abc import Sequence
 from operator import add
 
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
@@ -9,13 +8,6 @@ from dsa_kernels.attention.sm90.parameters import LATENT, Attend
 from dsa_kernels.attention.sm90.work import Query, Work, query_of
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
-
-NO_MAXIMUM = -1e30  # finite, so that masked scores give exp(-inf) and never inf - inf
-
-
-def rescaled(total: Sequence[Float32], factors: Sequence[Float32]) -> list[Float32]:
-    """Multiply each of an accumulator's two rows by its factor."""
-    return [value * factors[index >> 1 & 1] for index, value in enumerate(total)]
 
 
 def normaliser(total: Float32, maximum: Float32, sink: Float32) -> Float32:
@@ -85,7 +77,7 @@ def _write_final(
     staging += (warp >> 2) * (4 * BLOCK_BYTES)
     target = staging + memory.swizzled(first_row + (lane & 15), lane >> 4)
     for step in range(16):
-        values = rescaled(wgmma.pin(total[8 * step :][:8]), factors)
+        values = wgmma.rows_scaled(wgmma.pin(total[8 * step :][:8]), factors)
         pairs = [ptx.pack_bf16(*values[i:][:2]) for i in range(0, 8, 2)]
         memory.store_matrices((target ^ (step % 4 << 5)) + step // 4 * BLOCK_BYTES, pairs)
     sync.warp()

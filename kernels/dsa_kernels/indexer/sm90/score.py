@@ -16,7 +16,6 @@ heads in the same four chains, so a score has the same bits in prefill and in de
 """
 
 from operator import add
-from typing import NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
@@ -27,16 +26,12 @@ from dsa_kernels.indexer.sm90.rows import View, pyramid_of, store_group, view_of
 from dsa_kernels.indexer.sm90.schedule import Run, Share
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.ring import Ring, advance
 
 CHAINS = 4
 STAGE_BYTES = 4 * BLOCK_BYTES  # a span of FP8 keys, or half a span of BF16 keys
 LOADER_KEYS = 16  # adjacent keys that eight lanes load; the smallest page
 REGISTERS = {2: (232, 40), 3: (160, 32)}  # warpgroups: (theirs, the loader's)
-
-
-class Ring(NamedTuple):
-    stage: Int32
-    parity: Int32
 
 
 class Kernel:
@@ -96,10 +91,6 @@ class Kernel:
             row += run.count
             tile += Int32(row == stop)
 
-    def advance(self, ring: Ring) -> Ring:
-        wraps = ring.stage == self.stages - 1
-        return Ring(ptx.choose(wraps, 0, ring.stage + 1), ring.parity ^ Int32(wraps))
-
     @cute.jit
     def load_run(self, p: Score, shared: Int32, warp: Int32, run: Run, ring: Ring) -> Ring:
         offset = (ptx.thread() >> 3) * LOADER_KEYS
@@ -112,7 +103,7 @@ class Kernel:
                 self.copy_keys(p, shared, ring.stage, warp, key, page, part)
                 sync.arrive_after_copies(shared + self.full_at + ring.stage * 8)
                 sync.arrive(shared + self.full_at + ring.stage * 8)
-                ring = self.advance(ring)
+                ring = advance(ring, self.stages)
         return ring
 
     def copy_keys(
@@ -246,7 +237,7 @@ class Kernel:
                     touched.add(name)
                 names = sorted(touched)  # finish these sums before the accumulator is reused
                 chains.update(zip(names, wgmma.pin([chains[name] for name in names]), strict=True))
-            ring = self.advance(ring)
+            ring = advance(ring, self.stages)
         scores = [ptx.multiply(self.add_chains(chains, key), scales[key]) for key in range(GROUP)]
         return scores, ring
 

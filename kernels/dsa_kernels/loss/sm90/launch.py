@@ -1,0 +1,135 @@
+"""The steps of `reference.py` on the Hopper kernels."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.loss.call import Student, Support, Teacher
+from dsa_kernels.loss.sm90.parameters import DEPTH, TILE, Backward, Columns, Recompute
+from dsa_kernels.runtime import driver
+from dsa_kernels.runtime.compile_cache import Variant
+from dsa_kernels.sm90.layout import ceil_div, chunked, dense_rows, strides
+from dsa_kernels.sm90.sums import FixedSums
+
+MAX_COLUMNS = 1 << 26  # keeps the splits' arithmetic within 32 bits
+_LEAST_SPLIT_TILES = 16  # with fewer, loading the queries outweighs the products
+_RESIDENT_BACKWARD_BLOCKS = 3
+_BACKWARD = {fixed: Variant.of("loss.sm90.backward", fixed=fixed) for fixed in (False, True)}
+
+
+def variants() -> list[Variant]:
+    kinds = [("index", DEPTH), *((r, width) for r in ("lse", "attention") for width in (512, 576))]
+    return [*(_recomputer(*kind, n) for kind in kinds for n in (1, 2)), *_BACKWARD.values()]
+
+
+def obstacle(student: Student, teacher: Teacher | None) -> str | None:
+    if student.q.dtype != torch.bfloat16 or student.weights.dtype == torch.float64:
+        return f"the index queries are {student.q.dtype} and the weights {student.weights.dtype}"
+    if student.q.shape[1] > TILE:
+        return f"{student.q.shape[1]} index heads; at most {TILE} fit"
+    if len(student.keys) > MAX_COLUMNS:
+        return f"{len(student.keys)} keys, above {MAX_COLUMNS}"
+    if teacher is None:
+        return None
+    if teacher.kv.dtype != torch.bfloat16:
+        return f"attention's queries and rows are {teacher.kv.dtype}, not BF16"
+    if teacher.q_latent.shape[1] > 2 * TILE:
+        return f"{teacher.q_latent.shape[1]} attention heads; at most {2 * TILE} fit"
+    if not teacher.scale > 0:
+        return f"the scale, {teacher.scale}, is not positive"
+    return None
+
+
+def attention_lse(teacher: Teacher, support: Support) -> Tensor:
+    parts = _recompute("lse", teacher, support, None)
+    return parts[0] if len(parts) == 1 else parts.logsumexp(0)
+
+
+def attention_scores(teacher: Teacher, support: Support, lse: Tensor) -> Tensor:
+    return _recompute("attention", teacher, support, lse.contiguous())
+
+
+def indexer_scores(student: Student, support: Support) -> Tensor:
+    operands = Teacher(student.q, None, student.keys, 1.0)
+    return _recompute("index", operands, support, student.weights.float().contiguous())
+
+
+def indexer_backward(
+    student: Student, support: Support, score_grad: Tensor, keys_grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    q, keys, weights = chunked(student.q), chunked(student.keys), student.weights.float()
+    if _is_empty(support):
+        return keys_grad.new_zeros(q.shape), keys_grad.new_zeros(weights.shape)
+    (tokens, heads), device = weights.shape, q.device
+    splits = _splits(tokens, _RESIDENT_BACKWARD_BLOCKS * driver.multiprocessors(device), support)
+    q_grad, weights_grad = (keys_grad.new_empty(splits, *x.shape) for x in (q, weights))
+    fixed = None
+    if torch.are_deterministic_algorithms_enabled():
+        fixed = FixedSums.zeros(keys_grad.shape, student.bound_on_keys_grad(score_grad))
+    parameters = Backward._make((
+        _describe(support),
+        q, *strides(q, 2), heads,
+        keys, *strides(keys, 1),
+        weights.contiguous(), score_grad.contiguous(), q_grad, weights_grad,
+        *(fixed or (keys_grad, None)),
+    ))  # fmt: skip
+    driver.run(_BACKWARD[fixed is not None], device, (tokens, splits, 1), parameters)
+    if fixed is not None:
+        keys_grad += fixed.as_floats()
+    return (q_grad[0], weights_grad[0]) if splits == 1 else (q_grad.sum(0), weights_grad.sum(0))
+
+
+def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor | None) -> Tensor:
+    q, keys, device = chunked(operands.q_latent), chunked(operands.kv), operands.kv.device
+    rope = None if operands.q_rope is None else chunked(operands.q_rope)
+    tokens, heads, _ = q.shape
+    if support.indices is None:
+        warpgroups, warps_shift = 2, (ceil_div(heads, 16) - 1).bit_length()
+    else:  # lists differ, so a query has the block to itself
+        warpgroups = ceil_div(heads, TILE)
+        warps_shift = 1 + warpgroups
+    blocks = ceil_div(tokens, 4 * warpgroups >> warps_shift)
+    splits = _splits(blocks, driver.multiprocessors(device), support)
+    shape = (splits, tokens, heads) if result == "lse" else (tokens, support.columns)
+    # The kernel passes over tiles that hold no key.
+    out = q.new_full(shape, 0 if result == "attention" else -math.inf, dtype=torch.float32)
+    if _is_empty(support):
+        return out
+    parameters = Recompute._make((
+        _describe(support),
+        q, *strides(q, 2),
+        rope, *((0, 0) if rope is None else strides(rope, 2)),
+        heads, warps_shift,
+        keys, *strides(keys, 1),
+        operands.scale * math.log2(math.e), terms, out,
+    ))  # fmt: skip
+    variant = _recomputer(result, keys.shape[1], warpgroups)
+    driver.run(variant, device, (blocks, splits, 1), parameters)
+    return out
+
+
+def _is_empty(support: Support) -> bool:
+    return support.keys == 0 or support.columns == 0
+
+
+def _describe(support: Support) -> Columns:
+    sizes = support.columns, support.keys
+    if support.indices is not None:
+        indices = dense_rows(support.indices)
+        return Columns(len(indices), *sizes, indices, indices.stride(0) * 4, None, None)
+    assert support.starts is not None and support.ends is not None
+    starts, ends = support.starts.contiguous(), support.ends.contiguous()
+    return Columns(len(starts), *sizes, None, 0, starts, ends)
+
+
+def _splits(blocks: int, resident: int, support: Support) -> int:
+    """Enough for four waves of blocks, so that the last, partial wave costs little."""
+    most = min(support.columns // (TILE * _LEAST_SPLIT_TILES), 1024)
+    return max(1, min(4 * resident // blocks, most))
+
+
+@functools.cache
+def _recomputer(result: str, width: int, warpgroups: int) -> Variant:
+    return Variant.of("loss.sm90.recompute", result=result, width=width, warpgroups=warpgroups)

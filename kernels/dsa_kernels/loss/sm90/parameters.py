@@ -1,0 +1,53 @@
+"""Parameters and sizes that the loss's kernels and their launcher share. Strides are bytes."""
+
+from typing import NamedTuple
+
+from dsa_kernels.sm90.parameters import Float, Int, Long, Pointer
+
+TILE = 64  # columns in a tile, and heads in a warpgroup
+DEPTH = 128
+
+
+class Columns(NamedTuple):
+    """A `Support`: lists of keys, or else ranges."""
+
+    tokens: Int
+    count: Int
+    keys: Int
+    indices: Pointer
+    indices_stride: Long
+    starts: Pointer
+    ends: Pointer
+
+
+class Recompute(NamedTuple):
+    columns: Columns
+    q: Pointer
+    q_token_stride: Long
+    q_head_stride: Long
+    q_rope: Pointer
+    rope_token_stride: Long
+    rope_head_stride: Long
+    heads: Int
+    warps_shift: Int  # a query takes 1 << warps_shift warps, of 16 heads each
+    keys: Pointer
+    key_stride: Long
+    scale_log2: Float
+    terms: Pointer  # [tokens, heads]: attention's LSE, or the indexer's weights
+    out: Pointer  # [tokens, columns], or for the LSE [splits, tokens, heads]
+
+
+class Backward(NamedTuple):
+    columns: Columns
+    q: Pointer
+    q_token_stride: Long
+    q_head_stride: Long
+    heads: Int
+    keys: Pointer
+    key_stride: Long
+    weights: Pointer
+    score_grad: Pointer  # [tokens, columns]
+    q_grad: Pointer  # [splits, tokens, heads, DEPTH]
+    weights_grad: Pointer  # [splits, tokens, heads]
+    keys_grad: Pointer
+    sums_scale: Pointer  # null unless `keys_grad` is in fixed point

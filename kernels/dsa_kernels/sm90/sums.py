@@ -1,0 +1,23 @@
+"""The host's side of `scatter.py`: the table that kernels add to."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.runtime import fixed_point
+
+
+class FixedSums(NamedTuple):
+    """Of every 32 places in a row, place 4c + i is stored at 8i + c."""
+
+    table: Tensor
+    scale: Tensor
+
+    @classmethod
+    def zeros(cls, shape: torch.Size, bound: Tensor) -> "FixedSums":
+        return cls(bound.new_zeros(shape, dtype=torch.int64), fixed_point.scale_for(bound))
+
+    def as_floats(self) -> Tensor:
+        sums = fixed_point.to_float(self.table, self.scale)
+        return sums.view(-1, 4, 8).transpose(1, 2).reshape(sums.shape)
