@@ -1,4 +1,4 @@
-"""From transformers' DeepSeek-V3.2 and GLM attention modules to the operators' inputs.
+"""From transformers' latent attention modules (V3.2, GLM, Kimi) to the operators' inputs.
 
 The embedded runner and fine-tuning share these steps, so both select from the same bits. Tokens
 are packed along the first axis.
@@ -55,12 +55,15 @@ def latent_keys(attention: Any, hidden: Tensor, angles: Angles) -> tuple[Tensor,
 
 def query_residual(attention: Any, hidden: Tensor) -> Tensor:
     """Return the low-rank query that both the attention and the indexer expand."""
+    if attention.q_a_proj is None:  # Kimi Linear has no low-rank step
+        return hidden
     return attention.q_a_layernorm(attention.q_a_proj(hidden))
 
 
 def queries(attention: Any, q_residual: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
     """Return each head's content part, before absorption, and its rotary part."""
-    q = attention.q_b_proj(q_residual).unflatten(1, (attention.num_heads, -1))
+    expand = attention.q_proj if attention.q_b_proj is None else attention.q_b_proj
+    q = expand(q_residual).unflatten(1, (attention.num_heads, -1))
     content, rope = q.split([attention.qk_nope_head_dim, ROPE_DIM], -1)
     return content, rotate(rope, angles, interleaved=True)
 

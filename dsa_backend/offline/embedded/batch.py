@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dsa_backend.offline.embedded.cache import Cache
 from dsa_backend.offline.embedded.scheduler import Chunk
-from dsa_kv_cache import PageAllocator, slot_mapping
+from dsa_kv_cache import slot_mapping
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Phase:
     """The decode rows or the prefill rows. The kernels take different paths for the two."""
 
     rows: slice
+    sequences: slice  # of the batch's chunks
     block_table: Tensor
     requests: Tensor
     ends: Tensor
@@ -24,6 +26,10 @@ class Phase:
 
 @dataclass(frozen=True)
 class Batch:
+    chunks: list[Chunk]  # in the order of their rows
+    bounds: Tensor  # the first row of each chunk, then the number of rows
+    state_slots: Tensor  # of each chunk
+    owners: Tensor  # each row's chunk
     token_ids: Tensor
     positions: Tensor
     slots: Tensor
@@ -31,7 +37,8 @@ class Batch:
     rows: dict[int, range]  # of each sequence, by id
 
 
-def build_batch(chunks: Sequence[Chunk], allocator: PageAllocator, device: torch.device) -> Batch:
+def build_batch(chunks: Sequence[Chunk], cache: Cache) -> Batch:
+    device = cache.device
     decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1]
     prefills = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
     token_ids: list[int] = []
@@ -39,7 +46,7 @@ def build_batch(chunks: Sequence[Chunk], allocator: PageAllocator, device: torch
     for group, tokens_per_request in ((decodes, 1), (prefills, None)):
         if not group:
             continue
-        first_row = len(token_ids)
+        first_row, first_chunk = len(token_ids), len(rows)
         for sequence, start, stop in group:
             rows[sequence.id] = range(len(token_ids), len(token_ids) + stop - start)
             token_ids += sequence.token_ids[start:stop]
@@ -48,12 +55,13 @@ def build_batch(chunks: Sequence[Chunk], allocator: PageAllocator, device: torch
         requests = torch.repeat_interleave(counts)
         positions.append(torch.cat([torch.arange(chunk.start, chunk.stop) for chunk in group]))
         max_keys = max(chunk.stop for chunk in group)
-        table = allocator.block_table([chunk.sequence.id for chunk in group])
-        table = table[:, : -(-max_keys // allocator.page_size)]
-        slots.append(slot_mapping(table, requests, positions[-1], allocator.page_size))
+        table = cache.block_table([chunk.sequence.id for chunk in group])
+        table = table[:, : -(-max_keys // cache.page_size)]
+        slots.append(slot_mapping(table, requests, positions[-1], cache.page_size))
         phases.append(
             Phase(
                 rows=slice(first_row, len(token_ids)),
+                sequences=slice(first_chunk, len(rows)),
                 block_table=table.to(device),
                 requests=requests.to(device, torch.int32),
                 ends=(positions[-1] + 1).to(device, torch.int32),
@@ -61,7 +69,12 @@ def build_batch(chunks: Sequence[Chunk], allocator: PageAllocator, device: torch
                 tokens_per_request=tokens_per_request,
             )
         )
+    bounds = torch.tensor([0, *(own.stop for own in rows.values())])
     return Batch(
+        chunks=decodes + prefills,
+        bounds=bounds.to(device),
+        state_slots=cache.states.slots(list(rows), device),
+        owners=torch.repeat_interleave(bounds.diff()).to(device),
         token_ids=torch.tensor(token_ids, device=device),
         positions=torch.cat(positions).to(device),
         slots=torch.cat(slots).to(device),

@@ -9,14 +9,14 @@ import torch
 
 from dsa_backend.offline.embedded import loading
 from dsa_backend.offline.embedded.batch import build_batch
-from dsa_backend.offline.embedded.model import PagedModel, bytes_per_token
+from dsa_backend.offline.embedded.cache import Cache
+from dsa_backend.offline.embedded.model import PagedModel, page_bytes, page_size
 from dsa_backend.offline.embedded.options import Options
 from dsa_backend.offline.embedded.sampler import sample
 from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
 from dsa_backend.offline.engine import Request, Sampling, Steps, Update
 from dsa_backend.offline.errors import InputError
 from dsa_kernels.runtime import dispatch
-from dsa_kv_cache import PageAllocator
 
 _CPU_CACHE_BYTES = 2 << 30
 
@@ -33,6 +33,7 @@ class EmbeddedEngine:
         except (dispatch.UnavailableError, ValueError) as error:
             raise InputError(str(error)) from error
         config = loading.load_config(model, self._options)
+        self._page_size = page_size(config, self._options.block_size)
         self.tokenizer = loading.load_tokenizer(model, self._options)
         self.vocab_size: int = config.vocab_size
         self.max_length: int = self._options.max_model_len or config.max_position_embeddings
@@ -42,7 +43,6 @@ class EmbeddedEngine:
                 f"{config.max_position_embeddings} positions"
             )
         self._model: PagedModel | None = None
-        self._num_pages = 0
         self._end_tokens: set[int] = set()
 
     def start(self) -> None:
@@ -52,12 +52,17 @@ class EmbeddedEngine:
         model = loading.load_model(self._name, options, self._device)
         is_fp8 = options.kv_cache_dtype.startswith("fp8")
         cache_dtype = torch.float8_e4m3fn if is_fp8 else model.dtype
-        self._num_pages = self._count_pages(
-            options.block_size * bytes_per_token(model, cache_dtype)
+        cache = Cache(
+            self._count_pages(page_bytes(model, self._page_size, cache_dtype)),
+            self._page_size,
+            dtype=cache_dtype,
+            device=self._device,
+            max_sequences=options.max_num_seqs,
+            max_step_tokens=options.max_num_batched_tokens,
         )
-        capacity = self._num_pages * options.block_size
+        capacity = cache.num_pages * cache.page_size
         self.max_length = min(self.max_length, capacity)
-        self._model = PagedModel(model, self._num_pages, options.block_size, cache_dtype)
+        self._model = PagedModel(model, cache)
         for ids in (
             model.generation_config.eos_token_id,
             getattr(self.tokenizer, "eos_token_id", None),
@@ -68,18 +73,18 @@ class EmbeddedEngine:
 
     def run(self, requests: abc.Sequence[Request], sampling: Sampling) -> Steps:
         assert self._model is not None, "start() comes first"
-        options = self._options
-        allocator = PageAllocator(self._num_pages, options.block_size)
+        options, cache = self._options, self._model.cache
+        cache.release_all()  # an earlier run may have been interrupted
         sequences = [
             Sequence(id, list(prompt), min(len(prompt) + sampling.max_tokens, self.max_length))
             for id, prompt, _ in requests
         ]
         scheduler = Scheduler(
-            sequences, allocator, options.max_num_seqs, options.max_num_batched_tokens
+            sequences, cache, options.max_num_seqs, options.max_num_batched_tokens
         )
         seeds = {request.id: request.seed for request in requests}
         while chunks := scheduler.next_chunks():
-            batch = build_batch(chunks, allocator, self._device)
+            batch = build_batch(chunks, cache)
             ready = [sequence for sequence, _, stop in chunks if stop == len(sequence.token_ids)]
             logits = self._model.logits(batch, [batch.rows[sequence.id][-1] for sequence in ready])
             draws = [Random(f"{seeds[s.id]} {len(s.token_ids)}").random() for s in ready]
@@ -95,7 +100,7 @@ class EmbeddedEngine:
     def close(self) -> None:
         self._model = None
 
-    def _count_pages(self, page_bytes: int) -> int:
+    def _count_pages(self, size: int) -> int:
         options = self._options
         if options.kv_cache_memory_bytes is not None:
             budget = options.kv_cache_memory_bytes
@@ -103,10 +108,10 @@ class EmbeddedEngine:
             budget = torch.cuda.mem_get_info(self._device)[0] // 2
         else:
             budget = _CPU_CACHE_BYTES
-        if budget < page_bytes:
-            raise InputError(f"the cache has {budget} bytes, but one page takes {page_bytes}")
-        most_needed = options.max_num_seqs * -(-self.max_length // options.block_size)
-        return min(budget // page_bytes, most_needed)
+        if budget < size:
+            raise InputError(f"the cache has {budget} bytes, but one page takes {size}")
+        most_needed = options.max_num_seqs * -(-self.max_length // self._page_size)
+        return min(budget // size, most_needed) if size else most_needed
 
     def _finish_reason(self, sequence: Sequence, sampling: Sampling) -> str | None:
         if sequence.token_ids[-1] in self._end_tokens and not sampling.ignore_eos:

@@ -5,9 +5,12 @@ import contextlib
 import torch
 
 from dsa_backend.offline.embedded.batch import build_batch
-from dsa_backend.offline.embedded.model import PagedModel
+from dsa_backend.offline.embedded.cache import Cache
+from dsa_backend.offline.embedded.model import PagedModel, page_size
 from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
-from dsa_kv_cache import PageAllocator
+
+# The modules that give latents, index keys and index queries, in V3.2's names and then in V4's.
+_ROUNDED = ("kv_a_layernorm", "indexer.k_norm", "indexer.wq_b", "kv_norm", "indexer.q_b_proj")
 
 
 def random_tokens(lengths, seed=0):
@@ -25,21 +28,29 @@ def transformers_log_probabilities(model, texts):
 def runner_log_probabilities(model, texts, cache_dtype, *, decoded, step_tokens):
     """The same from the runner, which decodes the last `decoded` tokens of each text.
 
-    The pages start poisoned and are too few for all texts at once, so later texts reuse them.
+    The pages start poisoned. They and the state slots are too few for all texts at once, so later
+    texts reuse them.
     """
-    pages_needed = [-(-len(text) // 64) for text in texts]
-    allocator = PageAllocator(max(sum(pages_needed) - 1, *pages_needed), 64)
-    paged = PagedModel(model, allocator.num_pages, 64, cache_dtype)
-    for attention in paged.attentions:
-        for pages in (attention.latent_pages, attention.index_pages):
-            if pages is not None:
-                pages.view(torch.uint8).fill_(0xFF)
+    size, slots = page_size(model.config, None), max(len(texts) - 1, 1)
+    pages_needed = [-(-len(text) // size) for text in texts]
+    cache = Cache(
+        max(sum(pages_needed) - 1, *pages_needed),
+        size,
+        dtype=cache_dtype,
+        device=model.device,
+        max_sequences=slots,
+        max_step_tokens=step_tokens,
+    )
+    paged = PagedModel(model, cache)
+    windows = [attention.window_pages for attention in getattr(paged.layers, "attentions", [])]
+    for pages in cache.paged + windows:
+        pages.view(torch.uint8).fill_(0xFF)
 
     sequences = [Sequence(i, text[:-decoded], len(text)) for i, text in enumerate(texts)]
-    scheduler = Scheduler(sequences, allocator, len(texts), step_tokens)
+    scheduler = Scheduler(sequences, cache, len(texts), step_tokens)
     logits = [[] for _ in texts]
     while chunks := scheduler.next_chunks():
-        batch = build_batch(chunks, allocator, model.device)
+        batch = build_batch(chunks, cache)
         step = paged.logits(batch, list(range(len(batch.token_ids))))
         for sequence, _, stop in chunks:
             logits[sequence.id].append(step[list(batch.rows[sequence.id])])
@@ -59,7 +70,7 @@ def fp8_rounding(model):
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
-            if name.endswith(("kv_a_layernorm", "indexer.k_norm", "indexer.wq_b")):
+            if name.endswith(_ROUNDED):
                 hooks.enter_context(module.register_forward_hook(to_fp8_and_back))
         yield
 

@@ -1,11 +1,16 @@
 """The embedded runner's arithmetic, against transformers' own model."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
 
+import dsa_kernels
 from dsa_backend.offline import Generator, Sampling
+from dsa_backend.offline.embedded.engine import EmbeddedEngine
+from dsa_backend.offline.engine import Request
+from dsa_backend.offline.errors import InputError
 from dsa_backend.offline.small_model import build_model, save_checkpoint
 from tests.backend.offline import oracle
 
@@ -27,6 +32,10 @@ ALLOWED_RATIO = 1.5
 def runner(target, monkeypatch):
     """A target whose implementation the runner must use; falling back is then an error."""
     monkeypatch.setenv("DSA_IMPLEMENTATION", target.implementation)
+    if target.implementation == "sm90":  # KDA has no kernels for Hopper alone
+        for name in ("kda", "kda_decode"):
+            forced = functools.partial(getattr(dsa_kernels, name), implementation="portable")
+            monkeypatch.setattr(dsa_kernels, name, forced)
     with target.as_a_user():
         yield target
 
@@ -44,17 +53,38 @@ def test_fp32_matches_transformers(family, overrides, monkeypatch):
     torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.small
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("deepseek_v4", {"index_topk": 12, "rope_parameters": YARN}),
+        ("kimi_linear", {"first_k_dense_replace": 2}),
+    ],
+)
+def test_fp32_matches_transformers_with_states(family, overrides, monkeypatch):
+    monkeypatch.setenv("DSA_IMPLEMENTATION", "reference")
+    model = build_model(family, dtype=torch.float32, hidden_size=128, **overrides)
+    # Chunks end inside blocks, and blocks of both sizes are completed by decode steps.
+    texts = oracle.random_tokens([7, 26, 258, 131])
+    ours = oracle.runner_log_probabilities(model, texts, torch.float32, decoded=6, step_tokens=47)
+    expected = oracle.transformers_log_probabilities(model, texts)
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
+
+
 @pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize(
+    "family",
+    [*(pytest.param(family, marks=pytest.mark.small) for family in FAMILIES), "deepseek_v4"],
+)
 def test_low_precision_is_as_close_as_transformers(runner, family, cache):
     top_k, lengths, step_tokens, decoded = runner.sized(
         gpu=(2048, [30, 2060, 700, 4500], 2048, 24), cpu=(32, [12, 36, 130], 64, 8)
     )
-    texts = oracle.random_tokens(lengths)
-    exact = build_model(family, dtype=torch.float32, index_topk=top_k).to(runner.device)
+    texts, sizes = oracle.random_tokens(lengths), {"index_topk": top_k}
+    if family == "deepseek_v4":
+        sizes = runner.sized(gpu={}, cpu={"index_topk": 8, "sliding_window": 8, "hidden_size": 128})
+    exact = build_model(family, dtype=torch.float32, **sizes).to(runner.device)
     truth = oracle.transformers_log_probabilities(exact, texts)
-    model = build_model(family, index_topk=top_k).to(runner.device)
+    model = build_model(family, **sizes).to(runner.device)
     with oracle.fp8_rounding(model) if cache == "fp8" else contextlib.nullcontext():
         theirs = (oracle.transformers_log_probabilities(model, texts) - truth).abs().mean(1)
     stops = torch.tensor(lengths).cumsum(0)
@@ -95,3 +125,45 @@ def test_generates_the_tokens_that_transformers_prefers(runner, family, cache, t
         regrets.append(steps.amax(1) - steps[range(16), result.token_ids])
     # Rounding swaps some near ties. Tokens chosen with a wrong selection cost about 2.
     assert torch.cat(regrets).mean() < 0.25
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_low_precision_kda_is_as_close_as_transformers(runner, cache):
+    lengths, step_tokens = runner.sized(gpu=([30, 2060, 700], 1024), cpu=([12, 70], 40))
+    texts = oracle.random_tokens(lengths)
+    # On a GPU, transformers would call the same kernels as we do.
+    exact, model = (build_model("kimi_linear", dtype=t) for t in (torch.float32, torch.bfloat16))
+    truth = oracle.transformers_log_probabilities(exact, texts)
+    with oracle.fp8_rounding(model) if cache == "fp8" else contextlib.nullcontext():
+        theirs = oracle.transformers_log_probabilities(model, texts)
+    ours = oracle.runner_log_probabilities(
+        model.to(runner.device), texts, CACHES[cache], decoded=8, step_tokens=step_tokens
+    )
+    assert (ours - truth).abs().mean() <= ALLOWED_RATIO * (theirs - truth).abs().mean()
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "kimi_linear"])
+def test_generates_what_transformers_does_after_an_interrupted_run(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("DSA_IMPLEMENTATION", "reference")
+    sizes = {"dtype": torch.float32, "hidden_size": 128, "index_topk": 12}
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 50, "max_model_len": 256}
+    folder = save_checkpoint(tmp_path, family, **sizes)
+    engine = EmbeddedEngine(str(folder), {"dtype": "float32"} | limits)
+    engine.start()
+    prompts, sampling = oracle.random_tokens([2, 125, 30]), Sampling(max_tokens=6, ignore_eos=True)
+    requests = [Request(number, prompt, 0) for number, prompt in enumerate(prompts)]
+    next(engine.run(requests, sampling))
+    generated = [[] for _ in prompts]
+    for updates in engine.run(requests, sampling):
+        for number, token_ids, _ in updates:
+            generated[number] += token_ids
+
+    model, options = build_model(family, **sizes), {"do_sample": False, "max_new_tokens": 6}
+    expected = [model.generate(torch.tensor([prompt]), **options)[0, -6:] for prompt in prompts]
+    assert generated == torch.stack(expected).tolist()
+
+
+def test_a_page_must_hold_whole_blocks(tmp_path):
+    build_model("deepseek_v4", hidden_size=32).config.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="multiple of 128 for this model, not 64"):
+        EmbeddedEngine(str(tmp_path), {"block_size": 64})

@@ -1,0 +1,60 @@
+"""What the runner keeps of each request between steps: pages, and a slot for states."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dsa_kv_cache
+from dsa_kv_cache import PageAllocator, StateSlots
+
+
+class Cache(PageAllocator):
+    """Makes the layers' pages, and gives a request its state slot along with its pages.
+
+    A page stands for `page_size` tokens in every layer, however many rows a layer keeps for them.
+    """
+
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        *,
+        dtype: torch.dtype,
+        device: torch.device,
+        max_sequences: int,
+        max_step_tokens: int,
+    ) -> None:
+        super().__init__(num_pages, page_size)
+        self.dtype, self.device, self.max_step_tokens = dtype, device, max_step_tokens
+        self.states = StateSlots(max_sequences)
+        self.paged: list[Tensor] = []  # every layer's pages
+
+    def new_latent_pages(self, *, ratio: int = 1, **layout: Any) -> Tensor:
+        return self._new_pages(dsa_kv_cache.empty_latent_pages, ratio, layout)
+
+    def new_index_pages(self, *, ratio: int = 1) -> Tensor:
+        return self._new_pages(dsa_kv_cache.empty_index_pages, ratio, {})
+
+    def can_reserve(self, request: Hashable, tokens: int) -> bool:
+        return super().can_reserve(request, tokens) and self.states.can_reserve(request)
+
+    def reserve(self, request: Hashable, tokens: int) -> None:
+        super().reserve(request, tokens)
+        self.states.reserve(request)
+
+    def release(self, request: Hashable) -> None:
+        super().release(request)
+        self.states.release(request)
+
+    def release_all(self) -> None:
+        for request in list(self._owned):
+            self.release(request)
+
+    def _new_pages(self, empty: Any, ratio: int, layout: dict[str, Any]) -> Tensor:
+        rows = self.page_size // ratio
+        self.paged.append(
+            empty(self.num_pages, rows, dtype=self.dtype, device=self.device, **layout)
+        )
+        return self.paged[-1]

@@ -1,0 +1,67 @@
+"""What the embedded runner carries from step to step, under random schedules."""
+
+import random
+
+import pytest
+import torch
+
+from dsa_backend.offline.embedded import window
+from dsa_backend.offline.embedded.batch import build_batch
+from dsa_backend.offline.embedded.cache import Cache
+from dsa_backend.offline.embedded.history import History
+from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
+from dsa_kv_cache import slot_mapping
+
+
+def random_cache(rng):
+    limits = {"max_sequences": rng.randint(1, 4), "max_step_tokens": rng.choice([7, 64, 65, 200])}
+    return Cache(100, 64, dtype=torch.float32, device=torch.device("cpu"), **limits)
+
+
+def batches(rng, cache):
+    """A token's id is 1000 * (its request + 1) + its position."""
+    texts = [range(1000 * i, 1000 * i + rng.randint(2, 300)) for i in range(1, 7)]
+    sequences = [
+        Sequence(i, list(text[: max(1, len(text) - 4)]), len(text)) for i, text in enumerate(texts)
+    ]
+    scheduler = Scheduler(sequences, cache, cache.states.num_slots, cache.max_step_tokens)
+    while chunks := scheduler.next_chunks():
+        yield build_batch(chunks, cache)
+        for sequence, _, stop in chunks:
+            if stop == sequence.max_length:
+                scheduler.finish(sequence)
+            elif stop == len(sequence.token_ids):
+                sequence.token_ids.append(texts[sequence.id][stop])
+    assert cache.states.free_slots == cache.states.num_slots
+
+
+def recent_ids(batch, count):
+    back = torch.arange(1 - count, 1)
+    return (batch.token_ids[:, None] + back).where(batch.positions[:, None] + back >= 0, 0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_window_holds_the_recent_tokens_in_a_fixed_number_of_pages(seed):
+    rng = random.Random(seed)
+    cache, size = random_cache(rng), [1, 2, 64, 65, 66, 128, 129, 190][seed]
+    allocator = window.WindowAllocator(cache, size)
+    pages = torch.full((allocator.num_pages * window.PAGE_SIZE,), -1)
+    for batch in batches(rng, cache):
+        table, ends, slots = allocator.advance(batch)
+        pages[slots] = batch.token_ids
+        positions = (ends[:, None] + torch.arange(-size, 0)).flatten()
+        read = slot_mapping(
+            table, batch.owners.repeat_interleave(size), positions, window.PAGE_SIZE
+        )
+        assert torch.equal(pages[read].where(read >= 0, 0).view(-1, size), recent_ids(batch, size))
+
+
+@pytest.mark.parametrize("span", [1, 4, 8, 128])
+def test_history_gives_a_request_its_own_rows_only(span):
+    rng = random.Random(span)
+    cache = random_cache(rng)
+    history = History(cache, span, 1, torch.float32)
+    for batch in batches(rng, cache):
+        wanted = (batch.positions % 3 == 0).nonzero()[:, 0]
+        spans = history.advance(batch, batch.token_ids[:, None].float(), wanted)
+        assert torch.equal(spans[:, :, 0].long(), recent_ids(batch, span)[wanted])
