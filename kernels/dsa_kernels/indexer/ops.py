@@ -1,6 +1,7 @@
 """The public selection operators: check the arguments, then run an implementation."""
 
 import math
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -31,7 +32,8 @@ def top_k(
         scores: floating-point [R, N].
         lengths: int32 [R]; row r has only its first `lengths[r]` columns.
         out: a buffer for the result, with any row stride.
-        implementation: "reference" or "sm90"; by default DSA_IMPLEMENTATION or the device decides.
+        implementation: "reference", "portable" or "sm90"; by default DSA_IMPLEMENTATION or the
+            device decides.
     """
     device = checks.leading("scores", scores, (None, None), checks.FLOATS)
     rows = scores.shape[0]
@@ -74,7 +76,8 @@ def indexer_topk(
         return_scores, return_softmax, return_lse: which statistics of `Selection` to compute.
         max_keys: a bound on `ends - starts`. Keys past it are not seen; a tight one is faster.
         out: buffers for the results. Every buffer given is filled.
-        implementation: "reference" or "sm90"; by default DSA_IMPLEMENTATION or the device decides.
+        implementation: "reference", "portable" or "sm90"; by default DSA_IMPLEMENTATION or the
+            device decides.
     """
     device = _check_queries(q, weights, ends)
     checks.tensor("keys", keys, (None, _WIDTH), (q.dtype,), device)
@@ -185,8 +188,9 @@ def _top_k(scores: Tensor, lengths: Tensor, out: Tensor, implementation: str | N
         scores.device,
         implementation,
         sm90=lambda: sm90.top_k_obstacle(scores, out.shape[1]),
+        portable=lambda: dispatch.portable("indexer").top_k_obstacle(scores),
     )
-    (sm90 if chosen == "sm90" else reference).top_k(scores, lengths, out)
+    _module(chosen).top_k(scores, lengths, out)
 
 
 def _select(
@@ -216,9 +220,19 @@ def _select(
     paging = (block_table, requests, tokens_per_request)
     call = IndexerCall(q, keys, weights, ends, max_keys, starts, key_scales, *paging)
     chosen = dispatch.choose(
-        "indexer_topk", q.device, implementation, sm90=lambda: sm90.obstacle(call, indices.shape[1])
+        "indexer_topk",
+        q.device,
+        implementation,
+        sm90=lambda: sm90.obstacle(call, indices.shape[1]),
+        portable=lambda: dispatch.portable("indexer").obstacle(call),
     )
-    (sm90 if chosen == "sm90" else reference).select(call, out)
+    _module(chosen).select(call, out)
+
+
+def _module(implementation: str) -> ModuleType:
+    if implementation == "portable":
+        return dispatch.portable("indexer")
+    return sm90 if implementation == "sm90" else reference
 
 
 _top_k_op = torch.library.custom_op("dsa::top_k", _top_k, mutates_args=["out"])

@@ -1,0 +1,46 @@
+"""E4M3 values in a type that the card's tensor cores take. Both conversions are exact."""
+
+import triton
+import triton.language as tl
+
+from dsa_kernels.portable.fp8 import decode_e4m3
+from dsa_kernels.portable.jit import kernel
+
+DEPTH = tl.constexpr(128)
+BLOCKS = tl.constexpr(4)  # MXFP8 scales to a row
+
+
+@triton.jit
+def widened(codes: tl.tensor, exponents: tl.tensor | None, HAS_FP8: tl.constexpr) -> tl.tensor:
+    """FP16 for plain codes [n, DEPTH]. With E8M0 scales [n, BLOCKS], BF16, which has their range."""
+    values = decode_e4m3(codes, HAS_FP8)
+    if exponents is not None:
+        bits = tl.maximum(exponents.to(tl.int32) << 23, 1 << 22)  # 2**-127 is subnormal
+        scales = tl.where(exponents == 255, float("nan"), bits.to(tl.float32, bitcast=True))
+        blocks = values.to(tl.float32).reshape(codes.shape[0], BLOCKS, DEPTH // BLOCKS)
+        values = (blocks * scales[:, :, None]).to(tl.bfloat16).reshape(codes.shape)
+    return values
+
+
+@kernel(unaligned=["scales"])
+def dsa_widen_queries(
+    q: tl.tensor,
+    row_stride: tl.tensor,
+    head_stride: tl.tensor,
+    scales: tl.tensor | None,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+) -> None:
+    """Once for each query, rather than once for each query and tile of keys."""
+    row = tl.program_id(0).to(tl.int64)
+    heads, channels = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, DEPTH)[None, :]
+    codes = tl.load(
+        q + row * row_stride + heads.to(tl.int64) * head_stride + channels, heads < HEADS
+    )
+    lines = row * HEADS + heads
+    exponents = None
+    if scales is not None:
+        exponents = tl.load(scales + lines * BLOCKS + tl.arange(0, BLOCKS)[None, :], heads < HEADS)
+    tl.store(out + lines * DEPTH + channels, widened(codes, exponents, HAS_FP8), heads < HEADS)
