@@ -6,53 +6,53 @@ trade halves. Of every 16 columns, places 4c to 4c + 3 then receive 2c, 2c + 1, 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from dsa_kernels.sm90 import memory, ptx
+from dsa_kernels.sm90 import memory, ptx, wgmma
 
 
-def own_rows(table: Int32, warp: Int32) -> list[Int32]:
-    """The four entries of a table of 64 row numbers that this thread adds to."""
-    first = table + (16 * (warp & 3) + (ptx.lane() >> 3) * 2) * 4
-    return [row for half in range(2) for row in memory.load_vector(first + 32 * half, "rr")]
+class Target(NamedTuple):
+    """Where a thread adds in one row, if that row exists."""
+
+    address: Int64
+    exists: Boolean
 
 
-def trade(values: Sequence[Float32]) -> list[list[Float32]]:
-    """Four values for each half of the columns of each of `own_rows`."""
-    odd, pieces = ptx.lane() & 4 != 0, {}
+def targets(
+    sums: Int64, width: int, table: Int32, warp: Int32, scale: Float32 | None
+) -> list[Target]:
+    """The thread's four, from a table of 64 row numbers or -1."""
+    lane, size = ptx.lane(), 4 if scale is None else 8
+    first = sums + Int64((lane & 7) * (16 if scale is None else 8))
+    own = table + (16 * (warp & 3) + (lane >> 3) * 2) * 4
+    rows = [row for half in range(2) for row in memory.load_vector(own + 32 * half, "rr")]
+    return [Target(first + Int64(row) * (size * width), row >= 0) for row in rows]
+
+
+def trade(total: Sequence[Float32]) -> list[Float32]:
+    """For each of the four targets, four values of each half of the columns."""
+    odd, traded = ptx.lane() & 4 != 0, []
     for half in range(2):
-        for line in range(2):
-            low, high = (
-                [values[16 * line + 8 * part + 2 * half + i] for i in (0, 1, 4, 5)]
-                for part in range(2)
-            )
-            traded = [ptx.exchange(x, 4) for x in _choose_all(odd, low, high)]
-            pieces[2 * half, line] = _choose_all(odd, traded, low)
-            pieces[2 * half + 1, line] = _choose_all(odd, high, traded)
-    return [pieces[place] for place in sorted(pieces)]
+        row = wgmma.row_of(total, half)
+        low, high = [*row[:4], *row[8:12]], [*row[4:8], *row[12:]]
+        received = [ptx.exchange(x, 4) for x in _choose_all(odd, low, high)]
+        traded += _choose_all(odd, received, low) + _choose_all(odd, high, received)
+    return traded
 
 
-def add(
-    sums: Int64,
-    width: int,
-    block: Int32 | int,
-    rows: Sequence[Int32],
-    pieces: Sequence[Sequence[Float32]],
-    scale: Float32 | None,
-) -> None:
-    """Add to one block of 64 columns, in FP32 or else in fixed point. Negative rows are skipped."""
-    size = 4 if scale is None else 8
-    first = sums + Int64(block * (64 * size) + (ptx.lane() & 7) * (16 if scale is None else 8))
-    for index, piece in enumerate(pieces):
-        row = rows[index // 2]
-        address = first + Int64(row) * (size * width) + index % 2 * 32 * size
+def add(rows: Sequence[Target], block: int, traded: list[Float32], scale: Float32 | None) -> None:
+    """Add to one block of 64 columns: in FP32, or with a `scale` in fixed point."""
+    for piece in range(8):
+        (address, exists), values = rows[piece // 2], traded[4 * piece :][:4]
+        column = 64 * block + 32 * (piece % 2)
         if scale is None:
-            memory.add_to(address, piece, when=row >= 0)
+            memory.add_to(address + 4 * column, values, when=exists)
         else:
-            for place, value in enumerate(piece):
-                memory.add_rounded(address + 64 * place, value * scale, when=row >= 0)
+            for place, value in enumerate(values):
+                memory.add_rounded(address + 8 * (column + 8 * place), value * scale, when=exists)
 
 
-def _choose_all(condition: Boolean, a: list[Float32], b: list[Float32]) -> list[Float32]:
+def _choose_all(condition: Boolean, a: Sequence[Float32], b: Sequence[Float32]) -> list[Float32]:
     return [ptx.choose(condition, x, y, "f") for x, y in zip(a, b, strict=True)]

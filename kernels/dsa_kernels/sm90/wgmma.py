@@ -71,13 +71,19 @@ def fragment_address(block: Int32, warp: Int32, step: int) -> Int32:
 
 
 def add_block_product(
-    total: Sequence[Float32] | int, a: Int32, b: Int32, *, transpose_a: bool
+    total: Sequence[Float32] | int,
+    a: Int32,
+    b: Int32,
+    *,
+    transpose_a: bool,
+    keep: Boolean | None = None,
 ) -> list[Float32]:
     """Start adding `a`, a 64 x 64 block, or its transpose, times the 64 rows of `b`."""
     for step in range(4):
         left = descriptor(a, step * (16 * ROW_BYTES if transpose_a else STEP_BYTES))
         right = descriptor(b, step * 16 * ROW_BYTES)
-        total = multiply(total, left, right, transpose_a=transpose_a, transpose_b=True)
+        total = multiply(total, left, right, transpose_a=transpose_a, transpose_b=True, keep=keep)
+        keep = None
     assert isinstance(total, list)
     return total
 

@@ -1,26 +1,26 @@
 """The gradients of sparse attention for one block of 64 query rows.
 
 A key costs 86 tensor-core cycles, but adding its 2,304 bytes of gradient to global memory costs
-more, so the rate of atomic additions is the limit. They therefore cover whole cache lines, and
-queries with few heads share united lists, so that a shared key is added to once.
+about 135, so the rate of atomic additions is the limit. Queries with few heads therefore share
+united lists, so that a shared key is added to once, and one warpgroup does nothing but keep the
+additions flowing. The queries, the output's gradient and one tile fill shared memory.
 
-The queries, the output's gradient and one tile fill shared memory. For each tile:
+- The first warpgroup recomputes the probabilities, and the second their gradient. Each then adds
+  to its channels of the queries' gradient, which frees the tile, and they gather the next.
+- The third computes and scatters the keys' gradient, which needs no keys. Meanwhile the others
+  take the next tile as far as their registers allow, and store it during its last additions.
 
-1. the first warpgroup recomputes the probabilities, and the second their gradient;
-2. each of three warpgroups adds to 192 channels of the queries' gradient, which frees the tile;
-3. while the next tile arrives, each computes and scatters 192 channels of the keys' gradient.
-
-The keys' gradient is FP32, with each 16 channels in the order that `merge.py` describes.
+The keys' gradient is FP32 or fixed point, in the order of `scatter.py`.
 """
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from dsa_kernels.attention.sm90 import gather, lists
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
 from dsa_kernels.attention.sm90.parameters import LATENT, ROPE, TILE, Attend, Backward
 from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
-from dsa_kernels.sm90 import memory, ptx, sync, wgmma
+from dsa_kernels.sm90 import memory, ptx, scatter, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
 QUERIES = 0
@@ -31,8 +31,8 @@ LOGIT_GRAD = WEIGHTS + BLOCK_BYTES
 TERMS = LOGIT_GRAD + BLOCK_BYTES  # four floats for each row; see `Backward`
 TARGETS = TERMS + TILE * 16  # each key's row of kv, or -1; for two tiles
 MASKS = TARGETS + 2 * TILE * 4
-PROBABILITIES_READY = 1  # a numbered barrier
-OWN_BLOCKS = 3
+# Numbered barriers, each between two warpgroups.
+FIRST_TWO, PROBABILITIES_READY, GRADIENT_READY, GRADIENT_SPENT = 1, 2, 3, 4
 
 
 class Kernel:
@@ -41,50 +41,52 @@ class Kernel:
     resident_blocks = 1
     shared_bytes = MASKS + TILE
 
-    def __init__(self, rope: bool, queries: int) -> None:
-        self.rope, self.queries = rope, queries
+    def __init__(self, rope: bool, queries: int, fixed: bool) -> None:
+        self.rope, self.queries, self.fixed = rope, queries, fixed
         self.blocks, self.width = LATENT_BLOCKS + rope, LATENT + ROPE * rope
 
     @cute.kernel
     def run(self, parameters: Backward) -> None:
         sync.follow_previous_kernel()
-        p, shared, warp = parameters.call, memory.shared_base(), ptx.warp()
-        work, group = find_work(p, self.queries), warp >> 2
-        entry = lists.read_entry(p, work, self.queries, warp & 7, 0)
-        work = settled(work)
-        if warp < 8:
-            self.copy_queries(parameters, work, shared, warp)
-            self.start_tile(p, work, shared, warp, entry, 0)
+        shared, warp = memory.shared_base(), ptx.warp()
+        if warp < 4:
+            sync.set_registers(192, grow=True)
+            self.differentiate_queries(parameters, shared, warp, 0)
+        elif warp < 8:
+            sync.set_registers(224 if self.rope else 192, grow=True)
+            self.differentiate_queries(parameters, shared, warp, 1)
+        else:
+            sync.set_registers(88 if self.rope else 120, grow=False)
+            self.differentiate_keys(parameters, shared, warp)
 
-        q_grad = [Float32(0)] * (32 * OWN_BLOCKS)
+    @cute.jit
+    def differentiate_queries(
+        self, parameters: Backward, shared: Int32, warp: Int32, group: Constexpr
+    ) -> None:
+        p = parameters.call
+        work = find_work(p, self.queries)
+        entry = lists.read_entry(p, work, self.queries, warp, 0)
+        self.copy_queries(parameters, work, shared, warp)
+        work = settled(work)
+        self.start_tile(p, work, shared, warp, entry, 0)
+
+        q_grad = [Float32(0)] * (32 * (self.blocks - 4 if group else 4))
         for tile in cutlass.range(work.tiles, unroll=1):
-            entry = lists.read_entry(p, work, self.queries, warp & 7, tile + 1)
-            memory.commit_copies()
+            entry = lists.read_entry(p, work, self.queries, warp, tile + 1)
             memory.wait_for_copies()
             sync.publish_to_tensor_cores()
-            sync.block()
-            if group == 0:
-                self.write_probabilities(p, shared, warp)
-            elif group == 1:
+            sync.meet(FIRST_TWO, 256)
+            if const_expr(group == 0):
+                self.write_probabilities(p, shared, warp, tile)
+            else:
                 self.write_logit_gradient(shared, warp)
-            sync.publish_to_tensor_cores()
-            sync.block()
-            own_keys = shared + KEYS + group * (OWN_BLOCKS * BLOCK_BYTES)
-            q_grad = _add_products(q_grad, shared + LOGIT_GRAD, own_keys, transpose_a=False)
-            sync.block()
-            if (warp < 8) & (tile + 1 < work.tiles):
+            sync.meet(FIRST_TWO, 256)
+            q_grad = _add_to_query_gradient(q_grad, shared, group)
+            sync.meet(FIRST_TWO, 256)
+            if tile + 1 < work.tiles:
                 self.start_tile(p, work, shared, warp, entry, tile + 1)
-            first = group * OWN_BLOCKS
-            for block in cutlass.range(first, ptx.imin(first + OWN_BLOCKS, self.blocks), unroll=1):
-                offset = shared + block * BLOCK_BYTES
-                kv_grad = _add_products(TILE, shared + LOGIT_GRAD, offset + QUERIES)
-                if block < LATENT_BLOCKS:
-                    kv_grad = _add_products(kv_grad, shared + WEIGHTS, offset + OUT_GRAD)
-                targets = shared + TARGETS + (tile & 1) * (TILE * 4)
-                self.scatter(parameters.kv_grad + Int64(block * 256), targets, warp, kv_grad)
-        memory.commit_copies()
         memory.wait_for_copies()  # of a block without keys
-        self.write_query_gradient(parameters, work, warp, q_grad)
+        self.write_query_gradient(parameters, work, warp, group, q_grad)
 
     def copy_queries(self, parameters: Backward, work: Work, shared: Int32, warp: Int32) -> None:
         p, lane = parameters.call, ptx.lane()
@@ -102,8 +104,6 @@ class Kernel:
             if self.rope:
                 rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
                 memory.copy_or_clear_chunk(target + QUERIES + ROPE_BLOCK, rope + column, size)
-            else:
-                memory.store(target + KEYS + ROPE_BLOCK, 0, 0, 0, 0)
             terms = parameters.terms + flat * 16
             memory.copy_or_clear_chunk(shared + TERMS + row * 16, terms, size, when=lane & 7 == 0)
 
@@ -113,109 +113,112 @@ class Kernel:
         row = lists.locate(p, work, self.queries, warp, Int32(-1), entry, tile)
         address, seen = lists.address_and_mask(p, self.queries, row)
         lists.store_mask(shared + MASKS, warp, seen)
-        target = shared + TARGETS + ((tile & 1) * TILE + 8 * warp + ptx.lane()) * 4
+        target = _targets(shared, tile) + (8 * warp + ptx.lane()) * 4
         memory.store(target, ptx.choose(seen != 0, row.page, -1), when=ptx.lane() < 8)
         gather.copy_rows(address, seen != 0, shared + KEYS, warp, None, fp8=False, rope=self.rope)
+        memory.commit_copies()
 
-    def write_probabilities(self, p: Attend, shared: Int32, warp: Int32) -> None:
+    def write_probabilities(self, p: Attend, shared: Int32, warp: Int32, tile: Int32) -> None:
         """The second warpgroup finds them where their gradient will go."""
-        scores = _dot_products(shared + QUERIES, shared + KEYS, self.blocks)
+        scores = wgmma.dot_products(shared + QUERIES, shared + KEYS, self.blocks)
         seen = lists.read_mask(shared + MASKS, warp, self.queries)
-        scores, terms = lists.masked(scores, seen, self.queries), _terms(shared, warp)
-        for step in range(4):
-            plain, weighted = [], []
-            for first in range(8 * step, 8 * step + 8, 2):
-                lse, share = terms[first >> 1 & 1][:2]
-                pair = [ptx.exp2(ptx.fma(s, p.scale_log2, -lse)) for s in scores[first:][:2]]
-                plain.append(ptx.pack_bf16(*pair))
-                weighted.append(ptx.pack_bf16(*(value * share for value in pair)))
-            memory.store_matrices(_fragment(shared + LOGIT_GRAD, warp, step), plain)
-            memory.store_matrices(_fragment(shared + WEIGHTS, warp, step), weighted)
+        scores, terms = lists.masked(scores, seen, self.queries), _terms(shared, warp, 0)
+        plain, weighted = [], []
+        for first in range(0, len(scores), 2):
+            lse, share = terms[first >> 1 & 1]
+            pair = [ptx.exp2(ptx.fma(s, p.scale_log2, -lse)) for s in scores[first:][:2]]
+            plain.append(ptx.pack_bf16(*pair))
+            weighted.append(ptx.pack_bf16(*(value * share for value in pair)))
+        blocks = {LOGIT_GRAD: wgmma.pin(plain, "r"), WEIGHTS: wgmma.pin(weighted, "r")}
+        sync.meet(GRADIENT_SPENT, 256, when=tile > 0)
+        for at, words in blocks.items():
+            for step in range(4):
+                address = wgmma.fragment_address(shared + at, warp, step)
+                memory.store_matrices(address, words[4 * step :][:4])
+        sync.publish_to_tensor_cores()
         sync.pass_by(PROBABILITIES_READY, 256)
 
     def write_logit_gradient(self, shared: Int32, warp: Int32) -> None:
-        dots = _dot_products(shared + OUT_GRAD, shared + KEYS, LATENT_BLOCKS)
-        terms = _terms(shared, warp)
+        dots = wgmma.dot_products(shared + OUT_GRAD, shared + KEYS, LATENT_BLOCKS)
+        terms = _terms(shared, warp, 8)
+        factors = wgmma.pin(
+            [ptx.fma(d, terms[i >> 1 & 1][0], -terms[i >> 1 & 1][1]) for i, d in enumerate(dots)]
+        )
         sync.meet(PROBABILITIES_READY, 256)
         for step in range(4):
-            address, pairs = _fragment(shared + LOGIT_GRAD, warp, step), []
+            address, pairs = wgmma.fragment_address(shared + LOGIT_GRAD, warp, step), []
             for index, word in enumerate(memory.load_matrices(address)):
-                slope, baseline = terms[index & 1][2:]
-                factors = [ptx.fma(d, slope, -baseline) for d in dots[8 * step + 2 * index :][:2]]
-                low, high = ptx.unpack_bf16(word)
-                pairs.append(ptx.pack_bf16(low * factors[0], high * factors[1]))
+                (low, high), first = ptx.unpack_bf16(word), 8 * step + 2 * index
+                pairs.append(ptx.pack_bf16(low * factors[first], high * factors[first + 1]))
             memory.store_matrices(address, pairs)
+        sync.publish_to_tensor_cores()
+        sync.pass_by(GRADIENT_READY, 256)
 
-    def scatter(self, first: Int64, targets: Int32, warp: Int32, values: list[Float32]) -> None:
-        """Lanes of neighbouring rows trade halves, so that eight lanes add to one cache line."""
-        lane = ptx.lane()
-        odd = lane & 4 != 0
-        first += Int64((lane & 7) * 16)
-        for half in range(2):
-            rows = memory.load_vector(
-                targets + (16 * (warp & 3) + 8 * half + (lane >> 3) * 2) * 4, "rr"
-            )
-            for line in range(2):
-                low, high = (
-                    [values[16 * line + 8 * part + 2 * half + i] for i in (0, 1, 4, 5)]
-                    for part in range(2)
-                )
-                traded = [ptx.exchange(x, 4) for x in _choose_all(odd, low, high)]
-                parts = _choose_all(odd, traded, low), _choose_all(odd, high, traded)
-                for row, part in zip(rows, parts, strict=True):
-                    address = first + Int64(row) * (4 * self.width) + 128 * line
-                    memory.add_to(address, part, when=row >= 0)
+    @cute.jit
+    def differentiate_keys(self, parameters: Backward, shared: Int32, warp: Int32) -> None:
+        tiles = settled(find_work(parameters.call, self.queries)).tiles
+        scale = memory.load(parameters.sums_scale, "f") if const_expr(self.fixed) else None
+        for tile in cutlass.range(tiles, unroll=1):
+            sync.meet(GRADIENT_READY, 256)
+            running = _start_key_gradient(shared, 0, TILE, None)
+            rows = _targets(shared, tile)
+            targets = scatter.targets(parameters.kv_grad, self.width, rows, warp, scale)
+            for block in cutlass.range_constexpr(self.blocks):
+                finished = wgmma.wait(running)
+                if const_expr(block + 1 == self.blocks):
+                    sync.pass_by(GRADIENT_SPENT, 256, when=tile + 1 < tiles)
+                traded = wgmma.pin(scatter.trade(finished))
+                if const_expr(block + 1 < self.blocks):
+                    running = _start_key_gradient(shared, block + 1, finished, tiles < 0)
+                scatter.add(targets, block, traded, scale)
 
     def write_query_gradient(
-        self, parameters: Backward, work: Work, warp: Int32, q_grad: list[Float32]
+        self, parameters: Backward, work: Work, warp: Int32, group: int, q_grad: list[Float32]
     ) -> None:
-        p, lane, first_block = parameters.call, ptx.lane(), (warp >> 2) * OWN_BLOCKS
+        p, lane = parameters.call, ptx.lane()
         for half in range(2):
             row = 16 * (warp & 3) + 8 * half + (lane >> 2)
             token, head, real = query_of(p, work, self.queries, row)
             address = parameters.q_grad + (token * Int64(p.heads) + head) * (2 * self.width)
-            address += Int64(first_block * ROW_BYTES + (lane & 3) * 4)
-            for chunk in range(8 * OWN_BLOCKS):
+            address += Int64(group * LATENT + (lane & 3) * 4)
+            for chunk in range(len(q_grad) // 4):
                 pair = ptx.pack_bf16(*q_grad[4 * chunk + 2 * half :][:2])
-                exists = real & (first_block + chunk // 8 < self.blocks)
-                memory.store(address + 16 * chunk, pair, when=exists)
+                memory.store(address + 16 * chunk, pair, when=real)
 
 
-def _choose_all(condition: cutlass.Boolean, a: list[Float32], b: list[Float32]) -> list[Float32]:
-    return [ptx.choose(condition, x, y, "f") for x, y in zip(a, b, strict=True)]
+def _targets(shared: Int32, tile: Int32) -> Int32:
+    return shared + TARGETS + (tile & 1) * (TILE * 4)
 
 
-def _terms(shared: Int32, warp: Int32) -> list[list[Float32]]:
-    first = shared + TERMS + (16 * (warp & 3) + (ptx.lane() >> 2)) * 16
-    return [memory.load_vector(first + half * 128, "ffff") for half in range(2)]
+def _terms(shared: Int32, warp: Int32, offset: int) -> list[list[Float32]]:
+    """Two of the four terms of each of the thread's rows."""
+    first = shared + TERMS + (16 * (warp & 3) + (ptx.lane() >> 2)) * 16 + offset
+    return [memory.load_vector(first + half * 128, "ff") for half in range(2)]
 
 
-def _fragment(block: Int32, warp: Int32, step: int) -> Int32:
-    lane = ptx.lane()
-    return block + memory.swizzled(16 * (warp & 3) + (lane & 15), 2 * step + (lane >> 4))
-
-
-def _dot_products(rows: Int32, keys: Int32, blocks: int) -> list[Float32]:
+def _add_to_query_gradient(total: list[Float32], shared: Int32, group: int) -> list[Float32]:
+    """A product has at most 256 columns, so the rotary channels take one of their own."""
+    total, updated = wgmma.pin(total), []
     wgmma.begin()
-    total: list[Float32] | int = TILE
-    for step in range(4 * blocks):
-        at = step // 4 * BLOCK_BYTES + step % 4 * wgmma.STEP_BYTES
-        total = wgmma.multiply(total, wgmma.descriptor(rows, at), wgmma.descriptor(keys, at))
+    for first in range(0, len(total), 128):
+        keys = shared + KEYS + (4 * group + first // 32) * BLOCK_BYTES
+        part = total[first:][:128]
+        updated += wgmma.add_block_product(part, shared + LOGIT_GRAD, keys, transpose_a=False)
     wgmma.commit()
-    assert isinstance(total, list)
-    return wgmma.wait(total)
+    return wgmma.wait(updated)
 
 
-def _add_products(
-    total: list[Float32] | int, a: Int32, b: Int32, *, transpose_a: bool = True
+def _start_key_gradient(
+    shared: Int32, block: int, spent: list[Float32] | int, never: Boolean | None
 ) -> list[Float32]:
-    """Add `a`, a 64 x 64 block, or its transpose, times the 64 rows of `b`."""
-    total = total if isinstance(total, int) else wgmma.pin(total)
+    """Overwrites `spent`; left alone, the assembler spills for a second accumulator."""
+    channels = shared + block * BLOCK_BYTES
     wgmma.begin()
-    for step in range(4):
-        left = wgmma.descriptor(a, step * (16 * ROW_BYTES if transpose_a else wgmma.STEP_BYTES))
-        right = wgmma.descriptor(b, step * 16 * ROW_BYTES)
-        total = wgmma.multiply(total, left, right, transpose_a=transpose_a, transpose_b=True)
+    total = wgmma.add_block_product(
+        spent, shared + LOGIT_GRAD, channels + QUERIES, transpose_a=True, keep=never
+    )
+    if block < LATENT_BLOCKS:
+        upstream = channels + OUT_GRAD
+        total = wgmma.add_block_product(total, shared + WEIGHTS, upstream, transpose_a=True)
     wgmma.commit()
-    assert isinstance(total, list)
-    return wgmma.wait(total)
+    return total

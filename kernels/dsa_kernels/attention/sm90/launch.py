@@ -1,12 +1,14 @@
 """Choose sparse attention's Hopper kernels by shape and launch them."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from dsa_kernels.attention.bound import bound_on_kv_grad
 from dsa_kernels.attention.call import AttentionCall
 from dsa_kernels.attention.sm90.parameters import (
     LATENT,
@@ -35,6 +37,7 @@ from dsa_kernels.sm90.layout import (
     is_chunked,
     strides,
 )
+from dsa_kernels.sm90.sums import FixedSums
 
 HEAD_CLASSES = (8, 16, 32, 64)
 NARROW_HEADS = 16
@@ -60,8 +63,8 @@ def variants(heads: int, rope: bool, fp8: bool) -> list[Variant]:
 
 
 def backward_variants() -> list[Variant]:
-    groups = (1, *_UNITERS)
-    return [_TERMS, *(_differentiator(rope, n) for rope in (False, True) for n in groups)]
+    options = itertools.product((False, True), (1, *_UNITERS), (False, True))
+    return [_TERMS, *itertools.starmap(_differentiator, options)]
 
 
 def obstacle(call: AttentionCall) -> str | None:
@@ -92,11 +95,7 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
 
 
 def backward_obstacle(call: AttentionCall) -> str | None:
-    if call.kv.dtype == torch.uint8:
-        return "the rows are FP8"
-    if torch.are_deterministic_algorithms_enabled():
-        return "deterministic algorithms are required, and the kernel adds atomically"
-    return None
+    return "the rows are FP8" if call.kv.dtype == torch.uint8 else None
 
 
 def backward(
@@ -107,17 +106,21 @@ def backward(
     (tokens, heads), width = lse.shape, call.kv.shape[1]
     out_grad, lse_grad = chunked(out_grad.contiguous()), lse_grad.contiguous()
     terms, sink_parts = lse.new_empty(tokens, heads, 4), torch.empty_like(lse)
-    q_grad, kv_grad = out.new_empty(tokens, heads, width), lse.new_zeros(call.kv.shape)
+    q_grad, fixed = out.new_empty(tokens, heads, width), None
+    if torch.are_deterministic_algorithms_enabled():
+        fixed = FixedSums.zeros(call.kv.shape, bound_on_kv_grad(call, lse, out_grad, lse_grad))
+    sums = fixed or (lse.new_zeros(call.kv.shape), None)
     saved = Terms(
         lse.numel(), heads, call.scale, p.sink, out, lse, out_grad, lse_grad, terms, sink_parts
     )
     driver.run(_TERMS, device, (ceil_div(lse.numel(), TERM_ROWS), 1, 1), saved)
     queries = _queries_to_unite(p)
+    variant = _differentiator(p.q_rope is not None, queries, fixed is not None)
     for first, part in _united_chunks(p, queries) if queries > 1 else [(0, p)]:
         grid = ceil_div(part.tokens, queries) * ceil_div(heads, TILE), 1, 1
         per_token = (from_row(tensor, first) for tensor in (out_grad, terms, q_grad))
-        gradients = Backward._make((part, *per_token, kv_grad))
-        driver.run(_differentiator(p.q_rope is not None, queries), device, grid, gradients)
+        driver.run(variant, device, grid, Backward._make((part, *per_token, *sums)))
+    kv_grad = sums[0] if fixed is None else fixed.as_floats()
     in_order = kv_grad.view(-1, 4, 2, 2).transpose(1, 2).reshape(kv_grad.shape)
     return q_grad, in_order, sink_parts.sum(0)
 
@@ -238,8 +241,8 @@ def _narrow_attender(rope: bool, heads: int) -> Variant:
 
 
 @functools.cache
-def _differentiator(rope: bool, queries: int) -> Variant:
-    return Variant.of("attention.sm90.backward", rope=rope, queries=queries)
+def _differentiator(rope: bool, queries: int, fixed: bool) -> Variant:
+    return Variant.of("attention.sm90.backward", rope=rope, queries=queries, fixed=fixed)
 
 
 @functools.lru_cache(maxsize=4096)

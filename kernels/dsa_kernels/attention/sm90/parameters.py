@@ -78,6 +78,7 @@ class Backward(NamedTuple):
     terms: Pointer
     q_grad: Pointer
     kv_grad: Pointer
+    sums_scale: Pointer  # null unless `kv_grad` is in fixed point
 
 
 class Terms(NamedTuple):

@@ -62,13 +62,14 @@ class Kernel:
             sync.block()
             keys, score_grads = _read_tile(p, reach, token, tile + 1)
             unweighted = _add_passed_keys(shared, warp, unweighted)
-            rows, grads = scatter.own_rows(shared + TARGETS, warp), _own_grads(shared, warp)
+            targets = scatter.targets(p.keys_grad, DEPTH, shared + TARGETS, warp, scale)
+            grads = _own_grads(shared, warp)
             sync.publish_to_tensor_cores()
             sync.block()
             _start_tile(p, shared, keys, score_grads)
             for block in cutlass.range_constexpr(BLOCKS):
-                pieces = scatter.trade(_key_gradients(shared, block, grads))
-                scatter.add(p.keys_grad, DEPTH, block, rows, pieces, scale)
+                traded = scatter.trade(_key_gradients(shared, block, grads))
+                scatter.add(targets, block, traded, scale)
         memory.wait_for_copies()
         sync.block()  # without tiles, nothing has yet ordered the stored queries
         _write_gradients(p, shared, warp, token, unweighted)
