@@ -1,0 +1,1 @@
+"""Dynamic mask attention. See docs/dynamic_mask.md."""

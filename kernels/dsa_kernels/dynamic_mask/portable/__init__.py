@@ -1,0 +1,11 @@
+"""Dynamic mask attention in Triton, for any GPU from SM80. See docs/dynamic_mask.md."""
+
+from dsa_kernels.dynamic_mask.portable.launch import (
+    attend,
+    attend_pages,
+    backward,
+    gather_importance,
+    obstacle,
+)
+
+__all__ = ["attend", "attend_pages", "backward", "gather_importance", "obstacle"]

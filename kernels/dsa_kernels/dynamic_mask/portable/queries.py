@@ -1,0 +1,134 @@
+"""The kernels in which a block takes one head of some queries and walks their span's list of keys.
+
+A causal list holds at most `keep + SPAN` keys, the most important first. All but its last few are
+kept by every query of the span, so the first loop is dense attention on gathered rows, without a
+mask. Neighbouring blocks are the heads of a group, which find each other's rows in L2.
+"""
+
+import triton
+import triton.language as tl
+
+from dsa_kernels.dynamic_mask.portable import terms
+from dsa_kernels.dynamic_mask.portable.terms import LOG2_E, LOWEST, NOTHING
+from dsa_kernels.portable.jit import kernel
+
+
+@kernel(unaligned="")
+def attend(
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
+    keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
+    out: tl.tensor, lse: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    DENSE: tl.constexpr, SPAN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    head, token, exists, walk = _place(plan, HEADS, GROUP, SPAN, QUERIES)
+    row = token.to(tl.int64) * HEADS + head
+    query = terms.load_rows(terms.locate(q, token, head), exists, WIDTH, PADDED)
+    source = (k, v, bias, plan, keys, dense_queries, head // GROUP, walk)
+
+    peak = tl.full([QUERIES], LOWEST, tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
+    mixed = tl.zeros([QUERIES, PADDED], tl.float32)
+    for masked in tl.static_range(2):
+        first, last = _stretch(walk, masked, KEYS)
+        for slot in tl.range(first, last, KEYS, num_stages=1 if masked else None):
+            key, _, values, logits, _ = _score(
+                query, token, exists, source, slot, rule, masked, WIDTH, DENSE, KEYS
+            )
+            weights, decay, peak, total = terms.soften(logits, peak, total)
+            weights = terms.after_dropout(weights, drop, row[:, None], key[None, :])
+            mixed = tl.dot(weights.to(values.dtype), values, mixed * decay)
+
+    mixed, row_lse = terms.finish(mixed, peak, total)
+    terms.store_rows(out + row * WIDTH, mixed, exists, WIDTH)
+    tl.store(lse + row, row_lse, exists)
+
+
+@kernel(unaligned="lse_grad")
+def query_gradients(
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
+    keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
+    out: tl.tensor, lse: tl.tensor, out_grad: tl.tuple, lse_grad: tl.tensor,
+    q_grad: tl.tensor, peaks: tl.tensor, baselines: tl.tensor, tokens: tl.int64,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    DENSE: tl.constexpr, SPAN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Also leaves `peaks` and `baselines`, both [heads, tokens], for the keys' gradients."""
+    head, token, exists, walk = _place(plan, HEADS, GROUP, SPAN, QUERIES)
+    row = token.to(tl.int64) * HEADS + head
+    row_lse = tl.load(lse + row, exists, NOTHING)
+    has_keys = row_lse != NOTHING
+    query = terms.load_rows(terms.locate(q, token, head), has_keys, WIDTH, PADDED)
+    upstream = terms.load_rows(terms.locate(out_grad, token, head), has_keys, WIDTH, PADDED)
+    result = terms.load_rows(out + row * WIDTH, has_keys, WIDTH, PADDED)
+    baseline = tl.sum(upstream.to(tl.float32) * result, 1) - tl.load(lse_grad + row, has_keys, 0.0)
+    peak = tl.where(has_keys, row_lse * LOG2_E, 0.0)
+    tl.store(peaks + head * tokens + token, peak, exists)
+    tl.store(baselines + head * tokens + token, baseline, exists)
+    source = (k, v, bias, plan, keys, dense_queries, head // GROUP, walk)
+
+    gradient = tl.zeros([QUERIES, PADDED], tl.float32)
+    for masked in tl.static_range(2):
+        first, last = _stretch(walk, masked, KEYS)
+        for slot in tl.range(first, last, KEYS, num_stages=1 if masked else None):
+            key, key_rows, values, logits, slope = _score(
+                query, token, exists, source, slot, rule, masked, WIDTH, DENSE, KEYS
+            )
+            weight_grad = tl.dot(upstream, tl.trans(values))
+            weight_grad = terms.after_dropout(weight_grad, drop, row[:, None], key[None, :])
+            logit_grad = tl.exp2(logits - peak[:, None]) * (weight_grad - baseline[:, None])
+            gradient = tl.dot((logit_grad * slope).to(key_rows.dtype), key_rows, gradient)
+    terms.store_rows(q_grad + row * WIDTH, gradient * rule[0], exists, WIDTH)
+
+
+@triton.jit
+def _place(
+    plan: tl.tuple, HEADS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The block's head, queries and walk. Late spans have the longest lists, so they go first."""
+    PARTS: tl.constexpr = SPAN // QUERIES
+    block = tl.num_programs(0) - 1 - tl.program_id(0)
+    head, part, span = block % HEADS, block // HEADS % PARTS, block // (HEADS * PARTS)
+    first, stop = tl.load(plan[0] + 4 * span) + part * QUERIES, tl.load(plan[0] + 4 * span + 1)
+    walk = plan[1] + 3 * (head // GROUP * (tl.num_programs(0) // (HEADS * PARTS)) + span)
+    length = tl.where(first < stop, tl.load(walk + 2).to(tl.int32), 0)
+    unmasked = tl.minimum(tl.load(walk + 1).to(tl.int32), length)
+    token = first + tl.arange(0, QUERIES)
+    return head, token, token < stop, (plan[2] + tl.load(walk), unmasked, length)
+
+
+@triton.jit
+def _stretch(walk: tl.tuple, MASKED: tl.constexpr, KEYS: tl.constexpr) -> tl.tuple:
+    """The slots of the whole tiles that need no mask, or the rest."""
+    middle = walk[1] // KEYS * KEYS
+    return (middle, walk[2]) if MASKED else (0, middle)
+
+
+@triton.jit
+def _score(
+    query: tl.tensor, token: tl.tensor, exists: tl.tensor, source: tl.tuple, first_slot: tl.tensor,
+    rule: tl.tuple, MASKED: tl.constexpr, WIDTH: tl.constexpr, DENSE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Gather a tile of keys; return them, their rows, their values, the logits and their slope."""
+    k, v, bias, plan = source[0], source[1], source[2], source[3]
+    keys, dense_queries, key_head, walk = source[4], source[5], source[6], source[7]
+    slot = first_slot + tl.arange(0, KEYS)
+    listed = slot < walk[2] if MASKED else tl.full([KEYS], True, tl.int1)
+    key = tl.load(walk[0] + slot, listed, 0)
+    key_rows = terms.load_rows(terms.locate(k, key, key_head), listed, WIDTH, query.shape[1])
+    values = terms.load_rows(terms.locate(v, key, key_head), listed, WIDTH, query.shape[1])
+    entry = key_head * keys + key
+    if DENSE:
+        pairs = bias + entry[None, :] * dense_queries + token[:, None] % dense_queries
+        offsets = tl.load(pairs, exists[:, None] & listed[None, :], NOTHING).to(tl.float32)
+    else:
+        offsets = tl.load(bias + entry, listed, NOTHING)[None, :]
+    logits, slope = terms.capped(tl.dot(query, tl.trans(key_rows)), rule)
+    logits += offsets * LOG2_E
+    if MASKED:
+        starts, ends = tl.load(plan[3] + entry, listed, 0), tl.load(plan[4] + entry, listed, 0)
+        kept = (starts[None, :] <= token[:, None]) & (token[:, None] < ends[None, :])
+        logits = tl.where(kept, logits, NOTHING)
+    return key, key_rows, values, logits, slope

@@ -1,0 +1,86 @@
+"""Causal selection: each span of queries lists its keys, and finds where their runs end.
+
+A key is kept from its own position until the `keep`-th better key arrives. A block reads its
+sequence's keys in order of importance until it has the `keep` best that precede its span. The span
+brings at most SPAN rivals, so only the SPAN weakest of those, and its own keys, can be dropped.
+Blocks do not depend on each other, and each key's end is written by the one block that drops it.
+"""
+
+import triton
+import triton.language as tl
+
+from dsa_kernels.portable.jit import kernel
+
+
+@kernel(unaligned="")
+def select(
+    importance: tl.tensor, order: tl.tensor, tokens: tl.int32, keep: tl.int32, spans: tl.tensor,
+    lists: tl.tensor, list_stride: tl.int64, walks: tl.tensor, run_ends: tl.tensor,
+    SPAN: tl.constexpr, SCAN: tl.constexpr,
+) -> None:  # fmt: skip
+    span, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    importance += head * tokens
+    order += head * tokens
+    run_ends += head * tokens
+    first, stop = tl.load(spans + 4 * span), tl.load(spans + 4 * span + 1)
+    start, end = tl.load(spans + 4 * span + 2), tl.load(spans + 4 * span + 3)
+    if (first >= stop) | (start == end):
+        return
+
+    # A span with earlier keys follows a whole span, so these places never overlap.
+    earlier = tl.minimum(first - start, keep)
+    offset = head * list_stride + (first // SPAN).to(tl.int64) * keep + first - earlier
+    entries = lists + offset
+    found, cursor = 0, start
+    while (found < earlier) & (cursor < end):
+        rank = cursor + tl.arange(0, SCAN)
+        key = tl.load(order + rank, rank < end, first)
+        precedes = (key < first).to(tl.int32)
+        slot = found + tl.cumsum(precedes, 0) - 1
+        tl.store(entries + slot, key, (key < first) & (slot < earlier))
+        found += tl.sum(precedes, 0)
+        cursor += SCAN
+    tl.debug_barrier()
+
+    lane = tl.arange(0, SPAN)
+    safe = tl.maximum(earlier - SPAN, 0)
+    weak = _contestants(importance, tl.load(entries + safe + lane, safe + lane < earlier, -1))
+    own = _contestants(importance, tl.where(first + lane < stop, first + lane, -1))
+    weak_ends = first + _queries_survived(_beats(weak, own), keep - safe - lane)
+    tl.store(run_ends + weak[0], weak_ends, (weak[0] >= 0) & (weak_ends < stop))
+    # An own key that beats a safe one is safe too, so all of those may count as better.
+    room = keep - safe - tl.sum(_beats(own, weak).to(tl.int32), 1)
+    own_ends = tl.maximum(first + _queries_survived(_beats(own, own), room), own[0])
+    tl.store(run_ends + own[0], own_ends, (own[0] >= 0) & (own_ends < stop))
+
+    admitted = (own[0] >= 0) & (own_ends > own[0])
+    tl.store(entries + earlier + tl.cumsum(admitted.to(tl.int32), 0) - 1, own[0], admitted)
+    walk = walks + 3 * (head * tl.num_programs(0) + span)
+    tl.store(walk, offset)
+    tl.store(walk + 1, safe + tl.sum(((weak[0] >= 0) & (weak_ends >= stop)).to(tl.int32), 0))
+    tl.store(walk + 2, earlier + tl.sum(admitted.to(tl.int32), 0))
+
+
+@triton.jit
+def _contestants(importance: tl.tensor, keys: tl.tensor) -> tl.tuple:
+    return keys, tl.load(importance + keys, keys >= 0, 0.0)
+
+
+@triton.jit
+def _beats(holders: tl.tuple, rivals: tl.tuple) -> tl.tensor:
+    """`[holders, rivals]`: whether the rival exists and is the better key."""
+    key, score = holders[0][:, None], holders[1][:, None]
+    rival, rival_score = rivals[0][None, :], rivals[1][None, :]
+    better = (rival_score > score) | ((rival_score == score) & (rival < key))
+    return better & (rival >= 0)
+
+
+@triton.jit
+def _queries_survived(beaten: tl.tensor, room: tl.tensor) -> tl.tensor:
+    """How many of the span's queries see fewer than `room` of its better keys."""
+    lane = tl.arange(0, beaten.shape[1])
+    sees = tl.where(lane[:, None] <= lane[None, :], 1.0, 0.0).to(tl.float16)
+    seen = tl.dot(
+        tl.where(beaten, 1.0, 0.0).to(tl.float16), sees
+    )  # a running sum, exact and far cheaper than a scan
+    return tl.sum((seen < room[:, None]).to(tl.int32), 1)

@@ -1,0 +1,80 @@
+"""The pieces that the forward, backward and decode kernels share. Logits are in base 2.
+
+Tensors arrive as `(pointer, token stride, head stride)`. `rule` is `(scale, softcap)` and `drop` is
+`(seed, threshold, 1 / (1 - probability))`, with None for a softcap or seed that is not in use.
+"""
+
+import triton
+import triton.language as tl
+
+from dsa_kernels.dynamic_mask.dropout import MULTIPLIERS
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+LOWEST = tl.constexpr(-3.0e38)  # a finite peak keeps NaN out of rows without keys
+NOTHING = tl.constexpr(float("-inf"))
+
+_FIRST_MULTIPLIER = tl.constexpr(MULTIPLIERS[0])
+_SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
+
+
+@triton.jit
+def locate(tensor: tl.tuple, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return tensor[0] + head.to(tl.int64) * tensor[2] + token.to(tl.int64) * tensor[1]
+
+
+@triton.jit
+def load_rows(
+    rows: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    channel = tl.arange(0, PADDED)[None, :]
+    return tl.load(rows[:, None] + channel, exists[:, None] & (channel < WIDTH), 0.0)
+
+
+@triton.jit
+def store_rows(rows: tl.tensor, values: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr) -> None:
+    channel = tl.arange(0, values.shape[1])[None, :]
+    tl.store(rows[:, None] + channel, values, exists[:, None] & (channel < WIDTH))
+
+
+@triton.jit
+def capped(products: tl.tensor, rule: tl.tuple) -> tl.tuple:
+    """The logits before the bias, and the softcap's slope."""
+    if rule[1] is None:
+        logits, slope = products * (rule[0] * LOG2_E), 1.0
+    else:
+        tanh = 1 - 2 / (1 + tl.exp2(products * (2 * LOG2_E * rule[0] / rule[1])))
+        logits, slope = tanh * (rule[1] * LOG2_E), 1 - tanh * tanh
+    return logits, slope
+
+
+@triton.jit
+def after_dropout(values: tl.tensor, drop: tl.tuple, row: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """The counterpart of `dropout.survives`."""
+    if drop[0] is not None:
+        bits = _mix(_mix(row + tl.load(drop[0])) + _mix(key + tl.load(drop[0] + 1)))
+        values = tl.where((bits >> 1).to(tl.int32) >= drop[1], values * drop[2], 0.0)
+    return values
+
+
+@triton.jit
+def soften(logits: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """One step of the online softmax: the weights, the old sums' decay, the peak and the total."""
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    decay = tl.exp2(peak - new_peak)
+    weights = tl.exp2(logits - new_peak[:, None])
+    return weights, decay[:, None], new_peak, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def finish(mixed: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """The output, and the LSE as a natural logarithm."""
+    return mixed * tl.where(total == 0, 0.0, 1 / total)[:, None], (peak + tl.log2(total)) * LN_2
+
+
+@triton.jit
+def _mix(number: tl.tensor) -> tl.tensor:
+    bits = number.to(tl.uint32)
+    bits = (bits ^ bits >> 16) * _FIRST_MULTIPLIER
+    bits = (bits ^ bits >> 13) * _SECOND_MULTIPLIER
+    return bits ^ bits >> 16

@@ -1,0 +1,167 @@
+"""Dynamic mask attention in plain PyTorch: the specification.
+
+A key that one causal query drops is dropped by every later one. So a tile of queries chooses among
+its own keys and those that the previous query kept, and memory grows with `keep`, not the length.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.dynamic_mask import dropout
+from dsa_kernels.dynamic_mask.call import MaskCall, PagedCall
+from dsa_kernels.runtime import checks, paging
+
+_TILE = 64
+
+
+class _Tile(NamedTuple):
+    """Operands are [key heads, group, rows or keys, width], where keys have a group of 1."""
+
+    rows: slice
+    keys: Tensor  # [key heads, keys]
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    capped: Tensor  # the logits before the bias
+    logits: Tensor
+    retained: Tensor | float  # what dropout multiplies the probabilities by
+
+
+@torch.no_grad()
+def attend(call: MaskCall, out: Tensor, lse: Tensor) -> None:
+    out.zero_()
+    lse.fill_(-math.inf)
+    for tile in _tiles(call):
+        row_lse = tile.logits.logsumexp(3, keepdim=True)
+        out[tile.rows] = _by_token((_softmax(tile.logits, row_lse) * tile.retained) @ tile.v)
+        lse[tile.rows] = _by_token(row_lse).squeeze(2)
+
+
+@torch.no_grad()
+def backward(
+    call: MaskCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the gradients of q, k, v and the bias."""
+    q_grad = call.q.new_zeros(call.q.shape)
+    k_grad, v_grad, bias_grad = (lse.new_zeros(x.shape) for x in (call.k, call.v, call.bias))
+    key_heads = call.k.shape[1]
+    heads = torch.arange(key_heads, device=lse.device)[:, None]
+    for tile in _tiles(call):
+        row_lse, upstream, lse_upstream = (
+            _by_head(x[tile.rows].to(lse.dtype), key_heads)
+            for x in (lse[:, :, None], out_grad, lse_grad[:, :, None])
+        )
+        weights = _softmax(tile.logits, row_lse)
+        weight_grad = upstream @ tile.v.mT * tile.retained
+        baseline = (weights * weight_grad).sum(3, keepdim=True) - lse_upstream
+        logit_grad = (weights * (weight_grad - baseline)).where(weights != 0, 0)
+        if call.bounds is None:
+            first = tile.rows.start % call.bias.shape[2]
+            columns = slice(first, first + tile.q.shape[2])
+            bias_grad[:, :, columns][heads, tile.keys] = logit_grad.sum(1).mT
+        else:
+            bias_grad[heads, tile.keys] += logit_grad.sum((1, 2))
+        logit_grad *= call.scale
+        if call.softcap:
+            logit_grad *= 1 - (tile.capped / call.softcap).square()
+        q_grad[tile.rows] = _by_token(logit_grad @ tile.k)
+        k_grad[tile.keys, heads] += (logit_grad.mT @ tile.q).sum(1)
+        v_grad[tile.keys, heads] += ((weights * tile.retained).mT @ upstream).sum(1)
+    return q_grad, k_grad.to(call.k.dtype), v_grad.to(call.v.dtype), bias_grad
+
+
+def gather_importance(call: PagedCall) -> Tensor:
+    """Return [T, key heads, capacity], with NaN at positions that have no page."""
+    positions = torch.arange(call.capacity, device=call.q.device)[None]
+    page, slot, exists = paging.locate(call.importance, call.block_table, call.requests, positions)
+    return call.importance[page, slot].where(exists[:, :, None], math.nan).mT.contiguous()
+
+
+@torch.no_grad()
+def attend_pages(call: PagedCall, positions: Tensor, out: Tensor, lse: Tensor) -> None:
+    """Attend to `positions` [T, key heads, keep], in which -1 is padding."""
+    heads = torch.arange(call.k.shape[2], device=out.device)[:, None]
+    for row, chosen in enumerate(positions.long()):
+        request = call.requests[row : row + 1]
+        page, slot, exists = paging.locate(call.k, call.block_table, request, chosen)
+        k, v = (x[page, slot, heads].where(exists[:, :, None], 0) for x in (call.k, call.v))
+        q = call.q[row].unflatten(0, (len(heads), -1))
+        logits = _capped(q.to(lse.dtype), k.to(lse.dtype), call.scale, call.softcap)
+        logits += call.importance[page, slot, heads].where(exists, -math.inf)[:, None]
+        row_lse = logits.logsumexp(2, keepdim=True)
+        out[row] = (_softmax(logits, row_lse) @ v.to(lse.dtype)).flatten(0, 1)
+        lse[row] = row_lse.flatten()
+
+
+def _tiles(call: MaskCall) -> Iterator[_Tile]:
+    dtype, device, key_heads = checks.statistics_dtype(call.q), call.q.device, call.k.shape[1]
+    heads = torch.arange(key_heads, device=device)[:, None]
+    row_numbers = torch.arange(call.q.shape[:2].numel(), device=device).view(*call.q.shape[:2], 1)
+    choices = _dense_choices(call) if call.bounds is None else _choices(call, call.bounds)
+    for rows, keys, bias in choices:
+        kept = bias != -math.inf
+        used = kept.any(1)[:, :, None]
+        k, v = (x[keys, heads].where(used, 0).to(dtype)[:, None] for x in (call.k, call.v))
+        q = _by_head(call.q[rows].to(dtype), key_heads)
+        capped = _capped(q, k, call.scale, call.softcap)
+        logits = (capped + bias[:, None]).where(kept[:, None], -math.inf)
+        retained: Tensor | float = 1.0
+        if call.seed is not None:
+            numbers = _by_head(row_numbers[rows], key_heads), keys[:, None, None]
+            survivors = dropout.survives(call.seed, *numbers, call.dropout)
+            retained = survivors.to(dtype) / (1 - call.dropout)
+        yield _Tile(rows, keys, q, k, v, capped, logits, retained)
+
+
+def _choices(call: MaskCall, bounds: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield rows, their candidate keys, and the bias [key heads, rows, keys] or -inf if dropped."""
+    tokens = torch.arange(call.q.shape[0], device=call.q.device).expand_as(call.bias)
+    for start, end in itertools.pairwise(bounds.tolist()):
+        keys = _best_first(call.bias, tokens[:, start : start if call.causal else end])
+        for first in range(start, end, _TILE):
+            rows = slice(first, min(first + _TILE, end))
+            keys = keys[:, : call.keep]
+            if not call.causal:
+                yield rows, keys, call.bias.gather(1, keys)[:, None]
+                continue
+            keys = _best_first(call.bias, torch.cat([keys, tokens[:, rows]], 1))
+            visible = keys[:, None] <= tokens[:, rows, None]
+            kept = visible & (visible.cumsum(2) <= call.keep)
+            yield rows, keys, call.bias.gather(1, keys)[:, None].where(kept, -math.inf)
+
+
+def _dense_choices(call: MaskCall) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    sequences, queries, length = call.dense_shape
+    keys = torch.arange(sequences * length, device=call.q.device).expand(call.bias.shape[:2])
+    for sequence, first in itertools.product(range(sequences), range(0, queries, _TILE)):
+        own, last = slice(sequence * length, (sequence + 1) * length), min(first + _TILE, queries)
+        rows = slice(sequence * queries + first, sequence * queries + last)
+        yield rows, keys[:, own], call.bias[:, own, first:last].mT
+
+
+def _best_first(importance: Tensor, keys: Tensor) -> Tensor:
+    """Equal keys stay in order. Adding 0 makes -0 equal to +0 for any sorting method."""
+    order = (importance.gather(1, keys) + 0.0).argsort(dim=1, descending=True, stable=True)
+    return keys.gather(1, order)
+
+
+def _capped(q: Tensor, k: Tensor, scale: float, softcap: float) -> Tensor:
+    logits = q @ k.mT * scale
+    return softcap * (logits / softcap).tanh() if softcap else logits
+
+
+def _softmax(logits: Tensor, lse: Tensor) -> Tensor:
+    return (logits - lse.where(lse != -math.inf, 0)).exp()
+
+
+def _by_head(rows: Tensor, key_heads: int) -> Tensor:
+    return rows.transpose(0, 1).unflatten(0, (key_heads, -1))
+
+
+def _by_token(grouped: Tensor) -> Tensor:
+    return grouped.flatten(0, 1).transpose(0, 1)
