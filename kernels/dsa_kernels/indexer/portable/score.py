@@ -40,7 +40,7 @@ class Keys(NamedTuple):
     block_scales: tl.tensor | None  # contiguous
 
 
-@kernel(unaligned=["starts", "ends", "requests", "table", "scores", "lengths"])
+@kernel(unaligned="starts ends requests table scores lengths")
 def dsa_score(
     queries: Queries,
     keys: Keys,

@@ -26,7 +26,7 @@ LISTS = tl.constexpr(_MAXIMA + TILE)
 _ROUNDS = tl.constexpr(8)
 
 
-@kernel(unaligned=["lengths"])
+@kernel(unaligned="lengths")
 def dsa_deal(
     scores: tl.tensor,
     pitch: tl.int64,
@@ -49,7 +49,7 @@ def dsa_deal(
         tl.store(_of_row(notes, row, segments) + _MAXIMA + hands, tl.max(best, 0))
 
 
-@kernel(unaligned=["lengths"])
+@kernel(unaligned="lengths")
 def dsa_shortlist(
     scores: tl.tensor,
     pitch: tl.int64,
@@ -81,7 +81,7 @@ def dsa_shortlist(
         tl.store(notes, bar, segment == 0)
 
 
-@kernel(unaligned=["lengths", "starts", "indices"])
+@kernel(unaligned="lengths starts indices")
 def dsa_choose(
     scores: tl.tensor,
     pitch: tl.int64,

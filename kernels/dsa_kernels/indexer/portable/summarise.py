@@ -10,7 +10,7 @@ _STEP = tl.constexpr(2048)
 _INFINITY = tl.constexpr(float("inf"))
 
 
-@kernel(unaligned=["starts", "indices", "out", "softmax"])
+@kernel(unaligned="starts indices out softmax")
 def dsa_chosen_scores(
     scores: tl.tensor,
     pitch: tl.int64,
@@ -42,7 +42,7 @@ def dsa_chosen_scores(
             tl.store(softmax + row * k + slots, shares, slots < k)
 
 
-@kernel(unaligned=["scores", "lengths", "lse"])
+@kernel(unaligned="scores lengths lse")
 def dsa_row_lse(
     scores: tl.tensor, pitch: tl.int64, lengths: tl.tensor, width: tl.int32, lse: tl.tensor
 ) -> None:

@@ -12,7 +12,7 @@ BLOCKS = tl.constexpr(4)  # MXFP8 scales to a row
 
 @triton.jit
 def widened(codes: tl.tensor, exponents: tl.tensor | None, HAS_FP8: tl.constexpr) -> tl.tensor:
-    """FP16 for plain codes [n, DEPTH]. With E8M0 scales [n, BLOCKS], BF16, which has their range."""
+    """FP16 for plain codes [n, DEPTH]. With E8M0 scales [n, BLOCKS], BF16, for its range."""
     values = decode_e4m3(codes, HAS_FP8)
     if exponents is not None:
         bits = tl.maximum(exponents.to(tl.int32) << 23, 1 << 22)  # 2**-127 is subnormal
@@ -22,7 +22,7 @@ def widened(codes: tl.tensor, exponents: tl.tensor | None, HAS_FP8: tl.constexpr
     return values
 
 
-@kernel(unaligned=["scales"])
+@kernel(unaligned="scales")
 def dsa_widen_queries(
     q: tl.tensor,
     row_stride: tl.tensor,
