@@ -1,6 +1,7 @@
 """The public attention operators: check the arguments, then run an implementation."""
 
 import math
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -45,7 +46,8 @@ def sparse_attention(
         lengths: int32 [T]; only the first `lengths[t]` entries of a list count.
         sink: [H], an unscaled logit that joins each softmax and has no value.
         out, lse: contiguous buffers for the results.
-        implementation: "reference" or "sm90"; by default DSA_IMPLEMENTATION or the device decides.
+        implementation: "sm90", "portable" or "reference"; by default DSA_IMPLEMENTATION or the
+            device decides.
     """
     latent, rope = split_queries(q)
     _check_rows("kv", kv, (None,), latent, rope)
@@ -209,14 +211,33 @@ def _attend(
         kv, block_table, indices = window.pages, window.block_table, indices[:, :0]
     inputs = (latent, rope, kv, indices, scale, lengths, sink)
     call = AttentionCall(*inputs, block_table, requests, window)
-    (sm90 if _choose(call, implementation) == "sm90" else reference).attend(call, out, lse)
+    _module(_choose(call, implementation)).attend(call, out, lse)
 
 
 def _choose(call: AttentionCall, implementation: str | None) -> str:
-    device = call.q_latent.device
     return dispatch.choose(
-        "sparse_attention", device, implementation, sm90=lambda: sm90.obstacle(call)
+        "sparse_attention",
+        call.q_latent.device,
+        implementation,
+        sm90=lambda: sm90.obstacle(call),
+        portable=lambda: _module("portable").obstacle(call),
     )
+
+
+def _choose_backward(call: AttentionCall, implementation: str | None) -> str:
+    """The forward pass's implementation if it can, else the next: it is too late to refuse."""
+    if (forward := _choose(call, implementation)) == "reference":
+        return forward
+    kernels = {"portable": lambda: _module("portable").backward_obstacle(call)}
+    if forward == "sm90":
+        kernels = {"sm90": lambda: sm90.backward_obstacle(call)} | kernels
+    return dispatch.first_able("sparse_attention's backward", call.q_latent.device, **kernels)
+
+
+def _module(implementation: str) -> ModuleType:
+    if implementation == "portable":
+        return dispatch.portable("attention")
+    return sm90 if implementation == "sm90" else reference
 
 
 _attend_op = torch.library.custom_op("dsa::sparse_attention", _attend, mutates_args=["out", "lse"])
@@ -256,12 +277,9 @@ def _backward_op(
 ) -> tuple[Tensor, Tensor, Tensor]:
     call = AttentionCall(latent, rope, kv, indices, scale, lengths, sink)
     has_work = indices.numel() > 0 and kv.numel() > 0 and out.numel() > 0
-    if has_work and _choose(call, implementation) == "sm90":
-        if (obstacle := sm90.backward_obstacle(call)) is None:
-            return sm90.backward(call, out, lse, out_grad, lse_grad)
-        dispatch.warn_of_reference("sparse_attention's backward", latent.device, obstacle)
+    chosen = _choose_backward(call, implementation) if has_work else "reference"
     with without_autocast(latent.device):
-        return reference.backward(call, out, lse, out_grad, lse_grad)
+        return _module(chosen).backward(call, out, lse, out_grad, lse_grad)
 
 
 @_differentiable_op.register_fake

@@ -28,3 +28,17 @@ def encode_e4m3(values: tl.tensor) -> tl.tensor:
     subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
     code = tl.where(values != values, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
     return (code | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def decode_e4m3_words(words: tl.tensor) -> tl.tensor:
+    """FP16 `[rows, 4n]` from uint32 `[rows, n]`, with half the integer work of `decode_e4m3`."""
+    even, odd = _decode_upper_bytes(words << 8), _decode_upper_bytes(words)
+    return tl.join(even, odd).reshape(words.shape[0], 4 * words.shape[1]) * 256
+
+
+@triton.jit
+def _decode_upper_bytes(words: tl.tensor) -> tl.tensor:
+    magnitudes = (words >> 1) & 0x3F803F80
+    bits = (words & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000)
+    return tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)

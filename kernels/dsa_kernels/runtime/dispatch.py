@@ -70,6 +70,11 @@ def choose(
         raise UnavailableError(
             f"{_source(implementation)} asks for {asked}, which cannot run {operator}: {obstacle}"
         )
+    return first_able(operator, device, **kernels)
+
+
+def first_able(operator: str, device: torch.device, **kernels: Obstacle) -> str:
+    """Name the first of `kernels` that can run, or else the reference, with a warning."""
     obstacles = []
     for name in kernels:
         if (obstacle := _obstacle(name, device, kernels)) is None:
