@@ -16,9 +16,9 @@ def variants() -> list[Variant]:
     for fp8 in _BOTH:
         for heads in indexer.HEAD_CLASSES:
             found += indexer.variants(heads, fp8)
-        for rope in _BOTH:
+        for rope, window in ((False, False), (True, False), (False, True)):
             for heads in attention.HEAD_CLASSES:
-                found += attention.variants(heads, rope, fp8)
+                found += attention.variants(heads, attention.Format(fp8, rope, window))
     return list(dict.fromkeys(found))
 
 
@@ -30,10 +30,12 @@ def preload(
     attention_heads: int,
     rope: bool,
     fp8_cache: bool,
+    window: bool = False,
 ) -> None:
     """Compile or read, and load, all that one model can launch, so that serving never waits."""
     if driver.obstacle(device) is not None or device.type != "cuda":
         return
     needed = indexer.variants(index_heads, index_dtype == torch.float8_e4m3fn)
-    for variant in needed + attention.variants(attention_heads, rope, fp8_cache):
+    needed += attention.variants(attention_heads, attention.Format(fp8_cache, rope, window))
+    for variant in needed:
         driver.load(compile_cache.ensure(variant), device)

@@ -58,10 +58,18 @@ def launch(
 def run(
     variant: Variant, device: torch.device, grid: tuple[int, int, int], parameters: tuple[Any, ...]
 ) -> None:
-    """Launch a variant, compiling it if need be. Only the first parameter may be a tuple."""
-    if isinstance(parameters[0], tuple):
-        parameters = parameters[0] + parameters[1:]
-    launch(ensure(variant), device, grid, parameters)
+    """Launch a variant, compiling it if need be. Parameters may be nested tuples."""
+    launch(ensure(variant), device, grid, _flattened(parameters))
+
+
+def _flattened(parameters: tuple[Any, ...]) -> list[Argument]:
+    flat: list[Argument] = []
+    for parameter in parameters:
+        if isinstance(parameter, tuple):
+            flat += _flattened(parameter)
+        else:
+            flat.append(parameter)
+    return flat
 
 
 class _Function:

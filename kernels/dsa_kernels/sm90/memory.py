@@ -113,6 +113,11 @@ def copy_or_clear_chunk(
     _copy(text, "rlr", [target, source, size], policy, when)
 
 
+def copy_or_clear_pair(target: Int32, source: Int64, size: Int32, *, when: Any = None) -> None:
+    """As `copy_or_clear_chunk`, for two words."""
+    _copy("cp.async.ca.shared.global [$0], [$1], 8, $2", "rlr", [target, source, size], None, when)
+
+
 def copy_word(target: Int32, source: Int64, *, when: Any = None) -> None:
     emit("cp.async.ca.shared.global [$0], [$1], 4;", "", "rl", target, source, when=when)
 

@@ -12,6 +12,8 @@ live in the registers of one warpgroup, which cuts the traffic to 30 cycles and 
 The scorer releases a tile's probabilities only after it has queued the next tile's product, so
 the summers' product fills the tensor cores during the softmax. BF16 prefill keeps them busy for
 three quarters of the time; with FP8 rows the summers' copying and dequantising is the limit.
+
+The variants with a `window` are DeepSeek-V4's. Their FP8 rows are planar.
 """
 
 from collections.abc import Sequence
@@ -19,8 +21,8 @@ from collections.abc import Sequence
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
-from dsa_kernels.attention.sm90 import gather, lists, results
-from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
+from dsa_kernels.attention.sm90 import gather, lists, results, rows
+from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Source
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
@@ -46,8 +48,9 @@ class Kernel:
     resident_blocks = 1
     shared_bytes = PROBABILITIES_READY + STAGES * 8
 
-    def __init__(self, fp8: bool, rope: bool, queries: int) -> None:
-        self.fp8, self.rope, self.queries = fp8, rope, queries
+    def __init__(self, fp8: bool, rope: bool, queries: int, window: bool) -> None:
+        self.fp8, self.rope, self.queries, self.window = fp8, rope, queries, window
+        self.planar = fp8 and window
         self.lead = 12 if fp8 else 20  # steps of the next product still to run at the release
 
     @cute.kernel
@@ -68,7 +71,7 @@ class Kernel:
 
     @cute.jit
     def score(self, p: Attend, shared: Int32, warp: Int32) -> None:
-        work = find_work(p, self.queries)
+        work = find_work(p, self.queries, window=self.window)
         q = self.load_queries(p, work, shared, warp)
         work, leader = settled(work), ptx.thread() == 0
         maxima, sums = [Float32(ptx.NO_MAXIMUM)] * 2, [Float32(0)] * 2
@@ -164,14 +167,13 @@ class Kernel:
 
     @cute.jit
     def sum_values(self, p: Attend, shared: Int32, warp: Int32) -> None:
-        work = find_work(p, self.queries)
-        request = gather.table_row(p, work.token)
+        queries, window = self.queries, self.window
+        work = find_work(p, queries, window=window)
+        request = rows.table_row(p, work.token, window)
         # Indices run two tiles ahead of the copies and pages one, so no lookup is waited for.
-        entries = [
-            lists.read_entry(p, work, self.queries, warp, tile) for tile in range(STAGES + 2)
-        ]
-        rows = [
-            lists.locate(p, work, self.queries, warp, request, entries[t], t)
+        entries = [lists.read_entry(p, work, queries, warp, t, window) for t in range(STAGES + 2)]
+        located = [
+            lists.locate(p, work, queries, warp, request, entries[t], t, window)
             for t in range(STAGES + 1)
         ]
         work = settled(work)
@@ -179,18 +181,11 @@ class Kernel:
             if const_expr(tile == STAGES - 1):
                 self.finish_tile(work, shared, warp, 0, 0, 1)
                 sync.meet(QUERIES_READ, self.threads)
-            self.start_tile(
-                p,
-                work,
-                shared,
-                warp,
-                *lists.address_and_mask(p, self.queries, rows[tile]),
-                tile,
-                tile,
-            )
+            opening = lists.source_of(p, queries, located[tile], window)
+            self.start_tile(p, work, shared, warp, opening, tile, tile)
         self.finish_tile(work, shared, warp, 1, 1, 1)
 
-        row, entry = rows[STAGES], entries[STAGES + 1]
+        row, entry = located[STAGES], entries[STAGES + 1]
         total = [Float32(0)] * 128
         stage, parity = Int32(0), Int32(0)
         for index in cutlass.range(work.tiles, unroll=1):
@@ -200,13 +195,13 @@ class Kernel:
                 total = wgmma.rows_scaled(total, factors)
             total = _start_values(total, shared + stage * TILE_BYTES, warp >> 2)
             before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
-            address, seen = lists.address_and_mask(p, self.queries, row)
-            row = lists.locate(p, work, self.queries, warp, request, entry, index + STAGES + 1)
-            entry = lists.read_entry(p, work, self.queries, warp, index + STAGES + 2)
+            source = lists.source_of(p, queries, row, window)
+            row = lists.locate(p, work, queries, warp, request, entry, index + STAGES + 1, window)
+            entry = lists.read_entry(p, work, queries, warp, index + STAGES + 2, window)
             self.finish_tile(work, shared, warp, index + STAGES - 1, before, 0)
             total = wgmma.wait(total)
             sync.meet(SUMMERS, 256)
-            self.start_tile(p, work, shared, warp, address, seen, index + STAGES, stage)
+            self.start_tile(p, work, shared, warp, source, index + STAGES, stage)
             stage, parity = _advance(stage, parity)
         sync.meet(FINISHED, self.threads)
         shares = _load_factors(shared + FINAL_FACTORS, warp)
@@ -219,17 +214,16 @@ class Kernel:
         work: Work,
         shared: Int32,
         warp: Int32,
-        address: Int64,
-        seen: Int32,
+        source: Source,
         tile: Int32,
         stage: Int32,
     ) -> None:
         if tile < work.tiles:
             lane = ptx.lane()
-            lists.store_mask(shared + MASKS + stage * TILE, warp, seen)
+            lists.store_mask(shared + MASKS + stage * TILE, warp, source.seen)
             target = shared + stage * TILE_BYTES
             gather.copy_rows(
-                address, seen != 0, target, warp, p.kv_policy, fp8=self.fp8, rope=self.rope
+                source, target, warp, p.kv_policy, fp8=self.fp8, rope=self.rope, planar=self.planar
             )
             if const_expr(not self.fp8):
                 sync.arrive_after_copies(shared + TILE_READY + stage * 8)
@@ -252,7 +246,7 @@ class Kernel:
         if const_expr(self.fp8):
             if tile < work.tiles:
                 memory.wait_for_copies(later)
-                gather.widen_rows(shared + stage * TILE_BYTES, warp)
+                gather.widen_rows(shared + stage * TILE_BYTES, warp, self.planar)
                 sync.publish_to_tensor_cores()
                 sync.warp()
                 sync.arrive(shared + TILE_READY + stage * 8, when=ptx.lane() == 0)

@@ -111,11 +111,11 @@ class Kernel:
         self, p: Attend, work: Work, shared: Int32, warp: Int32, entry: list[Int32], tile: Int32
     ) -> None:
         row = lists.locate(p, work, self.queries, warp, Int32(-1), entry, tile)
-        address, seen = lists.address_and_mask(p, self.queries, row)
-        lists.store_mask(shared + MASKS, warp, seen)
+        source = lists.source_of(p, self.queries, row)
+        lists.store_mask(shared + MASKS, warp, source.seen)
         target = _targets(shared, tile) + (8 * warp + ptx.lane()) * 4
-        memory.store(target, ptx.choose(seen != 0, row.page, -1), when=ptx.lane() < 8)
-        gather.copy_rows(address, seen != 0, shared + KEYS, warp, None, fp8=False, rope=self.rope)
+        memory.store(target, ptx.choose(source.seen != 0, row.page, -1), when=ptx.lane() < 8)
+        gather.copy_rows(source, shared + KEYS, warp, None, fp8=False, rope=self.rope)
         memory.commit_copies()
 
     def write_probabilities(self, p: Attend, shared: Int32, warp: Int32, tile: Int32) -> None:

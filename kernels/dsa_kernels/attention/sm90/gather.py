@@ -2,15 +2,16 @@
 
 A tile is nine blocks of 64 rows: eight of latent channels and one of rotary channels. Each of
 eight warps owns eight rows. FP8 rows land in the odd blocks and are widened where they lie, so
-they need no staging buffer and hold no registers while in flight.
+they need no staging buffer and hold no registers while in flight. A planar row's eighth block
+arrives as BF16, so its last 64 FP8 values and its scales land in the ninth, which it does not use.
 """
 
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
-from dsa_kernels.attention.sm90.parameters import FP8_ROPE_AT, FP8_SCALES_AT, Attend
+from dsa_kernels.attention.sm90.parameters import FP8_ROPE_AT, FP8_SCALES_AT, PLANAR_CODES
 from dsa_kernels.sm90 import memory, ptx, sync
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
@@ -18,77 +19,58 @@ LATENT_BLOCKS = 8
 ROPE_BLOCK = LATENT_BLOCKS * BLOCK_BYTES
 TILE_BYTES = ROPE_BLOCK + BLOCK_BYTES
 EXPONENT_GAP = 2.0**120  # between the exponent biases of E4M3 and BF16
+_PLANAR_SCALES_CHUNK = 4
 _LARGE_SCALE = 128.0  # from twice this, scale * EXPONENT_GAP overflows
 
 
-class Row(NamedTuple):
-    """Where a selected row lies. It counts only if `page` exists."""
+class Source(NamedTuple):
+    """The row that a lane has looked up."""
 
-    page: Int32
-    offset: Int32
-
-
-def table_row(p: Attend, token: Int32) -> Int32:
-    """The token's row of the block table, or -1."""
-    request = memory.load(p.requests + Int64(token) * 4, when=p.block_table != 0, otherwise=-1)
-    return ptx.choose(request < p.table_rows, request, -1)
-
-
-def row_length(p: Attend, token: Int32) -> Int32:
-    length = memory.load(p.lengths + Int64(token) * 4, when=p.lengths != 0, otherwise=p.slots)
-    return ptx.clamp(length, p.slots)
-
-
-def locate(p: Attend, request: Int32, position: Int32) -> Row:
-    """Start translating an index. Nothing here waits for the block table."""
-    page = position >> p.page_shift
-    listed = (request >= 0) & (page >= 0) & (page < p.table_width)
-    entry = p.block_table + Int64(request) * p.table_stride + Int64(page) * 4
-    page = memory.load(entry, when=listed, otherwise=ptx.choose(p.block_table == 0, page, -1))
-    return Row(page, position & ((Int32(1) << p.page_shift) - 1))
-
-
-def exists(p: Attend, row: Row) -> Int32:
-    return (row.page >= 0) & (row.page < p.pages)
-
-
-def address_of(p: Attend, row: Row) -> Int64:
-    """Of the first row in the cache, if this one does not exist."""
-    present = exists(p, row)
-    page, offset = ptx.choose(present, row.page, 0), ptx.choose(present, row.offset, 0)
-    return p.kv + Int64(page) * p.page_stride + Int64(offset * p.row_stride)
+    address: Int64
+    seen: Int32  # zero for a missing row
+    scales_at: Int32  # after `address`; for planar rows only
 
 
 def copy_rows(
-    address: Int64,
-    present: Boolean,
+    own: Source,
     tile: Int32,
     warp: Int32,
     policy: Int64 | None,
     *,
     fp8: bool,
     rope: bool,
+    planar: bool = False,
 ) -> None:
     """Start copying a warp's eight rows; lane i has row i % 8. Missing rows become zeros."""
     lane = ptx.lane()
-    chunk, rows = lane & 7, ptx.ballot(present) >> (lane >> 3)
+    chunk, rows = lane & 7, ptx.ballot(own.seen != 0) >> (lane >> 3)
     # Eight lanes take a row, so that a request covers a whole cache line.
-    sources = [ptx.shuffle_address(address, 4 * half + (lane >> 3)) for half in range(2)]
+    sources = [ptx.shuffle_address(own.address, 4 * half + (lane >> 3)) for half in range(2)]
     for half, start in enumerate(sources):
         source, size = start + Int64(chunk * 16), ptx.choose(rows & 1 << 4 * half != 0, 16, 0)
         target = memory.chunk_address(tile + warp * (8 * ROW_BYTES), 4 * half + (lane >> 3), chunk)
         blocks = range(1, LATENT_BLOCKS, 2) if fp8 else range(LATENT_BLOCKS)
-        for line, block in enumerate(blocks):
+        for line, block in enumerate(blocks[:-1] if planar else blocks):
             memory.copy_or_clear_chunk(
                 target + block * BLOCK_BYTES, source + line * 128, size, policy=policy
             )
-        if fp8:
+        if planar:
+            last_codes, plain = source + PLANAR_CODES - 64, source + PLANAR_CODES
+            memory.copy_or_clear_chunk(
+                target + ROPE_BLOCK, last_codes, size, policy=policy, when=chunk < 4
+            )
+            memory.copy_or_clear_chunk(target + 7 * BLOCK_BYTES, plain, size, policy=policy)
+        elif fp8:
             memory.copy_or_clear_chunk(
                 target, source + FP8_SCALES_AT, size, policy=policy, when=chunk == 0
             )
         if rope:
             rope_at = FP8_ROPE_AT if fp8 else LATENT_BLOCKS * ROW_BYTES
             memory.copy_or_clear_chunk(target + ROPE_BLOCK, source + rope_at, size, policy=policy)
+    if planar:
+        target = tile + ROPE_BLOCK + memory.swizzled(8 * warp + chunk, _PLANAR_SCALES_CHUNK)
+        scales, size = own.address + Int64(own.scales_at), ptx.choose(own.seen != 0, 8, 0)
+        memory.copy_or_clear_pair(target, scales, size, when=lane < 8)
 
 
 def shifted_pair(word: Int32, low: int, high: int) -> Int32:
@@ -111,30 +93,47 @@ def widening_factors(scale: Float32) -> tuple[Int32, Int32]:
     return ptx.pack_bf16(first, first), ptx.pack_bf16(rest, rest)
 
 
+def planar_scale(word: Int32, index: Int32) -> Float32:
+    """Scale `index` of a row, from the word that holds it."""
+    return ptx.from_bits((word >> (index & 3) * 8 & 0xFF) << 23)
+
+
 @cute.jit
-def widen_rows(tile: Int32, warp: Int32) -> None:
-    """Dequantise a warp's eight rows in place. A lane takes one scale's 128 channels of one row."""
+def widen_rows(tile: Int32, warp: Int32, planar: Constexpr) -> None:
+    """Dequantise a warp's eight rows in place. A lane takes two blocks of one row."""
     lane = ptx.lane()
     group = lane >> 3
     first_chunk = tile + warp * (8 * ROW_BYTES) + memory.swizzled(lane & 7, 0)
     sync.warp()  # other lanes copied these bytes
-    scale = memory.load(first_chunk + group * 4, "f")
+    scales = _scales_of_blocks(first_chunk, group, planar)
     sync.warp()  # the scales are about to be overwritten
-    factor, rest = widening_factors(scale)
+    factors = [widening_factors(scale) for scale in scales]
     base = first_chunk + group * (2 * BLOCK_BYTES)
-    words = memory.load_vector(base + BLOCK_BYTES, "rrrr")
+    codes = base + ptx.choose(group == 3, BLOCK_BYTES, 0) if const_expr(planar) else base
+    owns = [None, group < 3 if const_expr(planar) else None]
+    words = memory.load_vector(codes + BLOCK_BYTES, "rrrr")
     for chunk in range_constexpr(8):
-        current = words
+        current, factor = words, factors[chunk // 4][0]
         if const_expr(chunk < 7):
-            words = memory.load_vector((base ^ (chunk + 1 << 4)) + BLOCK_BYTES, "rrrr")
+            words = memory.load_vector((codes ^ (chunk + 1 << 4)) + BLOCK_BYTES, "rrrr")
         for half in range_constexpr(2):
             target = (base ^ ((2 * chunk + half) % 8 << 4)) + chunk // 4 * BLOCK_BYTES
             low, high = current[2 * half : 2 * half + 2]
-            memory.store(target, *widen_word(low, factor), *widen_word(high, factor))
-    if scale > _LARGE_SCALE:
+            wide = widen_word(low, factor) + widen_word(high, factor)
+            memory.store(target, *wide, when=owns[chunk // 4])
+    if (scales[0] > _LARGE_SCALE) | (scales[1] > _LARGE_SCALE):
         for index in cutlass.range(16, unroll=1):
             address = (base ^ ((index & 7) << 4)) + (index >> 3) * BLOCK_BYTES
+            rest = ptx.choose(index < 8, factors[0][1], factors[1][1])
             memory.store(address, *scaled(memory.load_vector(address, "rrrr"), rest))
+
+
+def _scales_of_blocks(first_chunk: Int32, group: Int32, planar: bool) -> list[Float32]:
+    if not planar:
+        return [memory.load(first_chunk + group * 4, "f")] * 2
+    word = memory.load((first_chunk ^ _PLANAR_SCALES_CHUNK << 4) + ROPE_BLOCK + (group >> 1) * 4)
+    second = ptx.choose(group < 3, planar_scale(word, 2 * group + 1), 1.0, "f")
+    return [planar_scale(word, 2 * group), second]
 
 
 def scaled(pairs: list[Int32], factor: Int32) -> list[Int32]:

@@ -2,14 +2,15 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dsa_kernels.attention.bound import bound_on_kv_grad
-from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.attention.call import FP8_ROW_BYTES, AttentionCall
+from dsa_kernels.attention.sm90.describe import cache_obstacle, describe, is_planar
 from dsa_kernels.attention.sm90.parameters import (
     LATENT,
     ROPE,
@@ -19,6 +20,7 @@ from dsa_kernels.attention.sm90.parameters import (
     WIDENED_ROWS,
     Attend,
     Backward,
+    Cache,
     Merge,
     Terms,
     Unite,
@@ -26,44 +28,43 @@ from dsa_kernels.attention.sm90.parameters import (
 )
 from dsa_kernels.runtime import driver, workspace
 from dsa_kernels.runtime.compile_cache import Variant
-from dsa_kernels.sm90.layout import (
-    READ_AGAIN,
-    READ_ONCE,
-    ceil_div,
-    chunked,
-    chunks,
-    dense_rows,
-    from_row,
-    is_chunked,
-    strides,
-)
+from dsa_kernels.sm90.layout import ceil_div, chunked, chunks, from_row
 from dsa_kernels.sm90.sums import FixedSums
 
 HEAD_CLASSES = (8, 16, 32, 64)
 NARROW_HEADS = 16
 NARROW_TILES = 12  # with fewer, its slower start costs more than it saves
-WIDE_ROW_BYTES = 2 * (LATENT + ROPE)
+MAX_WINDOW = 1 << 16  # eight united windows must fit the workspace many times
 
-_PER_TOKEN = ("q_latent", "q_rope", "indices", "lengths", "requests", "out", "lse")
+_PER_TOKEN = (
+    "q_latent", "q_rope", "indices", "lengths", "requests", "window_ends", "out", "lse"
+)  # fmt: skip
 _MERGERS = {n: Variant.of("attention.sm90.merge", splits=n) for n in (4, 8, 32)}
-_WIDENER = Variant.of("attention.sm90.widen")
+_WIDENERS = {planar: Variant.of("attention.sm90.widen", planar=planar) for planar in (False, True)}
 _TERMS = Variant.of("attention.sm90.terms")
-_UNITERS = {n: Variant.of("attention.sm90.unite", queries=n) for n in (2, 4, 8)}
 
 
-def variants(heads: int, rope: bool, fp8: bool) -> list[Variant]:
-    found = [_attender(fp8, rope, 1), *_MERGERS.values()]
+class Format(NamedTuple):
+    """What the kernels must know of the rows. FP8 rows with `window` are planar."""
+
+    fp8: bool
+    rope: bool
+    window: bool
+
+
+def variants(heads: int, rows: Format) -> list[Variant]:
+    found = [_attender(rows, 1), *_MERGERS.values()]
     if (queries := _queries_per_block(heads)) > 1:
-        found += [_UNITERS[queries], _attender(fp8, rope, queries)]
-    if fp8 and heads <= NARROW_HEADS:
-        found.append(_narrow_attender(rope, ceil_div(heads, 8) * 8))
-    elif fp8:
-        found += [_WIDENER, _attender(False, rope, 1)]
+        found += [_uniter(queries, rows.window), _attender(rows, queries)]
+    if rows.fp8 and heads > NARROW_HEADS:
+        found += [_WIDENERS[rows.window], _attender(rows._replace(fp8=False), 1)]
+    elif rows.fp8 and not rows.window:
+        found.append(_narrow_attender(rows.rope, ceil_div(heads, 8) * 8))
     return found
 
 
 def backward_variants() -> list[Variant]:
-    options = itertools.product((False, True), (1, *_UNITERS), (False, True))
+    options = itertools.product((False, True), map(_queries_per_block, HEAD_CLASSES), (False, True))
     return [_TERMS, *itertools.starmap(_differentiator, options)]
 
 
@@ -71,27 +72,31 @@ def obstacle(call: AttentionCall) -> str | None:
     q, kv = call.q_latent, call.kv
     if q.dtype != torch.bfloat16 or kv.dtype not in (torch.bfloat16, torch.uint8):
         return f"the queries are {q.dtype} and the cache {kv.dtype}, not BF16 or FP8 pages"
-    if call.window is not None or kv.shape[-1] == 584:
-        return "the Hopper kernels read neither a window nor planar pages"
     if not call.scale > 0:
         return f"the scale, {call.scale}, is not positive"
-    if not is_chunked(kv):
-        return "the cache's rows are not dense and aligned to 16 bytes"
-    if call.block_table is not None and kv.shape[1] & (kv.shape[1] - 1):
-        return f"the page size, {kv.shape[1]}, is not a power of two"
-    return None
+    if (window := call.window) is not None:
+        if call.q_rope is not None or kv.shape[2] == FP8_ROW_BYTES:
+            return "a window needs BF16 rows of 512 channels, or planar pages"
+        if window.size > MAX_WINDOW:
+            return f"the window has {window.size} positions, above {MAX_WINDOW}"
+        if found := cache_obstacle(window.pages, True):
+            return f"in the window, {found}"
+    return cache_obstacle(kv, call.block_table is not None)
 
 
 def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
-    p = _describe(call, out, lse)
+    p = describe(call, out, lse)
+    windowed = call.window is not None or is_planar(call.kv)
+    rows = Format(call.kv.dtype == torch.uint8, call.q_rope is not None, windowed)
     if (queries := _queries_to_unite(p)) > 1:
-        attender = _attender(p.kv.dtype == torch.uint8, p.q_rope is not None, queries)
-        for _, united in _united_chunks(p, queries):
-            driver.run(attender, out.device, (ceil_div(united.tokens, queries), 1, 1), united)
-    elif _is_worth_widening(p):
-        _attend_singly(_widened(p), may_split=False)  # the workspace is taken
+        for _, united in _united_chunks(p, queries, windowed):
+            grid = ceil_div(united.tokens, queries), 1, 1
+            driver.run(_attender(rows, queries), out.device, grid, united)
+    elif rows.fp8 and _is_worth_widening(p, rows):
+        # The workspace is taken, so the keys cannot be split.
+        _attend_singly(_widened(p, rows), rows._replace(fp8=False), may_split=False)
     else:
-        _attend_singly(p)
+        _attend_singly(p, rows)
 
 
 def backward_obstacle(call: AttentionCall) -> str | None:
@@ -102,7 +107,7 @@ def backward(
     call: AttentionCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the whole queries, of contiguous `kv` and of the sink."""
-    p, device = _describe(call, out, lse), out.device
+    p, device = describe(call, out, lse), out.device
     (tokens, heads), width = lse.shape, call.kv.shape[1]
     out_grad, lse_grad = chunked(out_grad.contiguous()), lse_grad.contiguous()
     terms, sink_parts = lse.new_empty(tokens, heads, 4), torch.empty_like(lse)
@@ -116,7 +121,7 @@ def backward(
     driver.run(_TERMS, device, (ceil_div(lse.numel(), TERM_ROWS), 1, 1), saved)
     queries = _queries_to_unite(p)
     variant = _differentiator(p.q_rope is not None, queries, fixed is not None)
-    for first, part in _united_chunks(p, queries) if queries > 1 else [(0, p)]:
+    for first, part in _united_chunks(p, queries, False) if queries > 1 else [(0, p)]:
         grid = ceil_div(part.tokens, queries) * ceil_div(heads, TILE), 1, 1
         per_token = (from_row(tensor, first) for tensor in (out_grad, terms, q_grad))
         driver.run(variant, device, grid, Backward._make((part, *per_token, *sums)))
@@ -125,40 +130,15 @@ def backward(
     return q_grad, in_order, sink_parts.sum(0)
 
 
-def _describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:
-    kv, latent, indices = call.kv, chunked(call.q_latent), dense_rows(call.indices)
-    rope = None if call.q_rope is None else chunked(call.q_rope)
-    table = None if call.block_table is None else dense_rows(call.block_table)
-    page_stride, row_stride = strides(kv, 2)
-    return Attend._make((
-        latent, *strides(latent, 2),
-        rope, *((0, 0) if rope is None else strides(rope, 2)),
-        *latent.shape[:2],
-        kv, page_stride, *((0, 0) if table is None else (row_stride, kv.shape[1].bit_length() - 1)),
-        kv.shape[0],
-        indices, *strides(indices, 1), indices.shape[1],
-        None if call.lengths is None else call.lengths.contiguous(),
-        table, *((0, 0, 0) if table is None else (*strides(table, 1), *table.shape)),
-        None if call.requests is None else call.requests.contiguous(),
-        call.scale * math.log2(math.e),
-        None if call.sink is None else call.sink.float().contiguous(),
-        out, lse,
-        ceil_div(indices.shape[1], TILE), None, None,
-        driver.multiprocessors(out.device),
-        READ_ONCE if table is not None and len(table) == len(latent) else READ_AGAIN,
-    ))  # fmt: skip
-
-
-def _attend_singly(p: Attend, may_split: bool = True) -> None:
+def _attend_singly(p: Attend, rows: Format, may_split: bool = True) -> None:
     device, blocks = p.out.device, p.tokens * ceil_div(p.heads, TILE)
-    fp8, rope = p.kv.dtype == torch.uint8, p.q_rope is not None
     padded_heads = ceil_div(p.heads, 8) * 8
     splits = 1
     if may_split:
         splits = _splits(blocks, p.split_tiles, p.tokens * padded_heads, p.multiprocessors)
     tiles = ceil_div(p.split_tiles, splits)
-    narrow = fp8 and padded_heads <= NARROW_HEADS and tiles >= NARROW_TILES
-    attender = _narrow_attender(rope, padded_heads) if narrow else _attender(fp8, rope, 1)
+    narrow = rows.fp8 and not rows.window and p.heads <= NARROW_HEADS and tiles >= NARROW_TILES
+    attender = _narrow_attender(rows.rope, padded_heads) if narrow else _attender(rows, 1)
     if splits == 1:
         driver.run(attender, device, (blocks, 1, 1), p)
         return
@@ -174,56 +154,64 @@ def _attend_singly(p: Attend, may_split: bool = True) -> None:
 def _queries_to_unite(p: Attend) -> int:
     """United lists pay off when they still fill the GPU and neighbours mostly share a request."""
     queries = _queries_per_block(p.heads)
-    prefill = 2 * p.tokens >= queries * max(p.multiprocessors, 4 * p.table_rows)
-    return queries if prefill and 0 < p.slots <= UNITED_SLOTS else 1
+    prefill = 2 * p.tokens >= queries * max(p.multiprocessors, 4 * p.cache.table_rows)
+    return queries if prefill and p.slots <= UNITED_SLOTS else 1
 
 
-def _united_chunks(p: Attend, queries: int) -> Iterator[tuple[int, Attend]]:
+def _united_chunks(p: Attend, queries: int, window: bool) -> Iterator[tuple[int, Attend]]:
     """Yield a first token and the call for the tokens from it, with their lists united."""
-    device, list_bytes = p.out.device, queries * p.slots * 8
+    device, slots = p.out.device, queries * (p.slots + p.window_size)
+    list_bytes, uniter = slots * 8, _uniter(queries, window)
     scratch = workspace.borrow(device)
     for first, size in chunks(p.tokens, workspace.BYTES // (list_bytes + 4) * queries, queries):
         part = p._replace(tokens=size, **{n: from_row(getattr(p, n), first) for n in _PER_TOKEN})
         groups = ceil_div(size, queries)
         lengths = scratch.data_ptr() + groups * list_bytes
-        driver.run(_UNITERS[queries], device, (groups, 1, 1), Unite(part, scratch, lengths))
+        driver.run(uniter, device, (groups, 1, 1), Unite(part, scratch, lengths))
         united = part._replace(
             indices=scratch,
             indices_stride=list_bytes,
-            slots=queries * p.slots,
+            slots=slots,
             lengths=lengths,
             split_tiles=queries * p.split_tiles,
         )
         yield first, united
 
 
-def _is_worth_widening(p: Attend) -> bool:
-    """Whether the table's FP8 pages fit the workspace as BF16, and are each read many times."""
-    rows = p.table_rows * p.table_width << p.page_shift
+def _caches_in_use(p: Attend) -> dict[str, Cache]:
+    used = {"cache": p.slots, "window": p.window_size}
+    return {name: getattr(p, name) for name, slots in used.items() if slots > 0}
+
+
+def _widened_row_bytes(rows: Format) -> int:
+    return 2 * (LATENT if rows.window else LATENT + ROPE)
+
+
+def _is_worth_widening(p: Attend, rows: Format) -> bool:
+    """Whether the tables' FP8 pages fit the workspace as BF16, and are each read many times."""
+    if p.heads <= NARROW_HEADS or p.tokens < 2 * p.multiprocessors:
+        return False
+    caches = _caches_in_use(p).values()
+    count = sum(cache.table_rows * cache.table_width << cache.page_shift for cache in caches)
     return (
-        p.kv.dtype == torch.uint8
-        and p.heads > NARROW_HEADS
-        and p.tokens >= 2 * p.multiprocessors
-        and 0 < rows * (WIDE_ROW_BYTES + 4) <= workspace.BYTES
-        and 16 * rows <= p.tokens * p.slots
-        and p.table_rows < 1 << 16  # the grid's limit
+        0 < count * (_widened_row_bytes(rows) + 4) <= workspace.BYTES
+        and 16 * count <= p.tokens * (p.slots + p.window_size)
+        and all(cache.table_rows < 1 << 16 for cache in caches)  # the grid's limit
     )
 
 
-def _widened(p: Attend) -> Attend:
-    pages, page_bytes = p.table_rows * p.table_width, WIDE_ROW_BYTES << p.page_shift
-    scratch = workspace.borrow(p.out.device)
-    table = scratch.data_ptr() + pages * page_bytes
-    grid = ceil_div(p.table_width << p.page_shift, WIDENED_ROWS), p.table_rows, 1
-    driver.run(_WIDENER, p.out.device, grid, Widen(p, scratch, table))
-    return p._replace(
-        kv=scratch.view(torch.bfloat16),
-        page_stride=page_bytes,
-        row_stride=WIDE_ROW_BYTES,
-        pages=pages,
-        block_table=table,
-        table_stride=4 * p.table_width,
-    )
+def _widened(p: Attend, rows: Format) -> Attend:
+    """Rows fill the workspace from its start, and their tables from its end."""
+    scratch, row_bytes = workspace.borrow(p.out.device), _widened_row_bytes(rows)
+    for name, cache in _caches_in_use(p).items():
+        pages, page_bytes = cache.table_rows * cache.table_width, row_bytes << cache.page_shift
+        wide, scratch, table = scratch.tensor_split([pages * page_bytes, -4 * pages])
+        grid = ceil_div(cache.table_width << cache.page_shift, WIDENED_ROWS), cache.table_rows, 1
+        driver.run(_WIDENERS[rows.window], p.out.device, grid, Widen(cache, wide, table))
+        layout = {"page_stride": page_bytes, "row_stride": row_bytes, "pages": pages}
+        widened = cache._replace(rows=wide, table=table, table_stride=4 * cache.table_width)
+        p = p._replace(**{name: widened._replace(**layout)})
+    return p
 
 
 def _queries_per_block(heads: int) -> int:
@@ -231,8 +219,13 @@ def _queries_per_block(heads: int) -> int:
 
 
 @functools.cache
-def _attender(fp8: bool, rope: bool, queries: int) -> Variant:
-    return Variant.of("attention.sm90.attend", fp8=fp8, rope=rope, queries=queries)
+def _attender(rows: Format, queries: int) -> Variant:
+    return Variant.of("attention.sm90.attend", **rows._asdict(), queries=queries)
+
+
+@functools.cache
+def _uniter(queries: int, window: bool) -> Variant:
+    return Variant.of("attention.sm90.unite", window=window, queries=queries)
 
 
 @functools.cache

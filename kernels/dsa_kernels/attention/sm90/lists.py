@@ -2,14 +2,16 @@
 
 Eight warps each look up eight entries; lane i takes entry i % 8. With several `queries` the list
 is one from `unite.py`. Bit q of a key's mask says whether the block's query q sees it.
+Otherwise a `window` fills whole tiles ahead of the list.
 """
 
 from cutlass import Float32, Int32, Int64
 
-from dsa_kernels.attention.sm90 import gather
-from dsa_kernels.attention.sm90.gather import Row
+from dsa_kernels.attention.sm90 import rows
+from dsa_kernels.attention.sm90.gather import Source
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
-from dsa_kernels.attention.sm90.work import Work
+from dsa_kernels.attention.sm90.rows import Row
+from dsa_kernels.attention.sm90.work import Work, window_slots
 from dsa_kernels.sm90 import memory, ptx
 
 ALL_SEEN = 0x0F0F0F0F  # from `read_mask`, for one query
@@ -19,9 +21,16 @@ def _slot(work: Work, warp: Int32, tile: Int32) -> Int32:
     return (work.first_tile + tile) * TILE + 8 * warp + (ptx.lane() & 7)
 
 
-def read_entry(p: Attend, work: Work, queries: int, warp: Int32, tile: Int32) -> list[Int32]:
+def read_entry(
+    p: Attend, work: Work, queries: int, warp: Int32, tile: Int32, window: bool = False
+) -> list[Int32]:
     slot, kinds = _slot(work, warp, tile), "rr" if queries > 1 else "r"
+    leads = window and queries == 1
+    if leads:
+        slot -= window_slots(p)
     address = p.indices + Int64(work.list) * p.indices_stride + Int64(slot * (4 * len(kinds)))
+    if leads:  # the window's entries all read its end
+        address = ptx.choose(slot < 0, p.window_ends + Int64(work.list) * 4, address, "l")
     return memory.load_vector(address, kinds, when=slot < p.slots, otherwise=-1)
 
 
@@ -33,16 +42,27 @@ def locate(
     request: Int32,
     entry: list[Int32],
     tile: Int32,
+    window: bool = False,
 ) -> Row:
-    first = ptx.choose(_slot(work, warp, tile) < work.length, entry[0], -1)
-    return Row(first, entry[1]) if queries > 1 else gather.locate(p, request, first)
+    slot = _slot(work, warp, tile)
+    first = ptx.choose(slot < work.length, entry[0], -1)
+    if queries > 1:
+        return Row(first, entry[1])
+    if not window:
+        return rows.locate(p.cache, request, first)
+    in_window = slot < window_slots(p)
+    recent = ptx.choose(slot < p.window_size, ptx.imax(first, 0) - p.window_size + slot, -1)
+    return rows.locate_in_either(p, in_window, request, ptx.choose(in_window, recent, first))
 
 
-def address_and_mask(p: Attend, queries: int, row: Row) -> tuple[Int64, Int32]:
-    seen = Int32(1)
+def source_of(p: Attend, queries: int, row: Row, window: bool = False) -> Source:
+    cache, seen = p.cache, Int32(1)
     if queries > 1:
         row, seen = Row(row.page, row.offset >> 8), row.offset
-    return gather.address_of(p, row), ptx.choose(gather.exists(p, row), seen, 0)
+    if window:
+        cache, row = rows.cache_of(p, row)
+    address, present = rows.address_of(cache, row), rows.exists(cache, row)
+    return Source(address, ptx.choose(present, seen, 0), rows.planar_scales_at(cache, row))
 
 
 def store_mask(masks: Int32, warp: Int32, seen: Int32) -> None:

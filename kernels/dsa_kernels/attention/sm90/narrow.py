@@ -17,9 +17,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dsa_kernels.attention.sm90 import gather, results
-from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, Row, shifted_pair
+from dsa_kernels.attention.sm90 import gather, results, rows
+from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, shifted_pair
 from dsa_kernels.attention.sm90.parameters import FP8_ROPE_AT, FP8_SCALES_AT, LATENT, TILE, Attend
+from dsa_kernels.attention.sm90.rows import Row
 from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
@@ -80,13 +81,13 @@ class Kernel:
     def load(self, p: Attend, shared: Int32, warp: Int32) -> None:
         """Indices run ahead of pages, and pages of copies, so no lookup is waited for."""
         work, lane = find_work(p, 1), ptx.lane()
-        request = gather.table_row(p, work.token)
+        request = rows.table_row(p, work.token)
         indices = [_read_index(p, work, pair) for pair in range(3)]
-        rows = [_locate(p, work, request, indices[pair], pair) for pair in range(2)]
-        row, upcoming, index = rows[0], rows[1], indices[2]
+        located = [_locate(p, work, request, indices[pair], pair) for pair in range(2)]
+        row, upcoming, index = located[0], located[1], indices[2]
         work, turn = settled(work), Int32(0)
         for pair in cutlass.range((work.tiles + 1) >> 1, unroll=1):
-            source, exists = gather.address_of(p, row), gather.exists(p, row)
+            source, exists = rows.address_of(p.cache, row), rows.exists(p.cache, row)
             row, upcoming = upcoming, _locate(p, work, request, index, pair + 2)
             index = _read_index(p, work, pair + 3)
             for tile in cutlass.range(2 * pair, ptx.imin(2 * pair + 2, work.tiles), unroll=1):
@@ -354,7 +355,7 @@ def _read_index(p: Attend, work: Work, pair: Int32) -> Int32:
 
 
 def _locate(p: Attend, work: Work, request: Int32, index: Int32, pair: Int32) -> Row:
-    return gather.locate(p, request, ptx.choose(_slot(work, pair) < work.length, index, -1))
+    return rows.locate(p.cache, request, ptx.choose(_slot(work, pair) < work.length, index, -1))
 
 
 def _has(present: Int32, half: int) -> Boolean:

@@ -12,6 +12,20 @@ WIDENED_ROWS = 8  # by one thread block
 TERM_ROWS = 8  # by one thread block
 FP8_SCALES_AT = 512
 FP8_ROPE_AT = 528
+PLANAR_CODES = 448  # the FP8 channels of a planar row; 64 BF16 ones follow
+PLANAR_VALUE_BYTES = PLANAR_CODES + 2 * ROPE
+
+
+class Cache(NamedTuple):
+    rows: Pointer
+    page_stride: Long
+    row_stride: Int  # in a planar page, between the rows' values
+    page_shift: Int  # contiguous rows are pages of one row
+    pages: Int
+    table: Pointer
+    table_stride: Long
+    table_rows: Int
+    table_width: Int
 
 
 class Attend(NamedTuple):
@@ -23,39 +37,34 @@ class Attend(NamedTuple):
     rope_head_stride: Long
     tokens: Int
     heads: Int
-    kv: Pointer
-    page_stride: Long
-    row_stride: Int
-    page_shift: Int  # contiguous rows are pages of one row
-    pages: Int
+    cache: Cache
     indices: Pointer
     indices_stride: Long
     slots: Int
     lengths: Pointer
-    block_table: Pointer
-    table_stride: Long
-    table_rows: Int
-    table_width: Int
     requests: Pointer
+    window: Cache  # read only by the variants for DeepSeek-V4
+    window_ends: Pointer
+    window_size: Int
     scale_log2: Float
     sink: Pointer
     out: Pointer
     lse: Pointer
+    multiprocessors: Int
+    kv_policy: Long
     split_tiles: Int
     partial_out: Pointer  # null unless the keys are split; see merge.py for the layout
     partial_lse: Pointer
-    multiprocessors: Int
-    kv_policy: Long
 
 
 class Unite(NamedTuple):
     call: Attend
-    lists: Pointer  # [groups, queries x slots, 2]
+    lists: Pointer  # [groups, queries x (slots + window_size), 2]
     lengths: Pointer
 
 
 class Widen(NamedTuple):
-    call: Attend
+    cache: Cache
     rows: Pointer  # a BF16 page for each entry of the block table
     table: Pointer
 

@@ -7,27 +7,30 @@ Its entries are two words: the page, and `offset in page << 8 | a bit for each q
 A bitmap of the positions gives each its rank in the union. Groups that a bit a query cannot
 describe (a repeated index, or two requests) get their lists end to end instead, which costs what
 the queries would cost alone. The limit is the rate of shared-memory atomics.
+
+With a `window`, the positions that the queries' windows span follow the united list.
 """
 
+from functools import reduce
 from itertools import chain
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute, range_constexpr
+from cutlass import Boolean, Int32, Int64, const_expr, cute, range_constexpr
 
-from dsa_kernels.attention.sm90 import gather
+from dsa_kernels.attention.sm90 import rows
 from dsa_kernels.attention.sm90.parameters import UNITED_SLOTS, Attend, Unite
 from dsa_kernels.sm90 import memory, ptx, scan, sync
 
 THREADS = 512
-WINDOW = 1 << 17  # positions in the bitmap; a wider range takes several passes
-WORDS = WINDOW // 32 // THREADS  # of the bitmap, for each thread
+STRETCH = 1 << 17  # positions in the bitmap; a wider range takes several passes
+WORDS = STRETCH // 32 // THREADS  # of the bitmap, for each thread
 ROUNDS = UNITED_SLOTS // THREADS
 NOWHERE = 2**31 - 1
 
 BITMAP = 0
-RANKS = BITMAP + WINDOW // 8  # of each bitmap word's first position
-SCRATCH = RANKS + WINDOW // 8
-ENTRIES = SCRATCH + scan.SHARED_BYTES  # position in the window << 8 | queries
+RANKS = BITMAP + STRETCH // 8  # of each bitmap word's first position
+SCRATCH = RANKS + STRETCH // 8
+ENTRIES = SCRATCH + scan.SHARED_BYTES  # position in the stretch << 8 | queries
 
 
 class Kernel:
@@ -35,8 +38,8 @@ class Kernel:
     threads = THREADS
     resident_blocks = 2
 
-    def __init__(self, queries: int) -> None:
-        self.queries = queries
+    def __init__(self, queries: int, window: bool) -> None:
+        self.queries, self.window = queries, window
         self.shared_bytes = ENTRIES + queries * UNITED_SLOTS * 4
 
     @cute.kernel
@@ -44,23 +47,26 @@ class Kernel:
         sync.follow_previous_kernel()
         p, shared, group = parameters.call, memory.shared_base(), Int32(cute.arch.block_idx()[0])
         first = group * self.queries
-        united = parameters.lists + Int64(group) * Int64(self.queries * p.slots * 8)
-        request = gather.table_row(p, first)
+        slots = p.slots + p.window_size if const_expr(self.window) else p.slots
+        united = parameters.lists + Int64(group) * Int64(self.queries * slots * 8)
+        request = rows.table_row(p, first)
         last = ptx.imin(first + self.queries, p.tokens) - 1
-        other = gather.table_row(p, ptx.imin(first + (ptx.thread() & (self.queries - 1)), last))
+        other = rows.table_row(p, ptx.imin(first + (ptx.thread() & (self.queries - 1)), last))
         apart = ptx.ballot(other != request) != 0
         positions = self.read_positions(p, first, last)
-        count, window = Int32(0), _first_from(positions, Int32(0), shared)
-        while (window != NOWHERE) & ~apart:
-            size = _rank_positions(positions, window, shared)
-            apart = _mark_queries(positions, window, shared)
+        count, stretch = Int32(0), _first_from(positions, Int32(0), shared)
+        while (stretch != NOWHERE) & ~apart:
+            size = _rank_positions(positions, stretch, shared)
+            apart = _mark_queries(positions, stretch, shared)
             for rank in cutlass.range(ptx.thread(), size, THREADS, unroll=4):
                 entry = memory.load(shared + ENTRIES + rank * 4)
-                _write(p, united, count + rank, request, window + (entry >> 8), entry & 255)
+                _write(p, united, count + rank, request, stretch + (entry >> 8), entry & 255)
             count += size
-            window = _first_from(positions, ptx.imin(window, NOWHERE - WINDOW) + WINDOW, shared)
+            stretch = _first_from(positions, ptx.imin(stretch, NOWHERE - STRETCH) + STRETCH, shared)
         if apart:
             count = self.concatenate(p, united, first, last)
+        if const_expr(self.window):
+            count += self.append_windows(p, united + Int64(count * 8), first, last)
         memory.store(parameters.lengths + Int64(group) * 4, count, when=ptx.thread() == 0)
 
     def read_positions(self, p: Attend, first: Int32, last: Int32) -> list[list[Int32]]:
@@ -68,7 +74,7 @@ class Kernel:
         positions = []
         for query in range(self.queries):
             token = ptx.imin(first + query, last)
-            length = ptx.choose(first + query <= last, gather.row_length(p, token), 0)
+            length = ptx.choose(first + query <= last, rows.row_length(p, token), 0)
             row = p.indices + Int64(token) * p.indices_stride
             slots = [ptx.thread() + i * THREADS for i in range(ROUNDS)]
             positions.append(
@@ -80,7 +86,7 @@ class Kernel:
     def concatenate(self, p: Attend, united: Int64, first: Int32, last: Int32) -> Int32:
         count = Int32(0)
         for token in cutlass.range(first, last + 1, unroll=1):
-            request, length = gather.table_row(p, token), gather.row_length(p, token)
+            request, length = rows.table_row(p, token), rows.row_length(p, token)
             for slot in cutlass.range(ptx.thread(), length, THREADS, unroll=1):
                 position = memory.load(
                     p.indices + Int64(token) * p.indices_stride + Int64(slot * 4)
@@ -89,11 +95,44 @@ class Kernel:
             count += length
         return count
 
+    @cute.jit
+    def append_windows(self, p: Attend, united: Int64, first: Int32, last: Int32) -> Int32:
+        """Windows that lie far apart, or in different requests, go end to end."""
+        size, tokens = p.window_size, [ptx.imin(first + q, last) for q in range(self.queries)]
+        ends = [_window_end(p, token) for token in tokens]
+        requests = [rows.table_row(p, token, True) for token in tokens]
+        lowest, highest = reduce(ptx.imin, ends), reduce(ptx.imax, ends)
+        alike = reduce(ptx.imin, requests) == reduce(ptx.imax, requests)
+        together = alike & (highest - lowest <= (self.queries - 1) * size)
+        count = ptx.choose(together, highest - lowest + size, (last - first + 1) * size)
+        for slot in cutlass.range(ptx.thread(), count, THREADS, unroll=1):
+            request, position = requests[0], lowest - size + slot
+            seen = _whose_windows_hold(position, ends, size)
+            if ~together:
+                query = slot // size
+                request, seen = rows.table_row(p, first + query, True), Int32(1) << query
+                position = _window_end(p, first + query) - size + (slot - query * size)
+            row = rows.locate_in_either(p, True, request, ptx.choose(seen != 0, position, -1))
+            _store_entry(united, slot, row, seen)
+        return count
+
+
+def _window_end(p: Attend, token: Int32) -> Int32:
+    return ptx.imax(memory.load(p.window_ends + Int64(token) * 4), 0)
+
+
+def _whose_windows_hold(position: Int32, ends: list[Int32], size: Int32) -> Int32:
+    inside = [(position >= end - size) & (position < end) for end in ends]
+    return sum(ptx.choose(holds, 1 << query, 0) for query, holds in enumerate(inside))
+
 
 def _write(
     p: Attend, united: Int64, slot: Int32, request: Int32, position: Int32, queries: Int32
 ) -> None:
-    row = gather.locate(p, request, position)
+    _store_entry(united, slot, rows.locate(p.cache, request, position), queries)
+
+
+def _store_entry(united: Int64, slot: Int32, row: rows.Row, queries: Int32) -> None:
     memory.store(united + Int64(slot * 8), row.page, row.offset << 8 | queries)
 
 
@@ -105,19 +144,19 @@ def _first_from(positions: list[list[Int32]], start: Int32, shared: Int32) -> In
     return scan.minimum(lowest, shared + SCRATCH, THREADS)
 
 
-def _within(position: Int32, window: Int32) -> tuple[Int32, Boolean]:
-    offset = position - window
-    return offset, (position >= window) & (offset < WINDOW) & (position != NOWHERE)
+def _within(position: Int32, stretch: Int32) -> tuple[Int32, Boolean]:
+    offset = position - stretch
+    return offset, (position >= stretch) & (offset < STRETCH) & (position != NOWHERE)
 
 
 @cute.jit
-def _rank_positions(positions: list[list[Int32]], window: Int32, shared: Int32) -> Int32:
+def _rank_positions(positions: list[list[Int32]], stretch: Int32, shared: Int32) -> Int32:
     """Fill the bitmap and the ranks, and clear as many entries. Returns how many."""
     own = shared + ptx.thread() * (4 * WORDS)
     for at in range_constexpr(0, 4 * WORDS, 16):
         memory.store(own + BITMAP + at, 0, 0, 0, 0)
     sync.block()
-    _set_bits(positions, window, shared)
+    _set_bits(positions, stretch, shared)
     sync.block()
     size = _store_ranks(own, shared)
     for rank in cutlass.range(ptx.thread() * 4, size, THREADS * 4):
@@ -126,9 +165,9 @@ def _rank_positions(positions: list[list[Int32]], window: Int32, shared: Int32) 
     return size
 
 
-def _set_bits(positions: list[list[Int32]], window: Int32, shared: Int32) -> None:
+def _set_bits(positions: list[list[Int32]], stretch: Int32, shared: Int32) -> None:
     for position in chain(*positions):
-        offset, inside = _within(position, window)
+        offset, inside = _within(position, stretch)
         word = shared + BITMAP + (offset >> 5) * 4
         memory.atomic("or.b32", word, Int32(1) << (offset & 31), when=inside)
 
@@ -145,12 +184,12 @@ def _store_ranks(own: Int32, shared: Int32) -> Int32:
     return size
 
 
-def _mark_queries(positions: list[list[Int32]], window: Int32, shared: Int32) -> Boolean:
+def _mark_queries(positions: list[list[Int32]], stretch: Int32, shared: Int32) -> Boolean:
     """Fill the entries. Returns whether some query names a position twice."""
     repeated = Int32(0)
     for query, its_positions in enumerate(positions):
         for position in its_positions:
-            offset, inside = _within(ptx.pinned(position, "r"), window)
+            offset, inside = _within(ptx.pinned(position, "r"), stretch)
             word = shared + ptx.choose(inside, offset >> 5, 0) * 4
             below = memory.load(word + BITMAP) & ((Int32(1) << (offset & 31)) - 1)
             entry = shared + ENTRIES + (memory.load(word + RANKS) + ptx.count_bits(below)) * 4

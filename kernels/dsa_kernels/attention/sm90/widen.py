@@ -5,11 +5,12 @@ A warp takes a row. The limit is memory bandwidth, and the time is about 1% of t
 
 from cutlass import Int32, Int64, cute
 
-from dsa_kernels.attention.sm90 import gather
+from dsa_kernels.attention.sm90 import gather, rows
 from dsa_kernels.attention.sm90.parameters import (
     FP8_ROPE_AT,
     FP8_SCALES_AT,
     LATENT,
+    PLANAR_CODES,
     ROPE,
     WIDENED_ROWS,
     Widen,
@@ -25,33 +26,40 @@ class Kernel:
     resident_blocks = 4
     shared_bytes = 0
 
-    @cute.kernel
-    def run(self, parameters: Widen) -> None:
-        sync.follow_previous_kernel()
-        self.widen_row(parameters)
+    def __init__(self, planar: bool) -> None:
+        self.planar = planar
 
-    def widen_row(self, parameters: Widen) -> None:
-        p, lane = parameters.call, ptx.lane()
+    @cute.kernel
+    def run(self, p: Widen) -> None:
+        sync.follow_previous_kernel()
+        self.widen_row(p)
+
+    def widen_row(self, p: Widen) -> None:
+        cache, lane = p.cache, ptx.lane()
         block, request, _ = (Int32(index) for index in cute.arch.block_idx())
         position = block * WIDENED_ROWS + (ptx.thread() >> 5)
-        row = gather.locate(p, request, position)
-        present, source = gather.exists(p, row), gather.address_of(p, row)
-        page = request * p.table_width + (position >> p.page_shift)
-        listed = (position >> p.page_shift < p.table_width) & (row.offset == 0) & (lane == 0)
-        memory.store(parameters.table + Int64(page * 4), ptx.choose(present, page, -1), when=listed)
+        row = rows.locate(cache, request, position)
+        present, source = rows.exists(cache, row), rows.address_of(cache, row)
+        column = position >> cache.page_shift
+        page = request * cache.table_width + column
+        listed = (column < cache.table_width) & (row.offset == 0) & (lane == 0)
+        memory.store(p.table + Int64(page * 4), ptx.choose(present, page, -1), when=listed)
 
-        words = memory.load_vector(source + Int64(lane * 16), "rrrr", when=present)
-        scale = memory.load(source + Int64(FP8_SCALES_AT + (lane >> 3) * 4), "f", when=present)
+        codes, rope_at = (PLANAR_CODES,) * 2 if self.planar else (LATENT, FP8_ROPE_AT)
+        coded = present & (lane * 16 < codes) if self.planar else present
+        words = memory.load_vector(source + Int64(lane * 16), "rrrr", when=coded)
+        if self.planar:
+            scales_at = rows.planar_scales_at(cache, row) + (lane >> 4) * 4
+            word = memory.load(source + Int64(scales_at), when=present)
+            scale = gather.planar_scale(word, lane >> 2)
+        else:
+            scale = memory.load(source + Int64(FP8_SCALES_AT + (lane >> 3) * 4), "f", when=present)
         rotary = present & (lane < 8)
-        rope = memory.load_vector(source + Int64(FP8_ROPE_AT + lane * 16), "rrrr", when=rotary)
+        rope = memory.load_vector(source + Int64(rope_at + lane * 16), "rrrr", when=rotary)
         factor, rest = gather.widening_factors(scale)
         pairs = [pair for word in words for pair in gather.widen_word(word, factor)]
         pairs = gather.scaled(pairs, rest)
-        target = parameters.rows + Int64(
-            (page << p.page_shift | row.offset) * (2 * (LATENT + ROPE))
-        )
+        target = p.rows + Int64((page << cache.page_shift | row.offset) * (2 * (codes + ROPE)))
         for half in range(2):
-            memory.store(
-                target + Int64(lane * 32 + half * 16), *pairs[4 * half :][:4], when=present
-            )
-        memory.store(target + Int64(2 * LATENT + lane * 16), *rope, when=rotary)
+            memory.store(target + Int64(lane * 32 + half * 16), *pairs[4 * half :][:4], when=coded)
+        memory.store(target + Int64(2 * codes + lane * 16), *rope, when=rotary)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from dsa_kernels.attention.sm90 import gather
+from dsa_kernels.attention.sm90 import rows
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.sm90 import ptx
 
@@ -29,7 +29,11 @@ class Query(NamedTuple):
     real: Boolean
 
 
-def find_work(p: Attend, queries: int, ahead: Int32 | None = None) -> Work:
+def window_slots(p: Attend) -> Int32:
+    return (p.window_size + (TILE - 1)) & -TILE
+
+
+def find_work(p: Attend, queries: int, ahead: Int32 | None = None, *, window: bool = False) -> Work:
     """With `ahead`, only the queries and heads of the block that many places later."""
     block, split, _ = (Int32(index) for index in cute.arch.block_idx())
     if ahead is not None:
@@ -37,7 +41,9 @@ def find_work(p: Attend, queries: int, ahead: Int32 | None = None) -> Work:
     head_blocks = (p.heads + (TILE - 1)) >> 6 if queries == 1 else 1
     index = block // head_blocks
     head = (block - index * head_blocks) * TILE
-    length = gather.row_length(p, index) if ahead is None else Int32(0)
+    length = rows.row_length(p, index) if ahead is None else Int32(0)
+    if window and queries == 1:
+        length += window_slots(p)
     first_tile = split * p.split_tiles
     tiles = ptx.clamp(((length + (TILE - 1)) >> 6) - first_tile, p.split_tiles)
     return Work(index, index * queries, head, split, first_tile, tiles, length)

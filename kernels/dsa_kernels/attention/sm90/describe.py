@@ -1,0 +1,71 @@
+"""Turn a call's tensors into the attention kernels' parameters."""
+
+import math
+
+from torch import Tensor
+
+from dsa_kernels.attention.call import PLANAR_ROW_BYTES, AttentionCall
+from dsa_kernels.attention.sm90.parameters import PLANAR_VALUE_BYTES, TILE, Attend, Cache
+from dsa_kernels.runtime import driver
+from dsa_kernels.sm90.layout import (
+    CHUNK_BYTES,
+    READ_AGAIN,
+    READ_ONCE,
+    ceil_div,
+    chunked,
+    dense_rows,
+    is_chunked,
+    strides,
+)
+
+_LARGEST_PAGE = 1 << 20  # keeps offsets within a page to 32 bits
+_NO_CACHE = Cache(None, 0, 0, 0, 0, None, 0, 0, 0)
+
+
+def is_planar(pages: Tensor) -> bool:
+    return pages.shape[-1] == PLANAR_ROW_BYTES
+
+
+def cache_obstacle(rows: Tensor, paged: bool) -> str | None:
+    if is_planar(rows):
+        if (rows.data_ptr() | rows.stride(0)) % CHUNK_BYTES:
+            return "the planar pages are not aligned to 16 bytes"
+    elif not is_chunked(rows):
+        return "the cache's rows are not dense and aligned to 16 bytes"
+    if paged and (rows.shape[1] & (rows.shape[1] - 1) or rows.shape[1] > _LARGEST_PAGE):
+        return f"the page size, {rows.shape[1]}, is not a power of two up to {_LARGEST_PAGE}"
+    return None
+
+
+def describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:
+    latent, indices, window = chunked(call.q_latent), dense_rows(call.indices), call.window
+    rope = None if call.q_rope is None else chunked(call.q_rope)
+    cache, size = _cache(call.kv, call.block_table), 0 if window is None else window.size
+    return Attend._make((
+        latent, *strides(latent, 2),
+        rope, *((0, 0) if rope is None else strides(rope, 2)),
+        *latent.shape[:2],
+        cache,
+        indices, *strides(indices, 1), indices.shape[1],
+        None if call.lengths is None else call.lengths.contiguous(),
+        None if call.requests is None else call.requests.contiguous(),
+        _NO_CACHE if window is None else _cache(window.pages, window.block_table),
+        None if window is None else window.ends.contiguous(), size,
+        call.scale * math.log2(math.e),
+        None if call.sink is None else call.sink.float().contiguous(),
+        out, lse,
+        driver.multiprocessors(out.device),
+        READ_ONCE if cache.table_rows == len(latent) else READ_AGAIN,
+        ceil_div(indices.shape[1], TILE) + ceil_div(size, TILE), None, None,
+    ))  # fmt: skip
+
+
+def _cache(rows: Tensor, table: Tensor | None) -> Cache:
+    page_stride, row_stride = strides(rows, 2)
+    if table is None:
+        return _NO_CACHE._replace(rows=rows, page_stride=page_stride, pages=len(rows))
+    table, (pages, page, _) = dense_rows(table), rows.shape
+    if is_planar(rows):
+        row_stride = PLANAR_VALUE_BYTES
+    paging = page.bit_length() - 1, pages, table, table.stride(0) * 4, *table.shape
+    return Cache._make((rows, page_stride, row_stride, *paging))
