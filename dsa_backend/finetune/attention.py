@@ -10,6 +10,7 @@ from dsa_backend import projections
 from dsa_backend.finetune.layout import Layout
 from dsa_backend.finetune.step import IndexInputs, Layer, Step
 from dsa_backend.projections import Angles
+from dsa_kernels import Selection
 from dsa_kv_cache.formats import LATENT_DIM
 
 
@@ -44,35 +45,38 @@ class _LatentLayer(Layer):
     def _sparse(self, shared_indices: Tensor | None) -> tuple[Tensor, Tensor]:
         module = self._module
         q_residual = projections.query_residual(module, self._hidden)
-        q_content, q_rope = projections.queries(module, q_residual, self._angles)
-        key_up, value_up, value_bias = _effective_up_projections(module, q_content)
-        q = (projections.per_head(q_content, key_up), q_rope)
-        kv = self._keys(q_rope.dtype)
+        kv = self._keys()
+        key_up, value_up, value_bias = _effective_up_projections(module, kv)
 
         if module.indexer is not None:
             index_q, index_keys, weights = self._index_inputs(q_residual)
             kv, index_keys = self._with_cached(kv, index_keys)
             index_inputs = (index_q, index_keys, weights)
-            indices = self._select(index_inputs, self._tokens)
+            selection = self._select(index_inputs, self._tokens)
         elif shared_indices is not None:
             kv, _ = self._with_cached(kv, kv[:, :0])
-            indices = shared_indices
+            selection = Selection(shared_indices)
         else:
             raise ValueError("the model's first layer has no indexer of its own")
 
-        lengths = self._list_lengths(indices, self._tokens)
-        out, lse = dsa_kernels.sparse_attention(q, kv, indices, module.scaling, lengths=lengths)
-        out = module.o_proj((projections.per_head(out, value_up.mT) + value_bias).flatten(1))
-        if self._learns:
-            out = self._attach_loss(out, index_inputs, q, kv, indices=indices, lse=lse)
-        return out, indices
+        def attend(rows: slice) -> tuple[Tensor, Tensor | None]:
+            content, rope = projections.queries(module, q_residual[rows], self._angles_of(rows))
+            q, indices = (projections.per_head(content, key_up), rope), selection.indices[rows]
+            lengths = self._list_lengths(indices, self._tokens, rows)
+            out, lse = dsa_kernels.sparse_attention(q, kv, indices, module.scaling, lengths=lengths)
+            out = module.o_proj((projections.per_head(out, value_up.mT) + value_bias).flatten(1))
+            if not self._learns:
+                return out, None
+            return out, self._loss(rows, index_inputs, selection, q, kv, lse)
+
+        return self._in_parts(attend), selection.indices
 
     def _dense(self) -> Tensor:
         module = self._module
         q_residual = projections.query_residual(module, self._hidden)
         q_content, q_rope = projections.queries(module, q_residual, self._angles)
-        key_up, value_up, value_bias = _effective_up_projections(module, q_content)
-        kv = self._keys(q_rope.dtype)
+        kv = self._keys()
+        key_up, value_up, value_bias = _effective_up_projections(module, kv)
         lengths = self._step.layout.sequence_lengths
         sequences = zip(*(x.split(lengths) for x in (q_content, q_rope, kv)), strict=True)
         outs = [
@@ -83,14 +87,12 @@ class _LatentLayer(Layer):
         if not self._learns:
             return out
         q = (projections.per_head(q_content, key_up), q_rope)
-        starts, ends, _ = self._tokens
-        return self._attach_loss(
-            out, self._index_inputs(q_residual), q, kv, starts=starts, ends=ends
-        )
+        index_inputs = self._index_inputs(q_residual)
+        return self._attach(out, [self._loss(slice(None), index_inputs, self._tokens, q, kv)])
 
-    def _keys(self, dtype: torch.dtype) -> Tensor:
+    def _keys(self) -> Tensor:
         latent, rope = projections.latent_keys(self._module, self._hidden, self._angles)
-        return torch.cat([latent.to(dtype), rope], 1)
+        return torch.cat([latent.to(rope.dtype), rope], 1)
 
     def _index_inputs(self, q_residual: Tensor) -> IndexInputs:
         with self._indexer_graph():

@@ -4,7 +4,6 @@ A layer's keys are its entries followed by its tokens' window keys, and each que
 window and then its entries. So one softmax covers both, and the sink.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -16,15 +15,16 @@ import dsa_kernels
 from dsa_backend import compression
 from dsa_backend.compression import find_indexer
 from dsa_backend.finetune.layout import Layout, Ranges
-from dsa_backend.finetune.step import Layer, Step, whole_tiles
+from dsa_backend.finetune.step import IndexInputs, Layer, Step, whole_tiles
 from dsa_backend.projections import Angles
+from dsa_kernels import Selection
 from dsa_kv_cache.formats import LATENT_DIM
 
 __all__ = ["find_indexer", "forward", "rotary_angles"]
 
-# Lists of all visible entries grow with the length. They are built for so few queries at a time
-# that they hold at most about this many slots for each token of the batch.
-_SLOTS_PER_TOKEN = 2048
+# Lists of all visible entries grow with the length. Wider ones than this are not kept for the
+# backward pass, and are built for so few queries at a time that they take no more memory.
+_KEPT_SLOTS = 2048
 
 
 def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
@@ -44,42 +44,42 @@ def forward(
 
 class _CompressedLayer(Layer):
     def run(self) -> Tensor:
-        module, hidden, angles = self._module, self._hidden, self._angles
-        warmup = self._step.options.warmup
+        module, warmup = self._module, self._step.options.warmup
         compressor = module.compressor
         indexer = None if warmup and not self._learns else find_indexer(module)
+        q_residual = compression.query_residual(module, self._hidden)
+        kv, terms, index_terms = self._token_rows(compressor, indexer)
+        visible = selection = most = None
+        if compressor is not None:
+            entries = self._compress(compressor, terms)
+            kv = torch.cat([entries, kv])
+            visible = self._step.layout.blocks(compressor.compress_rate).visible.to(kv.device)
+            if indexer is not None:
+                index_inputs = self._index_inputs(indexer, q_residual, index_terms)
+            if indexer is not None and not warmup:
+                selection = self._select(index_inputs, visible)
+            else:
+                most = max(1, len(q_residual) * _KEPT_SLOTS // whole_tiles(visible.longest))
 
-        q_residual = compression.query_residual(module, hidden)
-        q = compression.queries(module, q_residual, angles)
-        window, terms, index_terms = self._token_rows(compressor, indexer)
-        if compressor is None:
-            return compression.output(module, self._attend(q, window, slice(None))[0], angles)
+        def attend(rows: slice) -> tuple[Tensor, Tensor | None]:
+            angles = self._angles_of(rows)
+            q = compression.queries(module, q_residual[rows], angles)
+            out, lse = self._attend(q, kv, rows, visible, selection)
+            out = compression.output(module, out, angles)
+            if visible is None or not self._learns:
+                return out, None
+            # A head that mostly reads its window or sink has that much less say about the entries.
+            lse = lse.detach().logaddexp(module.sinks.detach().to(lse.dtype))
+            return out, self._loss(rows, index_inputs, selection or visible, q, entries, lse)
 
-        entries = self._compress(compressor, terms)
-        kv = torch.cat([entries, window])
-        visible = self._step.layout.blocks(compressor.compress_rate).visible.to(q.device)
-        if indexer is None:
-            return compression.output(module, self._attend_to_all(q, kv, visible)[0], angles)
+        return self._in_parts(attend, most)
 
+    def _index_inputs(self, indexer: Any, q_residual: Tensor, terms: Tensor) -> IndexInputs:
         with self._indexer_graph():
-            index_q, weights = compression.index_queries(
-                indexer, hidden.detach(), q_residual.detach(), angles
+            q, weights = compression.index_queries(
+                indexer, self._hidden.detach(), q_residual.detach(), self._angles
             )
-            index_inputs = (index_q, self._compress(indexer, index_terms), weights)
-        if warmup:
-            out, lse = self._attend_to_all(q, kv, visible)
-            support = {"starts": visible.starts, "ends": visible.ends}
-        else:
-            indices = self._select(index_inputs, visible)
-            lengths = self._list_lengths(indices, visible)
-            out, lse = self._attend(q, kv, slice(None), indices, lengths)
-            support = {"indices": indices}
-        out = compression.output(module, out, angles)
-        if not self._learns:
-            return out
-        # A head that mostly reads its window or its sink has that much less say about the entries.
-        lse = lse.detach().logaddexp(module.sinks.detach().to(lse.dtype))
-        return self._attach_loss(out, index_inputs, q, entries, lse=lse, **support)
+            return q, self._compress(indexer, terms), weights
 
     def _token_rows(self, compressor: Any, indexer: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Return the window keys and both compressors' terms, those of cached tokens included."""
@@ -112,35 +112,34 @@ class _CompressedLayer(Layer):
         spans = terms.index_select(0, rows.flatten()).unflatten(0, rows.shape)
         return compression.compress(compressor, spans, positions)
 
-    def _attend_to_all(self, q: Tensor, kv: Tensor, visible: Ranges) -> tuple[Tensor, Tensor]:
-        width = whole_tiles(visible.longest)
-
-        def attend(rows: slice, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
-            starts, ends = visible.starts[rows], visible.ends[rows]
-            indices = starts[:, None] + torch.arange(width, dtype=torch.int32, device=q.device)
-            return self._attend(q, kv, rows, indices, ends - starts)
-
-        size = max(1, len(q) * _SLOTS_PER_TOKEN // width)
-        if size >= len(q):
-            return attend(slice(None), q, kv)
-        # The backward pass builds each part's lists again instead of keeping them all.
-        run = functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
-        parts = [
-            run(slice(first, first + size), part, kv)
-            for first, part in zip(range(0, len(q), size), q.split(size), strict=True)
-        ]
-        outs, lses = zip(*parts, strict=True)
-        return torch.cat(outs), torch.cat(lses)
-
     def _attend(
         self,
         q: Tensor,
         kv: Tensor,
         rows: slice,
-        entries: Tensor | None = None,
-        counts: Tensor | None = None,
+        visible: Ranges | None,
+        selection: Selection | None,
     ) -> tuple[Tensor, Tensor]:
-        """Attend from the queries `rows` to their windows, and to `counts` of their `entries`."""
+        """Attend from the queries `rows` to the selected entries, or else to all visible ones."""
+        if visible is None:
+            return self._attend_with_window(q, kv, rows, None, None)
+        if selection is not None:
+            entries = selection.indices[rows]
+            counts = self._list_lengths(entries, visible, rows)
+            return self._attend_with_window(q, kv, rows, entries, counts)
+        starts, ends, width = visible.starts[rows], visible.ends[rows], whole_tiles(visible.longest)
+
+        def attend_to_all(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
+            entries = starts[:, None] + torch.arange(width, dtype=torch.int32, device=q.device)
+            return self._attend_with_window(q, kv, rows, entries, ends - starts)
+
+        if width <= _KEPT_SLOTS:
+            return attend_to_all(q, kv)
+        return checkpoint(attend_to_all, q, kv, use_reentrant=False, preserve_rng_state=False)
+
+    def _attend_with_window(
+        self, q: Tensor, kv: Tensor, rows: slice, entries: Tensor | None, counts: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         module, size = self._module, self._module.sliding_window
         starts, ends = self._tokens.starts[rows, None], self._tokens.ends[rows, None]
         window = ends + torch.arange(-size, 0, dtype=torch.int32, device=q.device)

@@ -1,5 +1,6 @@
 """One forward pass of a switched model, and the parts of a layer that every family has."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,12 @@ import dsa_kv_cache
 from dsa_backend.finetune.layer_losses import LayerLosses
 from dsa_backend.finetune.layout import Layout, Ranges
 from dsa_backend.projections import Angles
+from dsa_kernels import Selection
 
 _SLOT_TILE = 64
+# The gradients of queries and results take more memory than all that a layer keeps. The backward
+# pass finishes one part of the queries before it starts on the next, so it holds few of them.
+_PART_TOKENS = 16384
 
 IndexInputs = tuple[Tensor, Tensor, Tensor]  # queries, keys and weights
 
@@ -96,12 +101,12 @@ class Layer:
         return layout.pack_keys(rows[:, 0]), layout.pack_keys(index_rows[:, 0])
 
     @torch.no_grad()
-    def _select(self, inputs: IndexInputs, visible: Ranges) -> Tensor:
+    def _select(self, inputs: IndexInputs, visible: Ranges) -> Selection:
         step, (q, keys, weights), (starts, ends, longest) = self._step, inputs, visible
         if step.replayed:
             positions = step.layout.pack(step.replayed[self._module.layer_idx]).to(q.device)
             valid = (positions >= 0) & (positions < (ends - starts)[:, None])
-            return (positions + starts[:, None]).where(valid, -1).int()
+            return Selection((positions + starts[:, None]).where(valid, -1).int())
 
         key_scales = None
         if step.options.fp8_indexer:
@@ -110,24 +115,62 @@ class Layer:
             # The cache rounds a key just as it does one head of a query.
             keys, key_scales = (x[:, 0] for x in dsa_kv_cache.quantize_index_queries(keys[:, None]))
         k = min(self._module.config.index_topk, whole_tiles(longest))
+        # The loss can reuse the scores, unless they come from rounded inputs.
+        softmax = self._learns and key_scales is None
         return dsa_kernels.indexer_topk(
-            q, keys, weights, starts, ends, k, key_scales=key_scales, max_keys=longest
-        ).indices
+            q,
+            keys,
+            weights,
+            starts,
+            ends,
+            k,
+            key_scales=key_scales,
+            max_keys=longest,
+            return_softmax=softmax,
+        )
 
-    def _list_lengths(self, indices: Tensor, visible: Ranges) -> Tensor | None:
+    def _list_lengths(self, indices: Tensor, visible: Ranges, rows: slice) -> Tensor | None:
         # A rollout's lists may have gaps; the indexer's end with their padding.
         if self._step.replayed:
             return None
-        return (visible.ends - visible.starts).clamp(max=indices.shape[1])
+        return (visible.ends[rows] - visible.starts[rows]).clamp(max=indices.shape[1])
 
-    def _attach_loss(
+    def _angles_of(self, rows: slice) -> Angles:
+        return self._angles[0][rows], self._angles[1][rows]
+
+    def _in_parts(
+        self, run: Callable[[slice], tuple[Tensor, Tensor | None]], most: int | None = None
+    ) -> Tensor:
+        """Join the outputs that `run` gives for parts of the queries, and attach their losses."""
+        size = min(most or _PART_TOKENS, _PART_TOKENS)
+        parts = [run(slice(first, first + size)) for first in range(0, len(self._hidden), size)]
+        out = torch.cat([out for out, _ in parts])
+        return self._attach(out, [loss for _, loss in parts if loss is not None])
+
+    def _attach(self, out: Tensor, losses: list[Tensor]) -> Tensor:
+        if not losses:
+            return out
+        with self._indexer_graph():
+            return self._step.losses.attach(self._module.layer_idx, torch.cat(losses), out)
+
+    def _loss(
         self,
-        out: Tensor,
+        rows: slice,
         index_inputs: IndexInputs,
+        support: Selection | Ranges,
         q: Tensor | tuple[Tensor, Tensor],
         kv: Tensor,
-        **support: Any,
+        lse: Tensor | None = None,
     ) -> Tensor:
+        """The loss of the queries `rows`, to which `q` and `lse` are already cut."""
+        index_q, keys, weights = index_inputs
+        options: dict[str, Any]
+        if isinstance(support, Ranges):
+            options = {"starts": support.starts[rows], "ends": support.ends[rows]}
+        else:
+            softmax = None if support.softmax is None else support.softmax[rows]
+            options = {"indices": support.indices[rows], "softmax": softmax}
         with self._indexer_graph():
-            loss = dsa_kernels.indexer_loss(*index_inputs, q, kv, self._module.scaling, **support)
-            return self._step.losses.attach(self._module.layer_idx, loss, out)
+            return dsa_kernels.indexer_loss(
+                index_q[rows], keys, weights[rows], q, kv, self._module.scaling, lse=lse, **options
+            )

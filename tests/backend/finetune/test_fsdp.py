@@ -10,8 +10,11 @@ from dsa_backend import finetune
 from tests.backend.finetune import stock
 from tests.ranks import run_ranks
 
-FAMILY = "glm_moe_dsa"
-CASES = list(itertools.product(["warmup", "sparse"], [False, True]))
+CASES = [
+    *itertools.product(["glm_moe_dsa"], ["warmup", "sparse"], [False, True]),
+    ("deepseek_v4", "sparse", False),
+    ("deepseek_v4", "warmup", True),
+]
 EXAMPLES = stock.examples([21, 5, 14, 11])
 
 
@@ -19,8 +22,8 @@ def _sharded_gradients():
     mesh = init_device_mesh("cpu", (2,))
     labelled = sum(label != -100 for example in EXAMPLES for label in example["labels"])
     results = []
-    for stage, lora in CASES:
-        model = base = stock.tiny_model(FAMILY)
+    for family, stage, lora in CASES:
+        model = base = stock.tiny_model(family)
         if lora:
             base.gradient_checkpointing_enable()
             model = stock.with_lora(base)
@@ -36,8 +39,8 @@ def _sharded_gradients():
 
 def test_gradients_equal_those_of_one_process(tmp_path):
     results, _ = run_ranks(_sharded_gradients, tmp_path)
-    for (stage, lora), actual in zip(CASES, results, strict=True):
-        judge = stock.tiny_model(FAMILY, index_topk=4096 if stage == "warmup" else stock.TOP_K)
+    for (family, stage, lora), actual in zip(CASES, results, strict=True):
+        judge = stock.judge(family, stage)
         judge = stock.with_lora(judge) if lora else judge
         language, indexer = stock.losses(judge, EXAMPLES)
         loss = indexer if stage == "warmup" else language + indexer

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -47,9 +46,7 @@ def sequence_first(entries, name):
     ],
 )
 def test_every_hook(target, name, monkeypatch):
-    for operator in ("indexer_topk", "sparse_attention"):
-        forced = partial(getattr(megatron, operator), implementation=target.implementation)
-        monkeypatch.setattr(megatron, operator, forced)
+    monkeypatch.setenv("DSA_IMPLEMENTATION", target.implementation)
     unit, k = target.sized(gpu=(25, 128), cpu=(3, 8), emulated=(1, 4))
     batch, keys, starts, ends = layout(name, unit)
     entries = []

@@ -1,7 +1,6 @@
 """A switched model against the same model as transformers wrote it."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from transformers import DataCollatorWithFlattening
 
 import dsa_kernels
 from dsa_backend import finetune
+from dsa_backend.finetune import compressed_attention, step
 from tests.backend.finetune import stock
 from tests.backend.finetune.stock import FAMILIES, assert_same, gradients, tiny_model
 from tests.backend.offline import oracle
@@ -67,6 +67,67 @@ def test_loss_and_gradients_match_in_every_layout(family, stage):
             _assert_matches(model, collate(examples), expected)
         except AssertionError as error:
             raise AssertionError(f"in the layout {name!r}") from error
+
+
+@pytest.mark.parametrize(
+    ("family", "stage"),
+    [("glm_moe_dsa", "sparse"), ("deepseek_v4", "sparse"), ("deepseek_v4", "warmup")],
+)
+def test_long_batches_run_in_parts_with_the_same_result(family, stage, monkeypatch):
+    monkeypatch.setattr(step, "_PART_TOKENS", 17)
+    monkeypatch.setattr(compressed_attention, "_KEPT_SLOTS", 16)
+    examples, model, widths = stock.examples(), tiny_model(family), [0]
+    finetune.enable(model, stage=stage)
+
+    def keep(tensor):
+        if tensor.dtype == torch.int32 and tensor.ndim == 2:
+            widths.append(tensor.shape[1])
+        return tensor
+
+    expected = _expected(family, stage, examples)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        _assert_matches(model, COLLATORS["packed"](examples), expected)
+    assert max(widths) <= 16, "the lists of all visible entries were kept"
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("rival", ["window", "sink"])
+def test_a_v4_head_that_reads_no_entries_does_not_teach_the_indexer(rival, stage):
+    def with_deaf_head(model):
+        attention = model.model.layers[0].self_attn
+        with torch.no_grad():
+            if rival == "sink":
+                attention.sinks[0] = 60
+            else:  # each token's query is its own key, which then outweighs every other
+                attention.q_a_norm.weight.fill_(1)
+                shared = torch.randn(512, 32, generator=torch.Generator().manual_seed(0)) / 32**0.5
+                attention.kv_proj.weight.copy_(shared @ attention.q_a_proj.weight)
+                attention.q_b_proj.weight[:512] = shared
+        return model
+
+    examples = stock.examples([30])
+    expected = _expected("deepseek_v4", stage, examples, adapt=with_deaf_head, num_hidden_layers=1)
+    model = with_deaf_head(tiny_model("deepseek_v4", num_hidden_layers=1))
+    training = finetune.enable(model, stage=stage)
+    _assert_matches(model, stock.padded(examples), expected)
+
+    before = training.indexer_loss
+    with torch.no_grad():  # this removes the head altogether
+        model.model.layers[0].self_attn.sinks[0] = 1000
+    model(**stock.padded(examples))
+    torch.testing.assert_close(training.indexer_loss, before)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_v4_takes_texts_that_complete_no_block(stage):
+    batch, model = stock.padded(stock.examples([3, 2])), tiny_model("deepseek_v4")
+    logits = model(**batch).logits
+    training = finetune.enable(model, stage=stage)
+    output = model(**batch)
+    real = batch["attention_mask"].bool()
+    torch.testing.assert_close(output.logits[real], logits[real], atol=1e-4, rtol=0)
+    assert training.indexer_loss == 0
+    assert all(gradient.isfinite().all() for gradient in gradients(model, output.loss).values())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -245,20 +306,12 @@ def test_nothing_grows_with_the_square_of_the_length(family, stage):
     assert ours.count == 0
 
 
-@pytest.fixture
-def runner(target, monkeypatch):
-    """A target that selection and attention must run on. The loss has only its reference."""
-    for name in ("indexer_topk", "sparse_attention"):
-        forced = functools.partial(getattr(dsa_kernels, name), implementation=target.implementation)
-        monkeypatch.setattr(dsa_kernels, name, forced)
-    with target.as_a_user():
-        yield target
-
-
 @pytest.mark.parametrize(
     ("family", "stage", "autocast"),
     [
         pytest.param("deepseek_v32", "sparse", False, marks=pytest.mark.small),
+        pytest.param("deepseek_v4", "sparse", False, marks=pytest.mark.small),
+        ("deepseek_v4", "warmup", True),
         ("glm_moe_dsa", "sparse", True),
         ("deepseek_v32", "warmup", True),
     ],
@@ -266,6 +319,10 @@ def runner(target, monkeypatch):
 def test_bf16_is_as_close_as_transformers(runner, family, stage, autocast):
     top_k, lengths = runner.sized(gpu=(128, [700, 40, 300]), cpu=(16, [50, 9]))
     sizes = {"num_attention_heads": 16, "index_n_heads": 32, "index_topk": top_k}
+    if family == "deepseek_v4":
+        sizes["index_topk"] = top_k // 4
+        real = {"sliding_window": 128, "compress_rates": None}
+        sizes |= runner.sized(gpu=real, cpu={"num_hidden_layers": 2})
     dtype = torch.float32 if autocast else torch.bfloat16
     examples, device = stock.examples(lengths), runner.device
 
@@ -277,14 +334,14 @@ def test_bf16_is_as_close_as_transformers(runner, family, stage, autocast):
         return torch.cat([gradient.float().flatten() for gradient in chosen])
 
     def judged(dtype, context):
-        dense = {"index_topk": 4096} if stage == "warmup" else {}
-        model = tiny_model(family, dtype, **sizes | dense).to(device)
+        model = stock.judge(family, stage, dtype, **sizes).to(device)
         with context:
             language, indexer = stock.losses(model, examples)
-        return gradients(model, indexer if stage == "warmup" else language + indexer)
+        loss = indexer if stage == "warmup" else language + indexer
+        return loss.item(), gradients(model, loss)
 
-    truth = judged(torch.float32, torch.enable_grad())
-    theirs = judged(dtype, precision())
+    true_loss, truth = judged(torch.float32, torch.enable_grad())
+    their_loss, theirs = judged(dtype, precision())
     model = tiny_model(family, dtype, **sizes).to(device)
     finetune.enable(model, stage=stage)
     batch = {name: value.to(device) for name, value in stock.padded(examples).items()}
@@ -292,6 +349,8 @@ def test_bf16_is_as_close_as_transformers(runner, family, stage, autocast):
         loss = model(**batch).loss
     ours = gradients(model, loss)
 
+    # One number may be close by chance, so theirs counts as at least one step of BF16 off.
+    assert abs(loss.item() - true_loss) <= 1.5 * max(abs(their_loss - true_loss), true_loss / 128)
     assert ours.keys() == truth.keys()
     for of_indexer in [True] if stage == "warmup" else [True, False]:
         exact = flatten(truth, of_indexer)

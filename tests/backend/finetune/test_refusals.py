@@ -5,7 +5,13 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, StaticCache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    DynamicCache,
+    FineGrainedFP8Config,
+    StaticCache,
+)
 
 from dsa_backend import finetune
 from dsa_backend.offline.small_model import save_checkpoint
@@ -63,6 +69,20 @@ def test_bad_calls(stage, arguments, message):
     finetune.enable(model, stage=stage)
     with pytest.raises(ValueError, match=message):
         model(IDS, **arguments)
+
+
+def test_v4_refuses_other_widths_routers_in_the_warm_up_and_a_foreign_cache():
+    with pytest.raises(ValueError, match="head_dim is 256"):
+        finetune.enable(tiny_model("deepseek_v4", head_dim=256))
+    model = tiny_model("deepseek_v4").eval()
+    cache = DynamicCache(config=model.config)
+    model(IDS, past_key_values=cache)
+    finetune.enable(model)
+    with pytest.raises(ValueError, match="filled before the model was switched"):
+        model(IDS, past_key_values=cache)
+    finetune.enable(model, stage="warmup")
+    with pytest.raises(ValueError, match="output_router_logits"):
+        model(IDS, output_router_logits=True)
 
 
 def test_a_static_cache_is_refused():

@@ -1,7 +1,6 @@
 """The switched model under Trainer, and on its way to serving."""
 
 import pytest
-import torch
 from transformers import (
     AutoModelForCausalLM,
     DataCollatorWithFlattening,
@@ -11,7 +10,7 @@ from transformers import (
 
 from dsa_backend import finetune
 from dsa_backend.offline import Generator, Sampling
-from dsa_backend.offline.small_model import build_tokenizer, save_checkpoint
+from dsa_backend.offline.small_model import build_tokenizer, save_model
 from tests.backend.finetune import stock
 from tests.backend.finetune.stock import tiny_model
 
@@ -26,7 +25,7 @@ def _trainer(model, examples, folder, trainer=Trainer, **options):
 @pytest.mark.parametrize("stage", ["warmup", "sparse"])
 def test_accumulated_steps_equal_one_large_batch(stage, tmp_path):
     examples = stock.examples([21, 5, 14, 30])
-    judge = tiny_model(index_topk=4096 if stage == "warmup" else stock.TOP_K)
+    judge = stock.judge("deepseek_v32", stage)
     language, indexer = stock.losses(judge, examples)
     loss = indexer if stage == "warmup" else language + indexer
 
@@ -45,12 +44,13 @@ def test_accumulated_steps_equal_one_large_batch(stage, tmp_path):
     stock.assert_same(changes, stock.gradients(judge, loss))
 
 
-def test_train_merge_save_and_generate(tmp_path):
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
+def test_train_merge_save_and_generate(family, tmp_path):
     tokenizer = build_tokenizer()
     prompt, answer = "The code word is", " kestrel"
     ids = tokenizer(prompt + answer).input_ids
     examples = [{"input_ids": ids, "labels": ids}]
-    base = save_checkpoint(tmp_path / "base", "glm_moe_dsa", dtype=torch.float32, **stock.TINY)
+    base = save_model(tiny_model(family), tmp_path / "base")
     model = stock.with_lora(AutoModelForCausalLM.from_pretrained(base), r=8)
 
     class LoggingTrainer(Trainer):
