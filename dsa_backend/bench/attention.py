@@ -1,5 +1,6 @@
 """Benchmark inputs for sparse attention: BF16 queries over BF16 or 656-byte FP8 pages."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,7 +13,8 @@ from dsa_kernels import paged_sparse_attention
 
 LATENT, WIDTH, FP8_ROW_BYTES = 512, 576, 656
 SCALE = 0.07
-_NEIGHBOURS = 256  # queries whose `shared` lists come from one base
+NEIGHBOURS = 256  # queries whose `shared` lists come from one base
+Lists = Literal["uniform", "shared"]  # neighbours have about 80% of `shared` ones in common
 
 # Bytes per microsecond when gathering random rows on an H200, by the most rows in the pool.
 _GATHER_RATES = {
@@ -28,7 +30,7 @@ class AttentionShape:
     contexts: tuple[int, ...]  # one for each request
     tokens: int  # the queries of each request
     decode: bool
-    lists: Literal["uniform", "shared"] = "uniform"  # neighbours share about 80% of `shared` ones
+    lists: Lists = "uniform"
     k: int = TOP_K
 
     def shrunk(self) -> "AttentionShape":
@@ -46,7 +48,7 @@ class AttentionShape:
         """
         pairs = self.tokens * sum(min(count, self.k) for count in self.candidates())
         multiplying = 2 * (WIDTH + LATENT) * self.heads * pairs / workload.BF16_FLOPS
-        rows = pairs / min(self.tokens, _NEIGHBOURS) if self.lists == "shared" else pairs
+        rows = pairs / min(self.tokens, NEIGHBOURS) if self.lists == "shared" else pairs
         pool, rates = sum(self.contexts), _GATHER_RATES[self.cache]
         rate = next(rate for most, rate in rates.items() if pool <= most)
         gathering = rows * (FP8_ROW_BYTES if self.cache == "fp8" else 2 * WIDTH) / rate
@@ -68,30 +70,12 @@ class AttentionInputs:
             self.pages = torch.cat([part.view(torch.uint8) for part in parts], 2)
 
         candidates = torch.tensor(shape.candidates(), device=device)[self.requests]
-        self.indices = self._draw_lists(random, candidates)
+        self.indices = draw_lists(random, candidates, shape.k, shape.lists, shape.tokens)
         self.lengths = candidates.clamp(max=shape.k).int()
         self.padded = min(shape.candidates()) < shape.k
 
-    def _draw_lists(self, random: Random, candidates: Tensor) -> Tensor:
-        """Ascending positions and then -1, as the indexer leaves them."""
-        shape, lists = self.shape, []
-        width = max(*shape.candidates(), shape.k)
-        positions = torch.arange(width, device=candidates.device)
-        group = min(shape.tokens, _NEIGHBOURS)
-        for limits in candidates[:, None].split(_NEIGHBOURS // group * group):
-            scores = random.normal(len(limits), width)
-            if shape.lists == "shared":
-                bases = random.normal(-(-len(limits) // group), width)
-                scores += 6 * bases.repeat_interleave(group, 0)[: len(limits)]
-            scores.masked_fill_(positions >= limits, -torch.inf)
-            chosen = scores.topk(shape.k, sorted=False).indices.sort().values
-            lists.append(chosen.where(chosen < limits, -1))
-        return torch.cat(lists).int()
-
     def slots(self) -> Tensor:
-        """The lists as rows of the whole pool, which is how the peers take them."""
-        pages = self.table[self.requests[:, None], self.indices.clamp(min=0) // PAGE]
-        return (pages * PAGE + self.indices % PAGE).where(self.indices >= 0, -1)
+        return workload.slots_of(self.table, self.requests, self.indices)
 
     def ours(self, implementation: str | None) -> workload.Call:
         out = self.q.new_full((*self.q.shape[:2], LATENT), torch.nan)
@@ -103,16 +87,40 @@ class AttentionInputs:
         )[0]
 
     def check(self, out: Tensor) -> None:
-        """All of `out` must be finite, and sampled rows within BF16 rounding of FP64's."""
-        if not out.isfinite().all():
-            raise WrongResultError("the output is not finite")
         slots, pool = self.slots(), self.pages.flatten(0, 1)
-        for row in workload.sample_rows(len(self.q)):
-            keys = _decode_rows(pool[slots[row][slots[row] >= 0]])
-            expected = (SCALE * self.q[row].double() @ keys.T).softmax(1) @ keys[:, :LATENT]
-            errors = (out[row] - expected).norm(dim=1) / expected.norm(dim=1)
-            if (error := float(errors.max())) > 2**-7:
-                raise WrongResultError(f"query {row} has a relative error of {error:.3g}")
+        check_output(out, self.q, lambda row: _decode_rows(pool[slots[row][slots[row] >= 0]]))
+
+
+def draw_lists(random: Random, candidates: Tensor, k: int, kind: Lists, tokens: int) -> Tensor:
+    """Ascending positions and then -1, as the indexer leaves them, for `tokens` a request."""
+    width, group, lists = max(int(candidates.max()), k), min(tokens, NEIGHBOURS), []
+    positions = torch.arange(width, device=candidates.device)
+    for limits in candidates[:, None].split(NEIGHBOURS // group * group):
+        scores = random.normal(len(limits), width)
+        if kind == "shared":
+            bases = random.normal(-(-len(limits) // group), width)
+            scores += 6 * bases.repeat_interleave(group, 0)[: len(limits)]
+        scores.masked_fill_(positions >= limits, -torch.inf)
+        chosen = scores.topk(k, sorted=False).indices.sort().values
+        lists.append(chosen.where(chosen < limits, -1))
+    return torch.cat(lists).int()
+
+
+def check_output(
+    out: Tensor, q: Tensor, keys_of: Callable[[int], Tensor], sink: Tensor | None = None
+) -> None:
+    """All of `out` must be finite, and sampled rows within BF16 rounding of FP64's."""
+    if not out.isfinite().all():
+        raise WrongResultError("the output is not finite")
+    for row in workload.sample_rows(len(q)):
+        keys = keys_of(row)
+        logits = SCALE * q[row].double() @ keys.T
+        expected = logits.softmax(1) @ keys[:, :LATENT]
+        if sink is not None:
+            expected *= (logits.logsumexp(1) - sink).sigmoid()[:, None]
+        errors = (out[row] - expected).norm(dim=1) / expected.norm(dim=1)
+        if (error := float(errors.max())) > 2**-7:
+            raise WrongResultError(f"query {row} has a relative error of {error:.3g}")
 
 
 def _decode_rows(rows: Tensor) -> Tensor:

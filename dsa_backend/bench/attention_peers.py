@@ -11,7 +11,7 @@ from torch import Tensor
 from dsa_backend.bench.attention import LATENT, SCALE, WIDTH, AttentionInputs
 from dsa_backend.bench.workload import PAGE, Call, Peer
 
-_FLASHMLA_HEADS = 64
+FLASHMLA_HEADS = 64
 _CONVERTING_HEADS = 32  # from this many, vLLM's FP8 prefill converts the cache to BF16 first
 _CUDNN_HEADS = (16, 32, 64, 96, 128)
 
@@ -27,8 +27,8 @@ def peers(inputs: AttentionInputs) -> list[Peer]:
         Peer("FlashAttention-3", partial(_flash_attention_3, inputs)),
         Peer("FlashInfer", partial(_flashinfer, inputs)),
     ]
-    if shape.decode and shape.heads < _FLASHMLA_HEADS:
-        found.append(Peer("FlashMLA padded", partial(_flashmla, inputs, _FLASHMLA_HEADS)))
+    if shape.decode and shape.heads < FLASHMLA_HEADS:
+        found.append(Peer("FlashMLA padded", partial(_flashmla, inputs, FLASHMLA_HEADS)))
     # Without a graph, a decode step would measure cuDNN's Python.
     if not shape.decode and shape.heads in _CUDNN_HEADS:
         found.append(Peer("cuDNN", partial(_cudnn, inputs), capturable=False))
@@ -55,7 +55,7 @@ def _flashmla_fp8(inputs: AttentionInputs) -> Call:
 
     # vLLM runs prefill through this decode kernel as one long request.
     batch = (len(inputs.table) if inputs.shape.decode else 1, -1)
-    q = _padded_queries(inputs, _FLASHMLA_HEADS).unflatten(0, batch)
+    q = _padded_queries(inputs, FLASHMLA_HEADS).unflatten(0, batch)
     slots, plan = inputs.slots().unflatten(0, batch), flashmla.get_mla_metadata()[0]
     arguments = q, inputs.pages[:, :, None], None, None, LATENT, plan
 

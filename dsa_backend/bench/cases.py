@@ -5,15 +5,18 @@ the fastest peer's time over ours. `stress/` cases have none; they look for clif
 """
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, Protocol, cast, get_args
 
 import torch
 
-from dsa_backend.bench import attention_peers, indexer_peers
-from dsa_backend.bench.attention import AttentionInputs, AttentionShape
+from dsa_backend.bench import attention_peers, indexer_peers, training_peers, v4_peers
+from dsa_backend.bench.attention import AttentionInputs, AttentionShape, Lists
 from dsa_backend.bench.indexer import IndexerInputs, IndexerShape
-from dsa_backend.bench.workload import Workload
+from dsa_backend.bench.training import Step, TrainingInputs, TrainingShape
+from dsa_backend.bench.v4 import V4Inputs, V4Shape
+from dsa_backend.bench.workload import Peer, Workload
 
 TARGETS = {
     "index_prefill/h64/8k": 1.1,
@@ -58,19 +61,51 @@ TARGETS = {
     "engine_prefill/bf16/h16/1k": 0.97,
     "engine_decode/fp8/h16/b128/32k": 1.1,
     "engine_decode/bf16/h16/b1/32k": 1.0,
+    "attend_backward/h128/uniform": 1.3,
+    "attend_backward/h64/uniform": 1.05,
+    "attend_backward/h64/shared": 1.25,
+    "attend_backward/h16/shared": 1.5,
+    "attend_backward_deterministic/h64/uniform": 5.0,
+    "attend_backward_deterministic/h128/uniform": 5.0,
+    "index_prefill_bf16/h64/32k": 1.25,
+    "score_recompute/h128/shared": 1.2,
+    "index_backward/h64/shared": 1.3,
+    "train_step/h128/shared": 1.2,
+    "v4_decode/h8/b128": 1.5,
+    "v4_prefill/h64": 1.0,
+    "portable/attend_decode/bf16/h16/b128": 0.6,
+    "portable/attend_prefill/bf16/h16/uniform": 0.5,
+    "portable/index_prefill/h64/32k": 0.35,
 }
 
 _PREFILL_TOKENS = 4096
 _CONTEXT = 32768
 
 
-def _shape(name: str) -> IndexerShape | AttentionShape:
+class Shape(Protocol):
+    def shrunk(self) -> "Shape":
+        """The same case at a size that a CPU can run."""
+
+    def floor_us(self) -> float: ...
+
+
+# For each kind of shape: the class of its inputs, and what finds the peers for them.
+FAMILIES: dict[type, tuple[type, Callable[[Any], list[Peer]]]] = {
+    IndexerShape: (IndexerInputs, indexer_peers.peers),
+    AttentionShape: (AttentionInputs, attention_peers.peers),
+    TrainingShape: (TrainingInputs, training_peers.peers),
+    V4Shape: (V4Inputs, v4_peers.peers),
+}
+
+
+def _shape(name: str) -> Shape:
     def number(field: str) -> int:
         return int(field[:-1]) * 1024 if field.endswith("k") else int(field.lstrip("hb"))
 
-    match name.split("/"):
-        case "index_prefill", heads, context:
-            return IndexerShape(number(heads), (number(context),), _PREFILL_TOKENS, decode=False)
+    match name.removeprefix("portable/").split("/"):
+        case ("index_prefill" | "index_prefill_bf16") as kind, heads, context:
+            contexts, fp8 = (number(context),), kind == "index_prefill"
+            return IndexerShape(number(heads), contexts, _PREFILL_TOKENS, decode=False, fp8=fp8)
         case "index_decode", heads, batch, context:
             return IndexerShape(number(heads), (number(context),) * number(batch), 1, decode=True)
         case "attend_decode", cache, heads, batch:
@@ -78,6 +113,12 @@ def _shape(name: str) -> IndexerShape | AttentionShape:
         case "attend_prefill", cache, heads, lists:
             shape = AttentionShape(cache, number(heads), (_CONTEXT,), _PREFILL_TOKENS, decode=False)
             return replace(shape, lists="shared") if lists == "shared" else shape
+        case "v4_decode", heads, batch:
+            return V4Shape(number(heads), number(batch), 1)
+        case "v4_prefill", heads:
+            return V4Shape(number(heads), 1, _PREFILL_TOKENS)
+        case step, heads, ("uniform" | "shared") as lists if step in get_args(Step):
+            return TrainingShape(cast(Step, step), number(heads), cast(Lists, lists))
     raise ValueError(f"{name} names no kernel case")
 
 
@@ -87,7 +128,7 @@ def _ragged(count: int, shortest: int, longest: int) -> tuple[int, ...]:
     return tuple(round(shortest * (longest / shortest) ** step) for step in steps)
 
 
-_STRESS: dict[str, IndexerShape | AttentionShape] = {
+_STRESS: dict[str, Shape] = {
     "index_prefill/h64/19k": IndexerShape(64, (19001,), 4096, False),
     "index_prefill/h64/1024k": IndexerShape(64, (2**20,), 4096, False),
     "index_prefill/h64/ragged": IndexerShape(64, _ragged(8, 600, 100000), 509, False),
@@ -138,18 +179,19 @@ def matching(patterns: Sequence[str]) -> list[str]:
     return [name for name in NAMES if name in chosen]
 
 
+def implementation_for(name: str, default: str) -> str:
+    """`portable/` cases run the Triton kernels on any GPU, Hopper included."""
+    return "portable" if name.startswith("portable/") and default != "reference" else default
+
+
 def build(
-    case: str | IndexerShape | AttentionShape,
-    device: torch.device | str = "cuda",
-    implementation: str | None = None,
+    case: str | Shape, device: torch.device | str = "cuda", implementation: str | None = None
 ) -> Workload:
     """Make the inputs of a kernel case, and the calls that work on them."""
-    shape, device = SHAPES[case] if isinstance(case, str) else case, torch.device(device)
-    inputs: IndexerInputs | AttentionInputs
-    if isinstance(shape, IndexerShape):
-        inputs = IndexerInputs(shape, device)
-        peers = indexer_peers.peers(inputs)
-    else:
-        inputs = AttentionInputs(shape, device)
-        peers = attention_peers.peers(inputs)
-    return Workload(inputs.ours(implementation), peers, inputs.check, shape.floor_us())
+    shape = SHAPES[case] if isinstance(case, str) else case
+    make_inputs, peers = FAMILIES[type(shape)]
+    inputs = make_inputs(shape, torch.device(device))
+    # Autograd runs a backward pass on its forward pass's stream, which is not the capturing one.
+    capturable = not isinstance(shape, TrainingShape)
+    ours = inputs.ours(implementation)
+    return Workload(ours, peers(inputs), inputs.check, shape.floor_us(), capturable)

@@ -1,4 +1,4 @@
-"""Benchmark inputs for the indexer: FP8 queries over vLLM's planar FP8 pages."""
+"""Benchmark inputs for the indexer: FP8 queries over vLLM's planar FP8 pages, or both BF16."""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,17 +23,21 @@ class IndexerShape:
     decode: bool
     scores: Literal["random", "rising", "tied"] = "random"
     k: int = TOP_K
+    fp8: bool = True
 
     def shrunk(self) -> "IndexerShape":
         contexts = tuple(100 + context % 331 for context in self.contexts[:3])
         return replace(self, contexts=contexts, tokens=min(self.tokens, 6), k=32)
 
     def floor_us(self) -> float:
-        """The slower of the FP8 products and one read of the keys."""
+        """The slower of the products and one read of the keys."""
         hidden = self.tokens * (self.tokens - 1) // 2
         pairs = sum(self.tokens * context - hidden for context in self.contexts)
-        multiplying = 2 * WIDTH * self.heads * pairs / workload.FP8_FLOPS
-        reading = (WIDTH + 4) * sum(self.contexts) / workload.MEMORY_BYTES
+        rate = workload.FP8_FLOPS if self.fp8 else workload.BF16_FLOPS
+        multiplying = 2 * WIDTH * self.heads * pairs / rate
+        reading = (
+            (WIDTH + 4 if self.fp8 else 2 * WIDTH) * sum(self.contexts) / workload.MEMORY_BYTES
+        )
         return workload.EMPTY_GRAPH_US + max(multiplying, reading)
 
 
@@ -42,7 +46,8 @@ class IndexerInputs:
         self.shape, random = shape, Random(device)
         batch, tokens = len(shape.contexts), shape.tokens
         self.longest = max(shape.contexts)
-        self.q = random.normal(batch * tokens, shape.heads, WIDTH).to(FP8)
+        self.q = random.normal(batch * tokens, shape.heads, WIDTH)
+        self.q = self.q.to(FP8 if shape.fp8 else torch.bfloat16)
         self.weights = random.normal(batch * tokens, shape.heads)
         self.table = random.block_table(batch, self.longest)
         rows = torch.arange(batch * tokens, dtype=torch.int32, device=device)
@@ -50,7 +55,13 @@ class IndexerInputs:
         contexts = torch.tensor(shape.contexts, dtype=torch.int32, device=device)
         self.ends = contexts[self.requests] - tokens + 1 + rows % tokens
 
-        count = self.table.numel()
+        if shape.fp8:
+            self.pages = self._fp8_pages(random)
+        else:
+            self.pages = random.normal(self.table.numel(), PAGE, WIDTH, dtype=torch.bfloat16)
+
+    def _fp8_pages(self, random: Random) -> Tensor:
+        shape, count = self.shape, self.table.numel()
         scales = random.uniform(count, PAGE) + 0.5
         if shape.scores == "random":
             keys = (
@@ -61,11 +72,11 @@ class IndexerInputs:
             keys = random.normal(WIDTH).to(FP8).view(torch.uint8).repeat(count, PAGE)
             self.weights.abs_()
         if shape.scores == "rising":
-            ramp = torch.linspace(0.5, 1.5, self.table.shape[1] * PAGE, device=device)
+            ramp = torch.linspace(0.5, 1.5, self.table.shape[1] * PAGE, device=random.device)
             scales[self.table] = ramp.view(-1, PAGE)
         elif shape.scores == "tied":
             scales = (4 * scales).round()
-        self.pages = torch.cat([keys, scales.view(torch.uint8)], 1).view(count, PAGE, WIDTH + 4)
+        return torch.cat([keys, scales.view(torch.uint8)], 1).view(count, PAGE, WIDTH + 4)
 
     def new_indices(self) -> Tensor:
         return self.ends.new_full((len(self.q), self.shape.k), -2)
@@ -73,10 +84,10 @@ class IndexerInputs:
     def keys_of(self, request: int) -> tuple[Tensor, Tensor]:
         """One request's keys and scales, contiguous."""
         pages, context = self.pages[self.table[request]].flatten(1), self.shape.contexts[request]
-        keys, scales = (part.contiguous() for part in pages.tensor_split([PAGE * WIDTH], 1))
-        return keys.view(FP8).view(-1, WIDTH)[:context], scales.view(torch.float32).view(-1)[
-            :context
-        ]
+        if not self.shape.fp8:
+            return pages.view(-1, WIDTH)[:context], self.weights.new_ones(context)
+        keys, scales = (part.flatten() for part in pages.tensor_split([PAGE * WIDTH], 1))
+        return keys.view(FP8).view(-1, WIDTH)[:context], scales.view(torch.float32)[:context]
 
     def ours(self, implementation: str | None) -> workload.Call:
         out = Selection(self.new_indices())

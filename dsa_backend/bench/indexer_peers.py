@@ -29,6 +29,7 @@ def peers(inputs: IndexerInputs) -> list[Peer]:
     found = [
         Peer(f"DeepGEMM + {name} top-k", functools.partial(score, inputs, selector))
         for name, selector in selectors.items()
+        if inputs.shape.fp8  # DeepGEMM takes nothing else on Hopper
     ]
     one_chunk = len(inputs.table) == 1 and 4 * len(inputs.q) * inputs.longest <= _CUDNN_LOGITS_BYTES
     if one_chunk and not inputs.shape.decode:
@@ -112,11 +113,12 @@ def _cudnn(inputs: IndexerInputs) -> Call:
     keys, scales = inputs.keys_of(0)
     arguments = inputs.q[None], keys[None, :, None], inputs.weights[None]
     scaling = {"q_scale": torch.ones_like(inputs.weights)[None], "k_scale": scales[None, :, None]}
+    options = {"precision": "fp8", **scaling} if inputs.shape.fp8 else {}
     offsets = inputs.ends[:1] - 1
 
     def call() -> Tensor:
         scores = DSA.indexer_forward_wrapper(
-            *arguments, ratio=1, q_causal_offsets=offsets, precision="fp8", **scaling
+            *arguments, ratio=1, q_causal_offsets=offsets, **options
         )["scores"][0]
         return DSA.indexer_top_k_wrapper(scores, inputs.ends, inputs.shape.k, return_val=False)[
             "indices"

@@ -42,7 +42,7 @@ class Runner:
                 result.faults[name] = f"wrong: {error}"
             calls[name] = timing.captured(call) if capture and self._on_gpu else call
 
-        enter(OURS, workload.ours, capture=True)
+        enter(OURS, workload.ours, workload.capturable)
         for peer in workload.peers:
             wanted = any(fnmatch.fnmatch(peer.name.lower(), glob) for glob in self._patterns)
             if not wanted or peer.name in self.missing:

@@ -12,13 +12,13 @@ from dsa_backend.bench import cases, results
 from dsa_backend.bench.runner import OURS, Measurement, Runner, describe
 from dsa_kernels.runtime import dispatch
 
-_LINE = "{:42}{:>11}{:>11}{:>9}{:>7}{:>7}  {}"
+_LINE = "{:46}{:>11}{:>11}{:>9}{:>7}{:>7}  {}"
 _say = functools.partial(print, flush=True)
 
 
 def list_cases(patterns: Sequence[str]) -> None:
     for name in cases.matching(patterns) if patterns else cases.NAMES:
-        _say(f"{name:42}{cases.TARGETS.get(name, '')}".rstrip())
+        _say(f"{name:46}{cases.TARGETS.get(name, '')}".rstrip())
 
 
 class Suite:
@@ -64,7 +64,7 @@ class Suite:
         try:
             measurement, floor = self._measure(name)
         except Exception as error:  # the other cases may still work
-            _say(f"{name:42}failed: {describe(error)}")
+            _say(f"{name:46}failed: {describe(error)}")
             return False
         times, peer = measurement.times, measurement.fastest_peer()
         row = results.Row(
@@ -92,7 +92,8 @@ class Suite:
             us, stock_us = self._engine_times[name]
             return Measurement({OURS: us, "stock vLLM": stock_us}), None
         shape = cases.SHAPES[name].shrunk() if self._tiny else cases.SHAPES[name]
-        workload = cases.build(shape, self._device, self._implementation)
+        implementation = cases.implementation_for(name, self._implementation)
+        workload = cases.build(shape, self._device, implementation)
         return self._runner.measure(workload), None if self._tiny else workload.floor_us
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ BF16_FLOPS = 800e6
 FP8_FLOPS = 1480e6
 EMPTY_GRAPH_US = 4.0
 
-Call = Callable[[], Tensor | list[Tensor]]  # the result, or its rows in chunks
+# Returns the result, its rows in chunks, or a tuple of several results.
+Call = Callable[[], Tensor | list[Tensor] | tuple[Tensor | None, ...]]
 
 
 class WrongResultError(Exception):
@@ -33,8 +35,9 @@ class Peer:
 class Workload:
     ours: Call
     peers: list[Peer]
-    check: Callable[[Tensor], None]  # takes the whole result of any of the calls
+    check: Callable[[Any], None]  # takes the whole result of any of the calls
     floor_us: float
+    capturable: bool = True  # `ours`, in a CUDA graph
 
 
 class Random:
@@ -55,6 +58,12 @@ class Random:
         pages = requests * -(-longest // PAGE)
         order = torch.randperm(pages, device=self.device, generator=self._generator)
         return order.int().view(requests, -1)
+
+
+def slots_of(table: Tensor, requests: Tensor, positions: Tensor) -> Tensor:
+    """Lists of positions as rows of the whole pool, which is how the peers take them."""
+    pages = table[requests[:, None], positions.clamp(min=0) // PAGE]
+    return (pages * PAGE + positions % PAGE).where(positions >= 0, -1)
 
 
 def sample_rows(count: int) -> list[int]:

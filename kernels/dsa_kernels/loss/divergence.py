@@ -40,7 +40,7 @@ def forward(
     for rows in _chunks(student, support):
         part = support[rows]
         row_lse = steps.attention_lse(teacher[rows], part) if lse is None else lse[rows]
-        target = _target(steps.attention_scores(teacher[rows], part, row_lse), group)
+        target = target_of(steps.attention_scores(teacher[rows], part, row_lse), group)
         if softmax is None:
             log_predicted = _log_softmax(steps.indexer_scores(student[rows], part))
         else:
@@ -69,7 +69,7 @@ def backward(
         if teacher is None:
             score_grad = kept[rows]
         else:
-            target = _target(steps.attention_scores(teacher[rows], part, kept[rows]), group)
+            target = target_of(steps.attention_scores(teacher[rows], part, kept[rows]), group)
             log_predicted = _log_softmax(steps.indexer_scores(student[rows], part))
             score_grad = _score_grad(log_predicted, target)
         q_grad[rows], weights_grad[rows] = steps.indexer_backward(
@@ -86,7 +86,7 @@ def _chunks(student: Student, support: Support) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, queries, step))
 
 
-def _target(scores: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+def target_of(scores: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
     if group is not None:
         dist.all_reduce(scores, group=group)
     return scores.div_(scores.sum(1, keepdim=True).clamp_(min=_FLOOR))

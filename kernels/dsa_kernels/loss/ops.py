@@ -99,7 +99,9 @@ def _check_support(
         raise ValueError("give either indices (sparse loss) or both starts and ends (dense loss)")
 
 
-def _steps(student: Student, teacher: Teacher | None, implementation: str | None) -> ModuleType:
+def choose_steps(
+    student: Student, teacher: Teacher | None, implementation: str | None
+) -> ModuleType:
     chosen = dispatch.choose(
         "indexer_loss",
         student.q.device,
@@ -135,7 +137,7 @@ def _loss_op(
 ) -> tuple[Tensor, Tensor]:
     student, teacher = Student(index_q, index_keys, weights), Teacher(latent, rope, kv, scale)
     support = Support(len(index_keys), indices, starts, ends)
-    steps = _steps(student, teacher, implementation)
+    steps = choose_steps(student, teacher, implementation)
     with without_autocast(index_q.device):
         return divergence.forward(
             steps, student, teacher, support, lse, softmax, _named_group(group)
@@ -162,7 +164,7 @@ def _backward_op(
     student = Student(index_q, index_keys, weights)
     teacher = None if latent is None or kv is None else Teacher(latent, rope, kv, scale)
     support = Support(len(index_keys), indices, starts, ends)
-    steps = _steps(student, teacher, implementation)
+    steps = choose_steps(student, teacher, implementation)
     with without_autocast(index_q.device):
         return divergence.backward(
             steps, student, teacher, support, kept, loss_grad, _named_group(group)

@@ -33,7 +33,7 @@ def row(case, us=10.0, peer_us=15.0):
 
 
 def test_globs_reach_stress_and_engine_cases_only_on_request():
-    assert len(cases.matching([])) == 38
+    assert set(cases.matching([])) == set(cases.TARGETS) - set(cases.ENGINE_CASES)
     assert not set(cases.matching(["*"])) & set(cases.ENGINE_CASES)
     assert cases.matching(["engine_*"]) == cases.ENGINE_CASES
     assert cases.matching(["index_prefill/*/8k", "index_prefill/h32/8k"]) == [
@@ -52,6 +52,10 @@ def test_globs_reach_stress_and_engine_cases_only_on_request():
         ("attend_decode/bf16/h16/b128", 67),
         ("attend_prefill/bf16/h16/uniform", 1070),
         ("attend_prefill/bf16/h128/shared", 2920),
+        ("attend_backward/h128/uniform", 7390),
+        ("score_recompute/h128/shared", 1550),
+        ("index_backward/h64/shared", 520),
+        ("index_prefill_bf16/h64/32k", 2580),
     ],
 )
 def test_floors(name, floor):
@@ -63,6 +67,12 @@ def test_neighbouring_lists_overlap_as_described(lists, low, high):
     shape = replace(cases.SHAPES[f"attend_prefill/bf16/h16/{lists}"], tokens=2)
     first, second = AttentionInputs(shape, CPU).indices
     assert low < torch.isin(first, second).float().mean() < high
+
+
+def test_a_training_step_selects_lists_that_overlap_as_described():
+    shape = replace(cases.SHAPES["train_step/h128/shared"], heads=1, tokens=2)
+    first, second = cases.build(shape, CPU).ours().indices
+    assert 0.75 < torch.isin(first, second).float().mean() < 0.87
 
 
 def test_every_kernel_case_runs_and_passes_its_check_when_tiny(capsys):
@@ -79,6 +89,11 @@ def test_every_kernel_case_runs_and_passes_its_check_when_tiny(capsys):
         ("stress/index_prefill/h64/32k/rising", lambda x: x - 20),
         ("attend_decode/fp8/h16/b16", lambda x: x * 1.02),
         ("attend_prefill/bf16/h8/shared", lambda x: x.index_fill(0, torch.tensor([3]), torch.nan)),
+        ("v4_decode/h8/b128", lambda x: x * 1.02),
+        ("score_recompute/h128/shared", lambda x: x._replace(target=x.target.roll(1, 1))),
+        ("attend_backward/h16/shared", lambda x: x._replace(kv_grad=x.kv_grad * 1.03)),
+        ("index_backward/h64/shared", lambda x: x._replace(index_q_grad=-x.index_q_grad)),
+        ("train_step/h128/shared", lambda x: x._replace(indices=x.indices.flip(0))),
     ],
 )
 def test_checks_reject_wrong_results(name, spoil):

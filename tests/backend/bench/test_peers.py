@@ -19,6 +19,7 @@ from dsa_backend.bench import cases, indexer_peers
 from dsa_backend.bench.runner import OURS, Runner
 from dsa_kernels import indexer_topk, paged_indexer_topk, sparse_attention, top_k
 from dsa_kernels.runtime import driver
+from dsa_kv_cache import read_latent
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 
@@ -100,20 +101,105 @@ def cp_gather_and_upconvert_fp8_kv_cache(src_cache, dst, block_table, workspace_
         dst[start : start + len(rope)] = torch.cat(parts, 1)
 
 
-def flash_mla_sparse_fwd(q, kv, indices, sm_scale, topk_length):
-    return sparse_attention(q, kv.squeeze(1), indices.squeeze(1), sm_scale, lengths=topk_length)
+def flash_mla_sparse_fwd(q, kv, indices, sm_scale, topk_length=None, attn_sink=None):
+    options = {"lengths": topk_length, "sink": attn_sink}
+    return sparse_attention(q, kv.squeeze(1), indices.squeeze(1), sm_scale, **options)
 
 
-def flash_mla_with_kvcache(q, k_cache, softmax_scale, is_fp8_kvcache, indices, **_):
+def flash_mla_with_kvcache(q, k_cache, softmax_scale, is_fp8_kvcache, indices, **more):
     assert is_fp8_kvcache and q.shape[2] in (64, 128) and indices.shape[:2] == q.shape[:2]
-    rows = k_cache.squeeze(2).flatten(0, 1)
-    out, lse = sparse_attention(q.flatten(0, 1), rows, indices.flatten(0, 1), softmax_scale)
+    if "extra_k_cache" in more:
+        caches = [cache.squeeze(2) for cache in (k_cache, more["extra_k_cache"])]
+        parts = [read_latent(cache, torch.arange(64 * len(cache))) for cache in caches]
+        rows = torch.cat(parts)
+        indices = torch.cat([indices, more["extra_indices_in_kvcache"] + len(parts[0])], 2)
+    else:
+        rows = k_cache.squeeze(2).flatten(0, 1)
+    arguments = q.flatten(0, 1), rows, indices.flatten(0, 1), softmax_scale
+    out, lse = sparse_attention(*arguments, sink=more.get("attn_sink"))
     return out.unflatten(0, q.shape[:2]), lse
+
+
+def dequantize_and_gather_k_cache(
+    out, k_cache, seq_lens, gather_lens, block_table, block_size, offset
+):
+    for request, end in enumerate(seq_lens):
+        count = end if gather_lens is None else gather_lens[request]
+        positions = torch.arange(end - count, end)
+        slots = block_table[request, positions // block_size] * block_size + positions % block_size
+        out[request, offset : offset + count] = read_latent(k_cache, slots)
 
 
 def flash_attn_varlen_func(q, k, v, q_v, seqused_k, block_table, softmax_scale, **_):
     rows = torch.cat([v, k], 3)[:, 0, 0]
     return sparse_attention((q_v, q), rows, block_table, softmax_scale, lengths=seqused_k)[0]
+
+
+def indexer_forward_wrapper(q, k, w, ratio, q_causal_offsets, precision="bf16", **scales):
+    assert ratio == 1 and (precision == "fp8") == (q.dtype == torch.float8_e4m3fn) == bool(scales)
+    scores = torch.einsum("bth,bthn->btn", w.float(), (q.float() @ k[0, :, 0].float().T).relu())
+    hidden = torch.arange(k.shape[1]) > q_causal_offsets + torch.arange(q.shape[1])[:, None]
+    return {"scores": (scores * scales["k_scale"].mT if scales else scores) - 1e30 * hidden}
+
+
+def indexer_top_k_wrapper(input_values, seq_lens, top_k, return_val=True):
+    assert len(seq_lens) == len(input_values)
+    values, indices = input_values.topk(top_k)
+    return {"indices": indices.int(), "values": values if return_val else None}
+
+
+def sparse_attention_forward_wrapper(q, kv, topk_idxs, softmax_scale, attn_sink=None):
+    out, lse = sparse_attention(q, kv, topk_idxs, softmax_scale, sink=attn_sink)
+    return {"out": out, "lse": lse}
+
+
+def sparse_attention_backward_wrapper(
+    q, kv, out, dout, lse, attn_sink, topk_idxs, softmax_scale, deterministic
+):
+    leaves = [x.detach().requires_grad_() for x in (q, kv)]
+    again = sparse_attention(*leaves, topk_idxs, softmax_scale, sink=attn_sink)
+    assert again[0].equal(out) and again[1].equal(lse)
+    return dict(zip(("dq", "dkv"), torch.autograd.grad(again[0], leaves, dout), strict=True))
+
+
+def sparse_attn_score_recompute_wrapper(q_attn, k_attn, lse, topk_indices, softmax_scale):
+    logits = softmax_scale * q_attn.float() @ k_attn[0, topk_indices].float().mT
+    return {"target": (logits - lse[..., None]).exp().mean(2)}
+
+
+def listed_scores(q, k, weights, indices):
+    return (weights[:, :, None].float() @ (q.float() @ k.float()[0, indices].mT).relu())[:, :, 0]
+
+
+def sparse_indexer_score_recompute_wrapper(q_indexer, k_indexer, weights, topk_indices):
+    return {"predict": listed_scores(q_indexer, k_indexer, weights, topk_indices).softmax(2)}
+
+
+def indexer_backward_wrapper(
+    index_q, weights, index_k, attn_score, index_score, topk_indices, grad_loss
+):
+    leaves = [x.detach().requires_grad_() for x in (index_q, index_k)]
+    signal = attn_score.neg_().add_(index_score).mul_(grad_loss / index_q.shape[1])
+    grads = torch.autograd.grad(listed_scores(*leaves, weights, topk_indices), leaves, signal)
+    return dict(zip(("d_index_q", "d_index_k"), grads, strict=True))
+
+
+def cudnn_library():
+    folders = {
+        "indexer_forward": [indexer_forward_wrapper],
+        "indexer_top_k": [indexer_top_k_wrapper],
+        "indexer_backward": [indexer_backward_wrapper],
+        "sparse_attention_forward": [sparse_attention_forward_wrapper],
+        "sparse_attention_backward": [sparse_attention_backward_wrapper],
+        "score_recompute": [
+            sparse_attn_score_recompute_wrapper,
+            sparse_indexer_score_recompute_wrapper,
+        ],
+    }
+    functions = {}
+    for folder, behaviours in folders.items():
+        functions |= vars(module(f"cudnn/deepseek_sparse_attention/{folder}/api.py", *behaviours))
+    return SimpleNamespace(DSA=SimpleNamespace(**functions))
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +217,10 @@ def stand_ins():
             "vllm/vllm_flash_attn/flash_attn_interface.py", flash_attn_varlen_func
         ),
         "flashinfer": module("flashinfer/topk.py", top_k_ragged_transform),
+        "vllm.models.deepseek_v4.common.ops.cache_utils": module(
+            "vllm/models/deepseek_v4/common/ops/cache_utils.py", dequantize_and_gather_k_cache
+        ),
+        "cudnn": cudnn_library(),
     }
 
 
@@ -146,6 +236,14 @@ def stand_ins():
         "stress/attend_prefill/bf16/h16/ragged",
         "attend_prefill/fp8/h16/shared",
         "attend_prefill/fp8/h128/shared",
+        "index_prefill/h32/8k",
+        "index_prefill_bf16/h64/32k",
+        "attend_backward/h16/shared",
+        "score_recompute/h128/shared",
+        "index_backward/h64/shared",
+        "train_step/h128/shared",
+        "v4_decode/h8/b128",
+        "v4_prefill/h64",
     ],
 )
 def test_peers_are_asked_for_the_same_result(name, stand_ins, monkeypatch):
@@ -156,7 +254,7 @@ def test_peers_are_asked_for_the_same_result(name, stand_ins, monkeypatch):
     monkeypatch.setattr(indexer_peers, "_LOGITS_BYTES", 7000)  # several uneven chunks
 
     workload = cases.build(cases.SHAPES[name].shrunk(), "cpu")
-    peers = [peer for peer in workload.peers if peer.name not in ("cuDNN", "FlashInfer")]
+    peers = [peer for peer in workload.peers if peer.name != "FlashInfer"]
     measurement = Runner(torch.device("cpu"), repeats=1).measure(replace(workload, peers=peers))
     assert peers and not measurement.faults
     assert set(measurement.times) == {OURS, *(peer.name for peer in peers)}
