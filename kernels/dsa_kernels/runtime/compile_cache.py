@@ -17,6 +17,7 @@ from filelock import FileLock
 ARCHITECTURE = "sm_90a"
 COMPILER = "nvidia-cutlass-dsl"
 _PACKAGE = Path(__file__).parents[1]
+_HOST_CODE = ("launch.py", "describe.py", "splitting.py", "sums.py")  # never compiled
 _log = logging.getLogger(__name__)
 _compiled: list[str] = []
 
@@ -119,7 +120,7 @@ def _source_digest(operator: str) -> str:
     digest = hashlib.sha256()
     for folder in (_PACKAGE / "sm90", _PACKAGE / operator / "sm90"):
         for source in sorted(folder.glob("*.py")):
-            if source.name != "launch.py":  # host code: its choices are the options
+            if source.name not in _HOST_CODE:
                 digest.update(source.read_bytes())
     return digest.hexdigest()
 

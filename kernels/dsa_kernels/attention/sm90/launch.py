@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dsa_kernels.attention.bound import bound_on_kv_grad
 from dsa_kernels.attention.call import FP8_ROW_BYTES, AttentionCall
+from dsa_kernels.attention.sm90 import splitting
 from dsa_kernels.attention.sm90.describe import cache_obstacle, describe, is_planar
 from dsa_kernels.attention.sm90.parameters import (
     LATENT,
@@ -39,7 +40,7 @@ MAX_WINDOW = 1 << 16  # eight united windows must fit the workspace many times
 _PER_TOKEN = (
     "q_latent", "q_rope", "indices", "lengths", "requests", "window_ends", "out", "lse"
 )  # fmt: skip
-_MERGERS = {n: Variant.of("attention.sm90.merge", splits=n) for n in (4, 8, 32)}
+_MERGERS = {n: Variant.of("attention.sm90.merge", splits=n) for n in (4, 8, splitting.MOST_SPLITS)}
 _WIDENERS = {planar: Variant.of("attention.sm90.widen", planar=planar) for planar in (False, True)}
 _TERMS = Variant.of("attention.sm90.terms")
 
@@ -94,9 +95,12 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
             driver.run(_attender(rows, queries), out.device, grid, united)
     elif rows.fp8 and _is_worth_widening(p, rows):
         # The workspace is taken, so the keys cannot be split.
-        _attend_singly(_widened(p, rows), rows._replace(fp8=False), may_split=False)
+        _attend_singly(_widened(p, rows), rows._replace(fp8=False), splits=1)
     else:
-        _attend_singly(p, rows)
+        for first, size, splits in splitting.plan(
+            p.tokens, p.heads, p.split_tiles, p.multiprocessors
+        ):
+            _attend_singly(_some_tokens(p, first, size), rows, splits)
 
 
 def backward_obstacle(call: AttentionCall) -> str | None:
@@ -130,12 +134,15 @@ def backward(
     return q_grad, in_order, sink_parts.sum(0)
 
 
-def _attend_singly(p: Attend, rows: Format, may_split: bool = True) -> None:
+def _some_tokens(p: Attend, first: int, count: int) -> Attend:
+    if count == p.tokens:
+        return p
+    return p._replace(tokens=count, **{n: from_row(getattr(p, n), first) for n in _PER_TOKEN})
+
+
+def _attend_singly(p: Attend, rows: Format, splits: int) -> None:
     device, blocks = p.out.device, p.tokens * ceil_div(p.heads, TILE)
     padded_heads = ceil_div(p.heads, 8) * 8
-    splits = 1
-    if may_split:
-        splits = _splits(blocks, p.split_tiles, p.tokens * padded_heads, p.multiprocessors)
     tiles = ceil_div(p.split_tiles, splits)
     narrow = rows.fp8 and not rows.window and p.heads <= NARROW_HEADS and tiles >= NARROW_TILES
     attender = _narrow_attender(rows.rope, padded_heads) if narrow else _attender(rows, 1)
@@ -164,7 +171,7 @@ def _united_chunks(p: Attend, queries: int, window: bool) -> Iterator[tuple[int,
     list_bytes, uniter = slots * 8, _uniter(queries, window)
     scratch = workspace.borrow(device)
     for first, size in chunks(p.tokens, workspace.BYTES // (list_bytes + 4) * queries, queries):
-        part = p._replace(tokens=size, **{n: from_row(getattr(p, n), first) for n in _PER_TOKEN})
+        part = _some_tokens(p, first, size)
         groups = ceil_div(size, queries)
         lengths = scratch.data_ptr() + groups * list_bytes
         driver.run(uniter, device, (groups, 1, 1), Unite(part, scratch, lengths))
@@ -236,17 +243,3 @@ def _narrow_attender(rope: bool, heads: int) -> Variant:
 @functools.cache
 def _differentiator(rope: bool, queries: int, fixed: bool) -> Variant:
     return Variant.of("attention.sm90.backward", rope=rope, queries=queries, fixed=fixed)
-
-
-@functools.lru_cache(maxsize=4096)
-def _splits(blocks: int, tiles: int, partial_rows: int, multiprocessors: int) -> int:
-    """The number of key splits with the least estimated time, in units of one tile's time."""
-    start_up, merging, rows_per_unit = 3.0, 1.5, 2500
-
-    def time(splits: int) -> float:
-        waves = ceil_div(blocks * splits, multiprocessors)
-        merge = merging + splits * partial_rows / rows_per_unit if splits > 1 else 0
-        return waves * (ceil_div(tiles, splits) + start_up) + merge
-
-    fitting = workspace.BYTES // (partial_rows * (LATENT + 1) * 4)
-    return min(range(1, max(min(fitting, tiles, max(_MERGERS)), 1) + 1), key=time)

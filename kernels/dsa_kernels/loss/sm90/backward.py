@@ -143,7 +143,6 @@ def _add_passed_keys(shared: Int32, warp: Int32, total: list[Float32]) -> list[F
     """Add this tile's part of u, and leave m in shared memory."""
     dots = wgmma.dot_products(shared + QUERIES, shared + KEYS, BLOCKS)
     masks = [_passes(low, high) for low, high in zip(dots[::2], dots[1::2], strict=True)]
-    sync.block()  # every warp has finished with the last tile's m
     for step in range(4):
         ones = [mask & ONES for mask in masks[4 * step :][:4]]
         memory.store_matrices(wgmma.fragment_address(shared + PASSES, warp, step), ones)
