@@ -30,6 +30,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--interpret-as", type=int, default=80, help="the compute capability to interpret for"
     )
+    parser.addoption(
+        "--compile-all", action="store_true", help="compile every Triton variant for every GPU"
+    )
     parser.addoption("--input-seed", type=int, default=0, help="vary the operators' random inputs")
 
 
@@ -37,6 +40,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "small: cheap enough for the PTX emulator too")
     config.addinivalue_line("markers", "interpreted: cheap enough for Triton's interpreter too")
     config.addinivalue_line("markers", "only(*targets): makes sense on these targets alone")
+    config.addinivalue_line("markers", "rare_variant: compiled only with --compile-all")
     config.addinivalue_line("markers", "large: too costly for a CPU")
 
 
@@ -55,7 +59,7 @@ def _is_wanted(item, config):
     if name is not None and marker("only") and name not in marker("only").args:
         return False
     if name not in _CPU_TARGETS:
-        return True
+        return config.option.compile_all or not marker("rare_variant")
     if marker("large"):
         return False
     if name == "emulated":

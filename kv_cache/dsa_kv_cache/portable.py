@@ -35,9 +35,9 @@ def _scale_for(largest: tl.tensor, MIN_SCALE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3_bytes(values: tl.tensor, scales: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
+def _e4m3_bytes(values: tl.tensor, scales: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     scaled = tl.div_rn(values, scales)
-    if HAS_FP8:
+    if NATIVE:
         codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         codes = fp8.encode_e4m3(scaled)
@@ -50,14 +50,14 @@ def _write_planar(
     offset: tl.tensor,
     latent: tl.tensor,
     PAGE_SIZE: tl.constexpr,
-    HAS_FP8: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> None:
     groups = tl.arange(0, _PLANAR_SCALE_BYTES)
     columns = groups[:, None] * _PLANAR_GROUP_SIZE + tl.arange(0, _PLANAR_GROUP_SIZE)[None, :]
     values = tl.load(latent + columns).to(tl.float32)
     scales = _scale_for(tl.max(tl.abs(values), axis=1), _MIN_PLANAR_SCALE)
     row = page + offset * _PLANAR_VALUE_BYTES
-    tl.store(row + columns, _e4m3_bytes(values, scales[:, None], HAS_FP8), columns < _PLANAR_CODES)
+    tl.store(row + columns, _e4m3_bytes(values, scales[:, None], NATIVE), columns < _PLANAR_CODES)
     rope = (row + _PLANAR_CODES).to(tl.pointer_type(tl.bfloat16)) - _PLANAR_CODES
     tl.store(rope + columns, values, columns >= _PLANAR_CODES)
     exponents = tl.where(
@@ -84,7 +84,7 @@ def write_latent_kernel(
     WIDTH: tl.constexpr,
     HAS_ROPE: tl.constexpr,
     FP8: tl.constexpr,
-    HAS_FP8: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
@@ -92,7 +92,7 @@ def write_latent_kernel(
         return
     page, offset = pages + slot // PAGE_SIZE * page_stride, slot % PAGE_SIZE
     if WIDTH == _PLANAR_BYTES:
-        _write_planar(page, offset, latent + token * latent_stride, PAGE_SIZE, HAS_FP8)
+        _write_planar(page, offset, latent + token * latent_stride, PAGE_SIZE, NATIVE)
         return
 
     row = page + offset * WIDTH
@@ -108,7 +108,7 @@ def write_latent_kernel(
     if FP8:
         values = values.to(tl.float32)
         scales = _scale_for(tl.max(tl.abs(values), axis=1), _MIN_LATENT_SCALE)
-        tl.store(row + columns, _e4m3_bytes(values, scales[:, None], HAS_FP8))
+        tl.store(row + columns, _e4m3_bytes(values, scales[:, None], NATIVE))
         tl.store((row + _SCALES_OFFSET).to(tl.pointer_type(tl.float32)) + groups, scales)
         tl.store((row + _ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16)) + rope_columns, tail)
     else:
@@ -128,7 +128,7 @@ def write_index_keys_kernel(
     num_slots: tl.int64,
     PAGE_SIZE: tl.constexpr,
     FP8: tl.constexpr,
-    HAS_FP8: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
@@ -142,7 +142,7 @@ def write_index_keys_kernel(
     if FP8:
         values = values.to(tl.float32)
         scale = _scale_for(tl.max(tl.abs(values), axis=0), _MIN_INDEX_SCALE)
-        tl.store(page + offset * _INDEX_DIM + columns, _e4m3_bytes(values, scale, HAS_FP8))
+        tl.store(page + offset * _INDEX_DIM + columns, _e4m3_bytes(values, scale, NATIVE))
         tl.store((page + PAGE_SIZE * _INDEX_DIM).to(tl.pointer_type(tl.float32)) + offset, scale)
     else:
         tl.store(page + offset * _INDEX_DIM + columns, values)
@@ -166,7 +166,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
             WIDTH=width,
             HAS_ROPE=rope is not None,
             FP8=pages.dtype == torch.uint8,
-            HAS_FP8=gpu.describe(pages.device).has_fp8,
+            NATIVE=_converts_exactly(pages),
             num_warps=1,
         )
 
@@ -184,6 +184,11 @@ def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
             num_pages * page_size,
             PAGE_SIZE=page_size,
             FP8=pages.dtype == torch.uint8,
-            HAS_FP8=gpu.describe(pages.device).has_fp8,
+            NATIVE=_converts_exactly(pages),
             num_warps=1,
         )
+
+
+def _converts_exactly(pages: Tensor) -> bool:
+    """SM80 has no E4M3 type, and on SM89 Triton goes through FP16, which rounds twice."""
+    return gpu.describe(pages.device).capability >= 90

@@ -20,6 +20,13 @@ def decode(codes, values):
 
 
 @triton.jit
+def decode_words(codes, values):
+    row = tl.arange(0, 32)[:, None]
+    words = tl.load(codes.to(tl.pointer_type(tl.uint32)) + row * 8 + tl.arange(0, 8))
+    tl.store(values + row * 32 + tl.arange(0, 32), fp8.decode_e4m3_words(words))
+
+
+@triton.jit
 def encode(values, codes):
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     tl.store(codes + at, fp8.encode_e4m3(tl.load(values + at)))
@@ -28,6 +35,14 @@ def encode(values, codes):
 def test_every_code_decodes_exactly(target):
     codes, values = torch.arange(256).to(torch.uint8), torch.zeros(256, dtype=torch.float16)
     decode[(1,)](codes, values)
+    assert_same("values", values.cpu(), codes.cpu().view(torch.float8_e4m3fn).half())
+
+
+def test_every_code_decodes_exactly_in_each_byte_of_a_word(target):
+    order = torch.randperm(256).to(torch.uint8)
+    codes = torch.cat([order.roll(byte) for byte in range(4)])
+    values = torch.zeros(1024, dtype=torch.float16)
+    decode_words[(1,)](codes, values)
     assert_same("values", values.cpu(), codes.cpu().view(torch.float8_e4m3fn).half())
 
 

@@ -28,19 +28,23 @@ _BITS = {1: torch.uint8, 2: torch.uint16}
 
 
 @contextlib.contextmanager
-def interpreted(capability=80, multiprocessors=4):
-    """Run Triton launches on CPU tensors, with the tiles that a small GPU of this kind gets."""
-    with pretending(CARDS[capability]._replace(multiprocessors=multiprocessors), _launch):
+def interpreted(capability=80, multiprocessors=4, seed=0):
+    """Run Triton launches on CPU tensors, with the tiles that a small GPU of this kind gets.
+
+    `seed` fixes the order of the blocks.
+    """
+    card = CARDS[capability]._replace(multiprocessors=multiprocessors)
+    with pretending(card, functools.partial(_launch, seed)):
         yield
 
 
-def _launch(kernel, grid, arguments, options):
+def _launch(seed, kernel, grid, arguments, options):
     named = {name: value for name, value in options.items() if name in kernel.arg_names}
     bound = kernel.signature.bind(*arguments, **named)
     bound.apply_defaults()
     grid = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
     blocks = list(itertools.product(*map(range, grid)))
-    random.Random(0).shuffle(blocks)
+    random.Random(seed).shuffle(blocks)
     builder = _Builder(_tensors(tuple(bound.arguments.values())))
     builder.set_grid_dim(*grid)
     with _language(builder), np.errstate(all="ignore"):
@@ -76,6 +80,8 @@ def _language(builder):
     scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"a": tl, "b": tl.core}))
     scope.set_attr(interpreter.interpreter_semantic, "builder", builder)
     scope.set_attr(tl, "multiple_of", _checked_multiple_of)
+    scope.set_attr(interpreter, "_get_np_dtype", _numpy_type)
+    scope.set_attr(tl.block_type, "with_element_ty", _with_element_type)
     try:
         with mock.patch.multiple(JITFunction, create=True, __call__=call, __get__=bind):
             yield
@@ -99,7 +105,23 @@ def _checked_multiple_of(value, divisors):
     return value
 
 
-_numpy_type = functools.cache(interpreter._get_np_dtype)
+# Building types would otherwise take a third of the interpreter's time.
+_numpy_types, _block_types = {}, {}
+
+
+def _numpy_type(dtype, find=interpreter._get_np_dtype):
+    name = dtype.scalar.name
+    return _numpy_types.get(name) or _numpy_types.setdefault(name, find(dtype.scalar))
+
+
+def _block_type(element, shape):
+    if (key := (element.name, *shape)) not in _block_types:
+        _block_types[key] = tl.block_type(element, shape)
+    return _block_types[key]
+
+
+def _with_element_type(block, element):
+    return _block_type(element, block.shape)
 
 
 def _widened(handle):
@@ -132,6 +154,9 @@ class _Builder(InterpreterBuilder):
         self.options = dataclasses.replace(self.options, sanitize_overflow=False)
         storages = [tensor.untyped_storage() for tensor in tensors]
         self.extents = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+
+    def get_block_ty(self, element, shape):
+        return _block_type(element, shape)
 
     def get_bf16(self, value):
         return _converted(self.get_fp32(value), tl.bfloat16)
