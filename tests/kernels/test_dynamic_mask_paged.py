@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from dsa_kernels import paged_dynamic_mask_attention
-from dsa_kernels.runtime import workspace
 from tests.kernels.dynamic_mask_problem import assert_results, make_inputs, oracle
 from tests.kernels.pools import BEYOND_32_BITS, int32
 from tests.kernels.target import guarded
@@ -56,7 +55,7 @@ def test_pages_give_the_packed_result(target, kind, tokens, sizes, page, options
 
 
 def test_missing_requests_and_pages_hide_their_keys(target, monkeypatch):
-    monkeypatch.setattr(workspace, "BYTES", 2 * 48 * 4)  # selects for two rows at a time
+    monkeypatch.setattr("dsa_kernels.dynamic_mask.paged._SCORE_BYTES", 2 * 48 * 4)  # two rows
     inputs = make_inputs([48], 20, dtype=torch.bfloat16)
     arguments = paged(inputs, [47] * 5)
     arguments["block_table"][0, :2] = int32([3, -1])

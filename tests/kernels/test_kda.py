@@ -27,7 +27,7 @@ OPTIONS = {
     "more_key_heads": {"safe_gate": True, "gate_lower_bound": -2.0, "heads": (2, 1)},
     "deep_bound": {"safe_gate": True, "gate_lower_bound": -12.0, "a_log": None},
     "more_value_heads": {"safe_gate": True, "dt_bias": None, "heads": (1, 2)},
-    "beta_sigmoid": {"safe_gate": True, "use_beta_sigmoid_in_kernel": True},
+    "beta_sigmoid": FUSED | {"allow_neg_eigval": False, "a_log": None, "dt_bias": None},
 }
 every_option = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 without_hopper_kernels = pytest.mark.only("reference", "interpreted", "portable")

@@ -150,7 +150,7 @@ def _make_call(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor, cu_seqlens: Tensor | None, *options: Any
 ) -> MaskCall:
     bounds = None if cu_seqlens is None else _bounds(cu_seqlens, q.shape[0])
-    return MaskCall(q, k, v, bias, bounds, *options)
+    return MaskCall(q, k, v, bias.contiguous(), bounds, *options)
 
 
 def _bounds(cu_seqlens: Tensor, tokens: int) -> Tensor:

@@ -15,8 +15,10 @@ from dsa_kernels.dynamic_mask.call import (
 )
 from dsa_kernels.dynamic_mask.ops import choose
 from dsa_kernels.indexer.ops import top_k
-from dsa_kernels.runtime import checks, dispatch, workspace
+from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
+
+_SCORE_BYTES = 128 << 20  # of gathered importances at a time
 
 
 def paged_dynamic_mask_attention(
@@ -89,7 +91,8 @@ def _attend(
         return
     call = PagedCall(q, k, v, importance, block_table, requests, ends, scale, softcap)
     module, key_heads = choose("paged_dynamic_mask_attention", q, implementation), k.shape[2]
-    step = max(1, workspace.BYTES // (4 * key_heads * call.capacity))
+    keep = min(keep, call.capacity)
+    step = max(1, _SCORE_BYTES // (4 * key_heads * call.capacity))
     for first in range(0, q.shape[0], step):
         rows = slice(first, first + step)
         part = replace(call, q=q[rows], requests=requests[rows], ends=ends[rows])

@@ -79,7 +79,8 @@ def gather_importance(call: PagedCall) -> Tensor:
     """Return [T, key heads, capacity], with NaN at positions that have no page."""
     positions = torch.arange(call.capacity, device=call.q.device)[None]
     page, slot, exists = paging.locate(call.importance, call.block_table, call.requests, positions)
-    return call.importance[page, slot].where(exists[:, :, None], math.nan).mT.contiguous()
+    scores = call.importance[page, slot].to(checks.statistics_dtype(call.q))
+    return scores.where(exists[:, :, None], math.nan).mT.contiguous()
 
 
 @torch.no_grad()

@@ -53,7 +53,7 @@ def obstacle(q: Tensor) -> str | None:
 
 def attend(call: MaskCall, out: Tensor, lse: Tensor) -> None:
     with torch.cuda.device_of(out):
-        plan, tiles = make_plan(call), _tiling(call.q).forward
+        plan, tiles = make_plan(call), _tiling(call).forward
         queries.attend[_query_blocks(call, plan, tiles)](
             *_operands(call, plan), out, lse, **_sizes(call), SPAN=SPAN, **tiles._asdict()
         )
@@ -63,7 +63,7 @@ def backward(
     call: MaskCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and the bias. Planning again is cheaper than saving lists."""
-    (tokens, heads), tiling = lse.shape, _tiling(call.q)
+    (tokens, heads), tiling = lse.shape, _tiling(call)
     q_grad, k_grad, v_grad = (x.new_empty(x.shape) for x in (call.q, call.k, call.v))
     bias_grad = lse.new_zeros(call.bias.shape)
     statistics = (lse.new_empty((heads, tokens)), lse.new_empty((heads, tokens)), tokens)
@@ -120,9 +120,10 @@ def attend_pages(call: PagedCall, positions: Tensor, out: Tensor, lse: Tensor) -
             decode.merge[(lse.numel(),)](*parts, splits, out, lse, **widths)
 
 
-def _tiling(q: Tensor) -> Tiling:
-    tilings = _HOPPER if gpu.describe(q.device).capability == 90 else _OTHERS
-    return next(tiling for widest, tiling in tilings.items() if q.shape[2] <= widest)
+def _tiling(call: MaskCall) -> Tiling:
+    tilings = _HOPPER if gpu.describe(call.q.device).capability == 90 else _OTHERS
+    # A bias for each pair takes as many registers as a wide head.
+    return tilings[256 if call.q.shape[2] > 128 or call.bounds is None else 128]
 
 
 def _query_blocks(call: MaskCall, plan: Plan, tiles: Tiles) -> tuple[int]:
@@ -132,7 +133,7 @@ def _query_blocks(call: MaskCall, plan: Plan, tiles: Tiles) -> tuple[int]:
 def _operands(call: MaskCall, plan: Plan) -> tuple[Any, ...]:
     return (
         *(_strided(dense_rows(x)) for x in (call.q, call.k, call.v)),
-        call.bias.contiguous(),
+        call.bias,
         tuple(plan),
         call.k.shape[0],
         call.bias.shape[2] if call.bounds is None else 0,

@@ -11,6 +11,8 @@ import triton.language as tl
 
 from dsa_kernels.portable.jit import kernel
 
+_RIVALS = tl.constexpr(16)  # compared with a span of keys at a time
+
 
 @kernel(unaligned="")
 def select(
@@ -42,15 +44,19 @@ def select(
         cursor += SCAN
     tl.debug_barrier()
 
-    lane = tl.arange(0, SPAN)
     safe = tl.maximum(earlier - SPAN, 0)
-    weak = _contestants(importance, tl.load(entries + safe + lane, safe + lane < earlier, -1))
-    own = _contestants(importance, tl.where(first + lane < stop, first + lane, -1))
-    weak_ends = first + _queries_survived(_beats(weak, own), keep - safe - lane)
+    place = safe + tl.arange(0, SPAN)
+    weak = _listed(importance, entries, place, earlier)
+    weak_ends = _run_ends(weak, keep - place, importance, first, stop)
     tl.store(run_ends + weak[0], weak_ends, (weak[0] >= 0) & (weak_ends < stop))
+
     # An own key that beats a safe one is safe too, so all of those may count as better.
-    room = keep - safe - tl.sum(_beats(own, weak).to(tl.int32), 1)
-    own_ends = tl.maximum(first + _queries_survived(_beats(own, own), room), own[0])
+    own = _consecutive(importance, first + tl.arange(0, SPAN), stop)
+    room = tl.zeros([SPAN], tl.int32) + keep - safe
+    for rival in range(safe, earlier, _RIVALS):
+        rivals = _listed(importance, entries, rival + tl.arange(0, _RIVALS), earlier)
+        room -= tl.sum(_beats(own, rivals), 1)
+    own_ends = tl.maximum(_run_ends(own, room, importance, first, stop), own[0])
     tl.store(run_ends + own[0], own_ends, (own[0] >= 0) & (own_ends < stop))
 
     admitted = (own[0] >= 0) & (own_ends > own[0])
@@ -62,25 +68,36 @@ def select(
 
 
 @triton.jit
-def _contestants(importance: tl.tensor, keys: tl.tensor) -> tl.tuple:
-    return keys, tl.load(importance + keys, keys >= 0, 0.0)
+def _run_ends(
+    holders: tl.tuple, room: tl.tensor, importance: tl.tensor, first: tl.tensor, stop: tl.tensor
+) -> tl.tensor:
+    """The first query to see `room` better keys of the span; `stop` or later if there is none."""
+    ends = tl.zeros_like(room) + first
+    for rival in range(first, stop, _RIVALS):
+        beaten = _beats(holders, _consecutive(importance, rival + tl.arange(0, _RIVALS), stop))
+        ends += tl.sum((tl.cumsum(beaten, 1) < room[:, None]).to(tl.int32), 1)
+        room -= tl.sum(beaten, 1)
+    return ends
 
 
 @triton.jit
 def _beats(holders: tl.tuple, rivals: tl.tuple) -> tl.tensor:
-    """`[holders, rivals]`: whether the rival exists and is the better key."""
+    """`[holders, rivals]`: 1 where the rival exists and is the better key."""
     key, score = holders[0][:, None], holders[1][:, None]
     rival, rival_score = rivals[0][None, :], rivals[1][None, :]
     better = (rival_score > score) | ((rival_score == score) & (rival < key))
-    return better & (rival >= 0)
+    return (better & (rival >= 0)).to(tl.int32)
 
 
 @triton.jit
-def _queries_survived(beaten: tl.tensor, room: tl.tensor) -> tl.tensor:
-    """How many of the span's queries see fewer than `room` of its better keys."""
-    lane = tl.arange(0, beaten.shape[1])
-    sees = tl.where(lane[:, None] <= lane[None, :], 1.0, 0.0).to(tl.float16)
-    seen = tl.dot(
-        tl.where(beaten, 1.0, 0.0).to(tl.float16), sees
-    )  # a running sum, exact and far cheaper than a scan
-    return tl.sum((seen < room[:, None]).to(tl.int32), 1)
+def _listed(
+    importance: tl.tensor, entries: tl.tensor, places: tl.tensor, length: tl.tensor
+) -> tl.tuple:
+    """Keys, with -1 for none, and their importances."""
+    keys = tl.load(entries + places, places < length, -1)
+    return keys, tl.load(importance + keys, keys >= 0, 0.0)
+
+
+@triton.jit
+def _consecutive(importance: tl.tensor, keys: tl.tensor, stop: tl.tensor) -> tl.tuple:
+    return tl.where(keys < stop, keys, -1), tl.load(importance + keys, keys < stop, 0.0)
