@@ -29,3 +29,5 @@ class IndexerCall:
     block_table: Tensor | None = None  # int32 [requests, pages]
     requests: Tensor | None = None  # int32 [T]: each query's row of the block table
     tokens_per_request: int | None = None  # a hint for speed; it never changes the result
+    q_block_scales: Tensor | None = None  # MXFP8 exponents, uint8 [T, heads, 4]
+    key_block_scales: Tensor | None = None  # uint8 [N, 4]; both or neither, and never with pages

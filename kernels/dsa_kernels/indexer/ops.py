@@ -9,6 +9,7 @@ from torch import Tensor
 from dsa_kernels.indexer import reference
 from dsa_kernels.indexer.call import IndexerCall, Selection
 from dsa_kernels.indexer.sm90 import launch as sm90
+from dsa_kernels.mxfp8 import BLOCK, SCALE_DTYPES
 from dsa_kernels.runtime import checks, dispatch
 
 _WIDTH = 128
@@ -56,6 +57,7 @@ def indexer_topk(
     k: int,
     *,
     key_scales: Tensor | None = None,
+    block_scales: tuple[Tensor, Tensor] | None = None,
     return_scores: bool = False,
     return_softmax: bool = False,
     return_lse: bool = False,
@@ -73,23 +75,57 @@ def indexer_topk(
         weights: [T, heads], holding every scale factor of the queries.
         starts, ends: int32 [T], clamped to `[0, N]`.
         key_scales: float32 [N].
+        block_scales: for MXFP8, the E8M0 scales of E4M3 `q` and `keys`: [T, heads, 4] and [N, 4].
         return_scores, return_softmax, return_lse: which statistics of `Selection` to compute.
         max_keys: a bound on `ends - starts`. Keys past it are not seen; a tight one is faster.
         out: buffers for the results. Every buffer given is filled.
         implementation: "reference", "portable" or "sm90"; by default DSA_IMPLEMENTATION or the
             device decides.
     """
-    device = _check_queries(q, weights, ends)
-    checks.tensor("keys", keys, (None, _WIDTH), (q.dtype,), device)
-    checks.tensor("starts", starts, ends.shape, checks.INT32, device)
-    if key_scales is not None:
-        checks.tensor("key_scales", key_scales, (keys.shape[0],), (torch.float32,), device)
+    _check_contiguous(q, keys, weights, starts, ends, key_scales)
+    exponents = _exponents(q, keys, block_scales)
     max_keys = _bound(max_keys, keys.shape[0])
     out = _outputs(q, k, out, return_scores, return_softmax, return_lse)
     run = _select_op if dispatch.is_traced(q) else _select
     inputs = q, keys, weights, ends, max_keys, starts, key_scales, None, None, None
-    run(*inputs, out.indices, out.scores, out.softmax, out.lse, implementation)
+    run(*inputs, out.indices, out.scores, out.softmax, out.lse, implementation, *exponents)
     return out
+
+
+def indexer_scores(
+    q: Tensor,
+    keys: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    *,
+    key_scales: Tensor | None = None,
+    block_scales: tuple[Tensor, Tensor] | None = None,
+    max_keys: int | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    implementation: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return every score that `indexer_topk` selects from, [T, max_keys], and their LSE, [T].
+
+    Column j of row t is key `starts[t] + j`, and -inf past the row's keys. A NaN score stays NaN,
+    and is left out of the LSE. Neither result has a gradient.
+
+    Args:
+        max_keys: the number of columns; N by default.
+        out, lse: buffers for the results.
+        implementation: "reference" or "portable"; by default DSA_IMPLEMENTATION or the device
+            decides.
+    """
+    _check_contiguous(q, keys, weights, starts, ends, key_scales)
+    exponents = _exponents(q, keys, block_scales)
+    columns = keys.shape[0] if max_keys is None else max_keys
+    checks.at_least("max_keys", columns, 0)
+    out = checks.output("out", out, (q.shape[0], columns), checks.statistics_dtype(q), q.device)
+    lse = checks.output("lse", lse, (q.shape[0],), out.dtype, q.device)
+    run = _score_all_op if dispatch.is_traced(q) else _score_all
+    run(q, keys, weights, starts, ends, key_scales, *exponents, out, lse, implementation)
+    return out, lse
 
 
 def paged_indexer_topk(
@@ -148,6 +184,31 @@ def _check_queries(q: Tensor, weights: Tensor, ends: Tensor) -> torch.device:
     checks.tensor("weights", weights, (queries, heads), checks.FLOATS, device)
     checks.tensor("ends", ends, (queries,), checks.INT32, device)
     return device
+
+
+def _check_contiguous(
+    q: Tensor, keys: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, scales: Tensor | None
+) -> None:
+    device = _check_queries(q, weights, ends)
+    checks.tensor("keys", keys, (None, _WIDTH), (q.dtype,), device)
+    checks.tensor("starts", starts, ends.shape, checks.INT32, device)
+    if scales is not None:
+        checks.tensor("key_scales", scales, (keys.shape[0],), (torch.float32,), device)
+
+
+def _exponents(
+    q: Tensor, keys: Tensor, block_scales: tuple[Tensor, Tensor] | None
+) -> tuple[Tensor | None, Tensor | None]:
+    if block_scales is None:
+        return None, None
+    if not isinstance(block_scales, tuple | list) or len(block_scales) != 2:
+        raise TypeError("block_scales must be a pair: the scales of q, and those of keys")
+    if q.dtype != torch.float8_e4m3fn:
+        raise TypeError(f"block_scales go with E4M3 queries and keys, not {q.dtype}")
+    for side, values in enumerate((q, keys)):
+        shape = (*values.shape[:-1], _WIDTH // BLOCK)
+        checks.tensor(f"block_scales[{side}]", block_scales[side], shape, SCALE_DTYPES, q.device)
+    return block_scales[0].view(torch.uint8), block_scales[1].view(torch.uint8)
 
 
 def _bound(max_keys: int | None, existing: int) -> int:
@@ -209,6 +270,8 @@ def _select(
     softmax: Tensor | None,
     lse: Tensor | None,
     implementation: str | None,
+    q_block_scales: Tensor | None = None,
+    key_block_scales: Tensor | None = None,
 ) -> None:
     out = Selection(indices, scores, softmax, lse)
     no_keys = max_keys == 0 or keys.numel() == 0
@@ -218,15 +281,50 @@ def _select(
                 buffer.fill_(padding)
         return
     paging = (block_table, requests, tokens_per_request)
-    call = IndexerCall(q, keys, weights, ends, max_keys, starts, key_scales, *paging)
+    exponents = (q_block_scales, key_block_scales)
+    call = IndexerCall(q, keys, weights, ends, max_keys, starts, key_scales, *paging, *exponents)
     chosen = dispatch.choose(
         "indexer_topk",
         q.device,
         implementation,
-        sm90=lambda: sm90.obstacle(call, indices.shape[1]),
+        sm90=lambda: _sm90_obstacle(call, indices.shape[1]),
         portable=lambda: dispatch.portable("indexer").obstacle(call),
     )
     _module(chosen).select(call, out)
+
+
+def _score_all(
+    q: Tensor,
+    keys: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    key_scales: Tensor | None,
+    q_block_scales: Tensor | None,
+    key_block_scales: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    implementation: str | None,
+) -> None:
+    out.fill_(-math.inf)
+    if out.numel() == 0 or keys.numel() == 0:
+        lse.fill_(-math.inf)
+        return
+    inputs = (q, keys, weights, ends, min(out.shape[1], len(keys)), starts, key_scales)
+    call = IndexerCall(*inputs, q_block_scales=q_block_scales, key_block_scales=key_block_scales)
+    chosen = dispatch.choose(
+        "indexer_scores",
+        q.device,
+        implementation,
+        portable=lambda: dispatch.portable("indexer").obstacle(call),
+    )
+    _module(chosen).score_all(call, out, lse)
+
+
+def _sm90_obstacle(call: IndexerCall, k: int) -> str | None:
+    if call.q_block_scales is not None:
+        return "the Hopper kernels do not take MXFP8"
+    return sm90.obstacle(call, k)
 
 
 def _module(implementation: str) -> ModuleType:
@@ -236,6 +334,9 @@ def _module(implementation: str) -> ModuleType:
 
 
 _top_k_op = torch.library.custom_op("dsa::top_k", _top_k, mutates_args=["out"])
+_score_all_op = torch.library.custom_op(
+    "dsa::indexer_scores", _score_all, mutates_args=["out", "lse"]
+)
 _select_op = torch.library.custom_op(
     "dsa::indexer_topk", _select, mutates_args=["indices", "scores", "softmax", "lse"]
 )

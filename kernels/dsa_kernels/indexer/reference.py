@@ -10,6 +10,8 @@ it is done in FP64 and rounded once. NaN stands for a key that cannot be selecte
 On the CPU, where looking at a value is free, work that the mask hides is skipped.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 
@@ -17,6 +19,7 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.indexer.call import IndexerCall, Selection
+from dsa_kernels.mxfp8 import dequantise
 from dsa_kernels.runtime import checks, paging
 
 _KEY_TILE = 256
@@ -37,36 +40,63 @@ def top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
 
 @torch.no_grad()
 def select(call: IndexerCall, out: Selection) -> None:
+    for rows in _row_tiles(call, out.indices.shape[1]):
+        _select_rows(call, rows, out)
+
+
+@torch.no_grad()
+def score_all(call: IndexerCall, out: Tensor, lse: Tensor) -> None:
+    """Overwrite the columns of `out` that hold a visible key."""
+    for rows in _row_tiles(call, 0):
+        total, first = torch.full_like(lse[rows], -math.inf, dtype=torch.float64), 0
+        for tile, visible in _score_tiles(call, rows):
+            total = _add_to_lse(total, tile.where(visible, math.nan))
+            part = out[rows, first : first + _KEY_TILE]
+            part.copy_(tile.where(visible, -math.inf)[:, : part.shape[1]])
+            first += _KEY_TILE
+        lse[rows] = total
+
+
+def _row_tiles(call: IndexerCall, k: int) -> Iterator[slice]:
     queries, heads, width = call.q.shape
-    k = out.indices.shape[1]
     scoring = _KEY_TILE * (width + 2 * heads) * 8
     merging = (_KEY_TILE * _TILES_PER_MERGE + k) * _SELECTION_BYTES_PER_SCORE
     step = max(1, _TILE_BYTES // max(scoring, merging))
-    for first_row in range(0, queries, step):
-        _select_rows(call, slice(first_row, first_row + step), out)
+    return (slice(first, first + step) for first in range(0, queries, step))
+
+
+def _starts(call: IndexerCall, rows: slice) -> Tensor:
+    starts = torch.zeros_like(call.ends[rows]) if call.starts is None else call.starts[rows]
+    return starts.long().clamp(min=0)
+
+
+def _score_tiles(call: IndexerCall, rows: slice) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield scores [rows, _KEY_TILE] from each row's first key on, and which are visible."""
+    starts = _starts(call, rows)
+    counts = (call.ends[rows] - starts).clamp(0, call.max_keys)
+    reach = max(1, int(counts.max())) if counts.is_cpu else call.max_keys
+    q, weights = _read(call.q, call.q_block_scales, rows), call.weights[rows].double()
+    for first in range(0, reach, _KEY_TILE):
+        offsets = torch.arange(first, first + _KEY_TILE, device=q.device)[None]
+        keys, scales, exists = _read_keys(call, rows, starts, offsets)
+        tile = (_score(q, keys, weights) * scales).to(checks.statistics_dtype(call.q))
+        yield tile, exists & (offsets < counts[:, None])
+
+
+def _add_to_lse(lse: Tensor, tile: Tensor) -> Tensor:
+    return lse.logaddexp(_without_nan(tile).double().logsumexp(1))
 
 
 def _select_rows(call: IndexerCall, rows: slice, out: Selection) -> None:
-    ends = call.ends[rows].long()
-    starts = torch.zeros_like(ends) if call.starts is None else call.starts[rows].long()
-    starts = starts.clamp(min=0)
-    counts = (ends - starts).clamp(0, call.max_keys)
-    lse = torch.full_like(ends, -math.inf, dtype=torch.float64)
+    starts = _starts(call, rows)
+    lse = torch.full_like(starts, -math.inf, dtype=torch.float64)
 
     def windows() -> Iterator[Tensor]:
-        reach = max(1, int(counts.max())) if counts.is_cpu else call.max_keys
-        firsts = range(0, reach, _KEY_TILE)
-        q, weights = call.q[rows].double(), call.weights[rows].double()
-        for at in range(0, len(firsts), _TILES_PER_MERGE):
-            tiles = []
-            for first in firsts[at : at + _TILES_PER_MERGE]:
-                offsets = torch.arange(first, first + _KEY_TILE, device=q.device)[None]
-                keys, scales, exists = _read_keys(call, rows, starts, offsets)
-                tile = (_score(q, keys, weights) * scales).to(checks.statistics_dtype(call.q))
-                tiles.append(tile.where(exists & (offsets < counts[:, None]), math.nan))
-                if out.lse is not None:
-                    lse.copy_(lse.logaddexp(_without_nan(tiles[-1]).double().logsumexp(1)))
-            yield torch.cat(tiles, 1)
+        tiles = (tile.where(visible, math.nan) for tile, visible in _score_tiles(call, rows))
+        while window := list(itertools.islice(tiles, _TILES_PER_MERGE)):
+            if out.lse is not None:
+                lse.copy_(functools.reduce(_add_to_lse, window, lse))
+            yield torch.cat(window, 1)
 
     positions, scores = _keep_best(windows(), out.indices.shape[1])
     out.indices[rows] = (positions + starts[:, None]).where(positions >= 0, -1)
@@ -87,7 +117,7 @@ def _read_keys(
         positions = _collapse(starts)[:, None] + offsets
         inside = positions.clamp(max=len(call.keys) - 1)
         scales = 1.0 if call.key_scales is None else call.key_scales[inside]
-        return call.keys[inside].double(), scales, positions == inside
+        return _read(call.keys, call.key_block_scales, inside), scales, positions == inside
 
     requests = _collapse(call.requests[rows])
     page, slot, exists = paging.locate(call.keys, call.block_table, requests, offsets)
@@ -99,6 +129,12 @@ def _read_keys(
     keys = values.unflatten(1, (page_size, width))[page, slot].view(torch.float8_e4m3fn)
     scales = scale_bytes.unflatten(1, (page_size, 4))[page, slot].view(torch.float32)
     return keys.double(), scales.squeeze(2), exists
+
+
+def _read(values: Tensor, block_scales: Tensor | None, which: Tensor | slice) -> Tensor:
+    if block_scales is None:
+        return values[which].double()
+    return dequantise(values[which], block_scales[which], torch.float64)
 
 
 def _collapse(values: Tensor) -> Tensor:

@@ -49,9 +49,9 @@ def obstacle(call: IndexerCall) -> str | None:
 def top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
     card, (count, width) = gpu.describe(scores.device), scores.shape
     segments, lengths = _segments(card, count, width), lengths.contiguous()
-    notes = workspace.borrow(scores.device).view(torch.int32)
+    fitting, (notes,) = _carve(scores.device, (_notes_per_row(segments),))
     with torch.cuda.device_of(scores):
-        for first, size in chunks(count, len(notes) // _notes_per_row(segments), 1):
+        for first, size in chunks(count, fitting, 1):
             part = slice(first, first + size)
             rows = _Rows(scores[part], scores.stride(0), lengths[part], width)
             _choose(rows, 1, notes, segments, None, out[part])
@@ -62,9 +62,7 @@ def select(call: IndexerCall, out: Selection) -> None:
     scorer, pitch = _Scorer(call), ceil_div(call.max_keys, 32) * 32
     segments = _segments(scorer.card, min(count, workspace.BYTES // (4 * pitch)), pitch)
     words = (pitch, _notes_per_row(segments), scorer.words_per_row, _PADDING)
-    fitting = workspace.BYTES // (4 * sum(words))
-    scratch = workspace.borrow(device).view(torch.int32)[: fitting * sum(words)]
-    scores, notes, staged, lengths = scratch.split([fitting * size for size in words])
+    fitting, (scores, notes, staged, lengths) = _carve(device, words)
     scores = scores.view(torch.float32)
     with torch.cuda.device_of(call.q):
         for first, size in chunks(count, fitting, min(scorer.group, fitting)):
@@ -80,6 +78,25 @@ def select(call: IndexerCall, out: Selection) -> None:
                 )
             if out.lse is not None:
                 summarise.dsa_row_lse[size,](*rows, out.lse[part], num_warps=8)
+
+
+def score_all(call: IndexerCall, out: Tensor, lse: Tensor) -> None:
+    """Overwrite the columns of `out` that hold a visible key."""
+    scorer = _Scorer(call)
+    most, (lengths, staged) = _carve(out.device, (_PADDING, scorer.words_per_row))
+    with torch.cuda.device_of(out):
+        for first, size in chunks(len(out), most, 1):
+            part = slice(first, first + size)
+            rows = _Rows(out[part], out.shape[1], lengths, call.max_keys)
+            scorer.run(part, rows, staged)
+            summarise.dsa_row_lse[size,](*rows, lse[part], num_warps=8)
+
+
+def _carve(device: torch.device, words: tuple[int, ...]) -> tuple[int, tuple[Tensor, ...]]:
+    """Split the workspace into int32 arrays with so many words to a row; say how many rows fit."""
+    rows = workspace.BYTES // (4 * sum(words))
+    scratch = workspace.borrow(device).view(torch.int32)[: rows * sum(words)]
+    return rows, scratch.split([rows * size for size in words])
 
 
 class _Rows(NamedTuple):
@@ -118,7 +135,7 @@ class _Scorer:
         self.call, self.card = call, gpu.describe(call.q.device)
         self.q, self.weights = chunked(call.q), dense_rows(call.weights)
         self.starts, self.ends, self.requests = map(_dense, (call.starts, call.ends, call.requests))
-        self.q_scales, key_block_scales = None, None
+        self.q_scales, key_block_scales = map(_dense, (call.q_block_scales, call.key_block_scales))
         self.group = min(call.tokens_per_request or score.GROUP.value, score.GROUP.value)
 
         heads = call.q.shape[1]
