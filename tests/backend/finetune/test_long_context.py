@@ -59,6 +59,7 @@ class Layer:
 
 def assert_linear(peaks):
     """Each length is twice the one before. A square of one byte a pair would be far outside."""
+    print("peak GiB:", [round(peak / 2**30, 1) for peak in peaks])
     assert all(longer <= 2.2 * shorter for shorter, longer in itertools.pairwise(peaks)), peaks
 
 

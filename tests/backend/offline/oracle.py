@@ -1,7 +1,10 @@
 """transformers' own model as the judge of the embedded runner."""
 
 import contextlib
+import inspect
+import sys
 
+import pytest
 import torch
 
 from dsa_backend.offline.embedded.batch import build_batch
@@ -18,10 +21,22 @@ def random_tokens(lengths, seed=0):
     return [torch.randint(256, (length,), generator=generator).tolist() for length in lengths]
 
 
+@contextlib.contextmanager
+def plain_pytorch(model):
+    """With fla-core installed, transformers' KDA would run the kernels that ours does."""
+    source = sys.modules[type(model).__module__]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"):
+            if hasattr(source, name):
+                patch.setattr(source, name, inspect.unwrap(getattr(source, name)))
+        yield
+
+
 def transformers_log_probabilities(model, texts):
     """[tokens of all texts, vocabulary], one text at a time and without a cache."""
     inputs = (torch.tensor([text], device=model.device) for text in texts)
-    logits = torch.cat([model(ids, use_cache=False).logits[0] for ids in inputs])
+    with plain_pytorch(model):
+        logits = torch.cat([model(ids, use_cache=False).logits[0] for ids in inputs])
     return logits.float().log_softmax(-1).cpu()
 
 

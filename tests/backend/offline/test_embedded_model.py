@@ -131,7 +131,6 @@ def test_generates_the_tokens_that_transformers_prefers(runner, family, cache, t
 def test_low_precision_kda_is_as_close_as_transformers(runner, cache):
     lengths, step_tokens = runner.sized(gpu=([30, 2060, 700], 1024), cpu=([12, 70], 40))
     texts = oracle.random_tokens(lengths)
-    # On a GPU, transformers would call the same kernels as we do.
     exact, model = (build_model("kimi_linear", dtype=t) for t in (torch.float32, torch.bfloat16))
     truth = oracle.transformers_log_probabilities(exact, texts)
     with oracle.fp8_rounding(model) if cache == "fp8" else contextlib.nullcontext():
@@ -159,7 +158,8 @@ def test_generates_what_transformers_does_after_an_interrupted_run(family, tmp_p
             generated[number] += token_ids
 
     model, options = build_model(family, **sizes), {"do_sample": False, "max_new_tokens": 6}
-    expected = [model.generate(torch.tensor([prompt]), **options)[0, -6:] for prompt in prompts]
+    with oracle.plain_pytorch(model):
+        expected = [model.generate(torch.tensor([prompt]), **options)[0, -6:] for prompt in prompts]
     assert generated == torch.stack(expected).tolist()
 
 
