@@ -1,6 +1,6 @@
 """The `DSA` attention backend for vLLM: `vllm serve MODEL --attention-backend DSA`."""
 
-from dsa_backend.vllm import internals, support
+from dsa_backend.vllm import internals, support, worker
 
 __all__ = ["register"]
 
@@ -11,5 +11,8 @@ def register() -> None:
     Nothing changes for an engine that selects another backend.
     """
     internals.register_backend(
-        support.NAME, "dsa_backend.vllm.backend.AttentionBackend", support.check_config
+        support.NAME,
+        "dsa_backend.vllm.backend.AttentionBackend",
+        support.check_config,
+        worker.prepare,
     )

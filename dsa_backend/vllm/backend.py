@@ -1,22 +1,22 @@
 """The backend as vLLM sees it: one object per attention layer, which adopts the layer's indexer."""
 
-import functools
-import os
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from dsa_backend.vllm import internals
-from dsa_backend.vllm.indexer import Indexer, IndexerBackend
+from dsa_backend.vllm import internals, kernels
+from dsa_backend.vllm.indexer import Indexer, IndexerBackend, IndexerLayer
 from dsa_backend.vllm.internals import (
     DeepseekV32Indexer,
     SparseMLACommonImpl,
     get_current_vllm_config,
-    logger,
+    get_tp_group,
 )
-from dsa_backend.vllm.metadata import PAGE_SIZE, Metadata, MetadataBuilder, Segment
-from dsa_backend.vllm.support import FP8_PAGES, NAME
+from dsa_backend.vllm.metadata import Metadata, MetadataBuilder
+from dsa_backend.vllm.segments import Segment
+from dsa_backend.vllm.support import FP8_PAGES, GPU_GENERATIONS, HOPPER, NAME, PAGE_SIZE
+from dsa_backend.vllm.warm_up import Layer
 from dsa_kernels import paged_sparse_attention, top_k
 
 Query = Tensor | tuple[Tensor, Tensor]
@@ -55,8 +55,12 @@ class AttentionBackend(internals.AttentionBackend):
         return True
 
     @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
-        return capability.major == 9
+        return capability.major in GPU_GENERATIONS
 
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
@@ -78,42 +82,43 @@ class Attention(SparseMLACommonImpl):
         indexer: Any,
         topk_indices_buffer: Tensor,
         index_group_builder: Any = None,
+        sinks: Tensor | None = None,
         **arguments: Any,
     ) -> None:
         # Without the buffer, the base class sets up no translation of positions to cache rows.
         super().__init__(**arguments)
         self.init_topk_indices_buffer(indexer, topk_indices_buffer)
-        self.supports_dense_mha_prefill = self.dcp_world_size == 1
 
         config = get_current_vllm_config()
         self.device = topk_indices_buffer.device
-        # Asking by name makes a call that the Hopper kernels cannot take an error, not a slow step.
-        default = "sm90" if self.device.type == "cuda" else "reference"
-        self.implementation = os.environ.get("DSA_IMPLEMENTATION") or default
+        self.implementation = kernels.implementation(self.device)
+        # Elsewhere, vLLM's dense kernels and its routes to them differ from card to card.
+        is_hopper = kernels.capability(self.device) == HOPPER
+        self.supports_dense_mha_prefill = is_hopper and self.dcp_world_size == 1 and sinks is None
+        self.sinks = self.sinks_of_all_ranks = sinks
         self.index_heads = config.model_config.hf_text_config.index_n_heads
         self.head_counts = {self.num_heads * self.dcp_world_size}
         if self.use_shardq:
             self.head_counts.add(self.num_heads * config.parallel_config.tensor_parallel_size)
 
         if indexer is not None:
-            if not isinstance(indexer, DeepseekV32Indexer):
+            is_ours = isinstance(getattr(indexer, "indexer_op", None), IndexerLayer)
+            if not is_ours and not isinstance(indexer, DeepseekV32Indexer):
                 raise ValueError(
                     f"The {NAME} attention backend does not support the indexer "
                     f"{type(indexer).__module__}.{type(indexer).__qualname__}"
                 )
             output_width = self.num_heads * self.dcp_world_size * self.kv_lora_rank
-            ours = Indexer(indexer.prefix, config, self.implementation, output_width)
+            ours = Indexer(indexer.k_cache.prefix, config, self.implementation, output_width)
             internals.replace_indexer(indexer, ours.select, IndexerBackend)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        k, fp8_cache = self.topk_indices_buffer.shape[1], self.kv_cache_dtype == FP8_PAGES
+        if self.sinks is not None and self.use_shardq:
+            self.sinks_of_all_ranks = get_tp_group().all_gather(self.sinks.data, dim=0)
         for heads in sorted(self.head_counts):
-            _take_over(
-                self.device,
-                self.implementation,
-                self.index_heads,
-                heads,
-                self.kv_cache_dtype == FP8_PAGES,
-            )
+            layer = Layer(self.index_heads, heads, k, fp8_cache, has_sink=self.sinks is not None)
+            kernels.take_over(self.device, self.implementation, layer)
         if self.dcp_world_size > 1:  # the merge of the ranks' selections has a kernel of its own
             scores = torch.zeros(1, 1, dtype=torch.float32, device=self.device)
             top_k(scores, scores[0].int(), 1, implementation=self.implementation)
@@ -147,6 +152,7 @@ class Attention(SparseMLACommonImpl):
         lengths = segment.lengths
         if self.dcp_world_size > 1:  # this rank kept only its part of the selection
             lengths = (indices >= 0).sum(dim=1, dtype=torch.int32)
+        heads = (q[0] if isinstance(q, tuple) else q).shape[1]
         return paged_sparse_attention(
             q,
             pages,
@@ -155,36 +161,8 @@ class Attention(SparseMLACommonImpl):
             segment.block_table,
             segment.requests,
             lengths=lengths,
+            sink=self.sinks if heads == self.num_heads else self.sinks_of_all_ranks,
             out=out,
             lse=lse,
             implementation=self.implementation,
         )
-
-
-@functools.cache
-def _take_over(
-    device: torch.device, implementation: str, index_heads: int, heads: int, fp8_cache: bool
-) -> None:
-    """Load every kernel that such a layer can reach, so that none compiles while serving."""
-    if implementation == "sm90":
-        from dsa_kernels.runtime import catalog, driver
-
-        if obstacle := driver.obstacle(device):
-            raise ValueError(f"The {NAME} attention backend cannot run here: {obstacle}")
-        catalog.preload(
-            device,
-            index_heads=index_heads,
-            index_dtype=torch.float8_e4m3fn,
-            attention_heads=heads,
-            rope=True,
-            fp8_cache=fp8_cache,
-        )
-    logger.info(
-        "%s took over the indexer (%d heads) and sparse attention (%d heads, %s cache) "
-        "with its %s kernels",
-        NAME,
-        index_heads,
-        heads,
-        "FP8" if fp8_cache else "unquantised",
-        implementation,
-    )

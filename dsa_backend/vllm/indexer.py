@@ -1,42 +1,48 @@
 """The indexer: fills vLLM's shared buffer with each query's selected positions.
 
-vLLM's fused kernels have already written the keys and quantised the queries. The attention layer's
-metadata describes the rows, so the index cache's own metadata is only its block table.
+vLLM's kernels write the keys and quantise the queries. The attention layer's metadata describes the
+rows, so the index cache's own metadata is only its block table and slots.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from dsa_backend.vllm import kernels
 from dsa_backend.vllm.context_parallel import keep_global_top_k
 from dsa_backend.vllm.internals import (
     AttentionBackend,
     AttentionCGSupport,
     AttentionMetadataBuilder,
+    eager_break_during_capture,
     extract_layer_index,
     get_dcp_group,
     get_forward_context,
+    indexer_k_quant_and_cache,
 )
-from dsa_backend.vllm.metadata import PAGE_SIZE, Metadata, Segment
+from dsa_backend.vllm.metadata import Metadata
+from dsa_backend.vllm.segments import Segment
+from dsa_backend.vllm.support import PAGE_SIZE
 from dsa_kernels import Selection, paged_indexer_topk
-from dsa_kernels.runtime import workspace
 
 # Every rank's candidates for this many rows are gathered at once: 16 MiB a rank.
 _MERGED_ROWS = 1024
 
 
 class Indexer:
-    def __init__(self, prefix: str, config: Any, implementation: str, output_width: int) -> None:
-        self._cache_name = f"{prefix}.k_cache"
-        self._layer_name = f"{prefix.removesuffix('.indexer')}.attn"
+    def __init__(
+        self, cache_name: str, config: Any, implementation: str, output_width: int
+    ) -> None:
+        self._cache_name = cache_name
+        self._layer_name = f"{cache_name.removesuffix('.indexer.k_cache')}.attn"
         self._implementation = implementation
         self._output_width = output_width
         self._config = config
         self._is_sharded = config.parallel_config.decode_context_parallel_size > 1
         layers = config.model_config.hf_text_config.num_hidden_layers
-        self._is_draft = extract_layer_index(prefix) >= layers
+        self._is_draft = extract_layer_index(cache_name) >= layers
 
     def select(self, pages: Tensor, q: Tensor, weights: Tensor, indices: Tensor) -> None:
         """Rows that attend densely are left as they are, except in a draft layer."""
@@ -101,14 +107,36 @@ class Indexer:
     def _reserve_memory(self, q: Tensor) -> None:
         """vLLM sizes its cache by the peak of a run without metadata, which skips attention."""
         output = q.new_empty((len(q), self._output_width), dtype=self._config.model_config.dtype)
-        if self._implementation == "sm90":
-            workspace.reserve(q.device)
+        kernels.reserve_workspace(q.device, self._implementation)
         del output
+
+
+class IndexerLayer(nn.Module):
+    """Takes the place of vLLM's `SparseAttnIndexer`, which also writes the new keys."""
+
+    topk_backend = logits_dtype = None  # DeepSeek-V3.2 reads these, and never calls the layer
+
+    def __init__(self, k_cache: Any, topk_indices_buffer: Tensor, **_: Any) -> None:
+        super().__init__()
+        self.k_cache, self.topk_indices_buffer = k_cache, topk_indices_buffer
+
+    @eager_break_during_capture
+    def forward(
+        self, hidden_states: Tensor, q: Tensor, keys: Tensor | None, weights: Tensor
+    ) -> Tensor:
+        """`keys` is None if the model has written them itself."""
+        pages, step = self.k_cache.kv_cache, get_forward_context().attn_metadata
+        if keys is not None and isinstance(step, dict):
+            slots = step[self.k_cache.prefix].slot_mapping
+            indexer_k_quant_and_cache(keys[: len(slots)], pages, slots, keys.shape[1], "ue8m0")
+        self.k_cache.dsa_select(pages, q, weights, self.topk_indices_buffer)
+        return self.topk_indices_buffer
 
 
 @dataclass
 class IndexerMetadata:
     block_table: Tensor
+    slot_mapping: Tensor
 
 
 class IndexerMetadataBuilder(AttentionMetadataBuilder):
@@ -124,10 +152,11 @@ class IndexerMetadataBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> IndexerMetadata:
-        return IndexerMetadata(common_attn_metadata.block_table_tensor)
+        batch = common_attn_metadata
+        return IndexerMetadata(batch.block_table_tensor, batch.slot_mapping)
 
     def update_draft_decode_metadata(self, metadata: IndexerMetadata) -> None:
-        """The block table is a view of the runner's, which is already current."""
+        """Both tensors are views of the runner's, which are already current."""
 
 
 class IndexerBackend(AttentionBackend):

@@ -1,7 +1,7 @@
 """Every name that the backend takes from inside vLLM, and every patch that it applies there.
 
 vLLM has no stable interface for replacing a sparse-attention indexer. The other modules import
-these names from here, and `verify` checks them all before a model is built. They resolve on first
+these names from here, and `verify` checks a model's before it is built. They resolve on first
 use, because vLLM loads the plugin into processes that never run a model.
 """
 
@@ -17,7 +17,11 @@ _RELEASE = "0.35"
 
 _SPARSE_MLA = "vllm.model_executor.layers.attention.sparse_mla_attention"
 _MODEL = "vllm.models.deepseek_v32.attention"
-_MODULES = {
+_V32_KERNELS = "vllm.models.deepseek_v32.common.kernels"
+_MISTRAL_KERNELS = "vllm.models.mistral.nvidia.ops.indexer"
+_V4 = "vllm.models.deepseek_v4"
+# Where each name lives. After a colon comes vLLM's own spelling.
+_COMMON = {
     "AttentionBackend": "vllm.v1.attention.backend",
     "AttentionCGSupport": "vllm.v1.attention.backend",
     "AttentionMetadataBuilder": "vllm.v1.attention.backend",
@@ -29,13 +33,51 @@ _MODULES = {
     "SparseMLACommonMetadataBuilder": _SPARSE_MLA,
     "SparseMLAPrefillRoute": "vllm.v1.attention.backends.mla.sparse_utils",
     "VllmConfig": "vllm.config",
+    "eager_break_during_capture": "vllm.compilation.breakable_cudagraph",
     "extract_layer_index": "vllm.model_executor.models.utils",
     "get_current_vllm_config": "vllm.config",
     "get_dcp_group": "vllm.distributed",
     "get_forward_context": "vllm.forward_context",
+    "get_tp_group": "vllm.distributed",
+    "has_deep_gemm": "vllm.utils.import_utils",
+    "indexer_k_quant_and_cache": "vllm._custom_ops",
+    "is_forward_context_available": "vllm.forward_context",
     "sparse_attn_indexer": _MODEL,
     "split_decodes_and_prefills": "vllm.v1.attention.backends.utils",
+    "v32_indexer_layer": f"{_MODEL}:SparseAttnIndexer",
+    "v32_uses_mx_scales": f"{_V32_KERNELS}:mqa_logits_use_mx_scales",
 }
+_V32_FP8_KERNELS = {"_fused_norm_rope_kernel": _V32_KERNELS, "_fused_q_kernel": _V32_KERNELS}
+_HUNYUAN_NAMES = {"hunyuan_indexer_layer": "vllm.models.hy_v4.nvidia.attention:SparseAttnIndexer"}
+_MISTRAL_NAMES = {
+    "mistral_indexer_layer": "vllm.models.mistral.nvidia.indexer:SparseAttnIndexer",
+    "mistral_uses_mx_scales": f"{_MISTRAL_KERNELS}:mqa_logits_use_mx_scales",
+}
+_MISTRAL_FP8_KERNELS = {
+    "_fused_indexer_q_rope_quant_kernel": "vllm.model_executor.layers.sparse_attn_indexer",
+    "_indexer_k_kernel": _MISTRAL_KERNELS,
+    "_indexer_q_kernel": _MISTRAL_KERNELS,
+}
+_V4_NAMES = {
+    "DeepseekSparseSWABackend": "vllm.v1.attention.backends.mla.sparse_swa",
+    "DeepseekV4FlashMLAAttention": f"{_V4}.nvidia.flashmla",
+    "DeepseekV4IndexerBackend": "vllm.v1.attention.backends.mla.indexer",
+    "DeepseekV4SparseMLABackend": f"{_V4}.sparse_mla",
+    "get_compressed_slot_mapping": "vllm.v1.attention.backends.mla.compressor_utils",
+    "v4_indexer_layer": f"{_V4}.attention:SparseAttnIndexer",
+    "v4_layer_selector": f"{_V4}.nvidia.model:_select_dsv4_attn_cls",
+    "v4_uses_mx_scales": f"{_V4}.common.ops.fused_compress_quant_cache:mqa_logits_use_mx_scales",
+}
+# A worker imports only its own model.
+_GROUPS = {
+    "common": _COMMON,
+    "hunyuan": _HUNYUAN_NAMES,
+    "mistral": _MISTRAL_NAMES,
+    "mistral_fp8_kernels": _MISTRAL_FP8_KERNELS,
+    "v32_fp8_kernels": _V32_FP8_KERNELS,
+    "v4": _V4_NAMES,
+}
+_PLACES = {name: place for group in _GROUPS.values() for name, place in group.items()}
 # What the backend reads or overrides on those classes.
 _MEMBERS = {
     "AttentionBackend": "supports_device_cpu_query_lens_mismatch validate_configuration",
@@ -43,6 +85,7 @@ _MEMBERS = {
     "reorder_batch_threshold supports_draft_decode_metadata_update update_draft_decode_metadata",
     "CommonAttentionMetadata": "block_table_tensor max_query_len max_seq_len num_actual_tokens "
     "num_reqs query_start_loc query_start_loc_cpu seq_lens seq_lens_cpu_upper_bound slot_mapping",
+    "DeepseekV4FlashMLAAttention": "backend_cls forward_mqa get_padded_num_q_heads swa_backend_cls",
     "ShardQMetadata": "attn_metadata local_token_ids num_decode_tokens",
     "SparseMLACommonImpl": "can_return_lse_for_decode forward_mqa init_topk_indices_buffer "
     "process_weights_after_loading supports_dcp supports_dense_mha_prefill supports_pcp "
@@ -50,6 +93,16 @@ _MEMBERS = {
     "SparseMLACommonMetadata": "num_decode_tokens num_decodes prefill shardq topk_start",
     "SparseMLAPrefillRoute": "DENSE_MHA",
     "VllmConfig": "try_verify_and_update_config",
+}
+# What the backend passes or receives by name.
+_PARAMETERS = {
+    "get_compressed_slot_mapping": "num_tokens slot_mapping query_start_loc seq_lens block_table "
+    "block_size compress_ratio out",
+    "hunyuan_indexer_layer": "k_cache topk_indices_buffer",
+    "mistral_indexer_layer": "k_cache topk_indices_buffer",
+    "v32_indexer_layer": "k_cache topk_indices_buffer",
+    "v4_indexer_layer": "k_cache topk_indices_buffer",
+    "v4_layer_selector": "vllm_config",
 }
 # The model passes these to `sparse_attn_indexer` by position.
 _INDEXER_ARGUMENTS = {
@@ -60,15 +113,19 @@ _INDEXER_ARGUMENTS = {
     13: "topk_indices_buffer",
 }
 
+Hook = Callable[[Any], None]
+Predicate = Callable[[Any], bool]
+
 # vLLM prints only the loggers below its own.
 logger = logging.getLogger("vllm.dsa_backend")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    verify()
-    return _resolve(name)
+    for group, names in _GROUPS.items():
+        if name in names:
+            verify(group)
+            return _resolve(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def check_release() -> None:
@@ -81,12 +138,13 @@ def check_release() -> None:
 
 
 @functools.cache
-def verify() -> None:
+def verify(group: str = "common") -> None:
     """Refuse a vLLM that lacks anything the backend relies on."""
     check_release()
-    missing = [f"{module}.{name}" for name, module in _MODULES.items() if _resolve(name) is None]
+    names = _GROUPS[group]
+    missing = [".".join(_locate(name)) for name in names if _resolve(name) is None]
     if not missing:
-        missing = _missing_members() + _moved_indexer_arguments()
+        missing = [gap for name in names for gap in _missing_members(name) + _moved_arguments(name)]
     if missing:
         raise ValueError(
             "The DSA attention backend cannot work with this build of vLLM, which lacks "
@@ -94,8 +152,8 @@ def verify() -> None:
         )
 
 
-def register_backend(name: str, class_path: str, check_config: Callable[[Any], None]) -> None:
-    """Add the backend's name, and have `check_config` see every engine configuration.
+def register_backend(name: str, class_path: str, check_config: Hook, prepare_worker: Hook) -> None:
+    """Add the backend's name, and show the hooks every engine's and every worker's configuration.
 
     Some models never ask for their attention backend, so only the configuration shows that the
     user selected one.
@@ -103,10 +161,12 @@ def register_backend(name: str, class_path: str, check_config: Callable[[Any], N
     try:
         from vllm.config import VllmConfig
         from vllm.v1.attention.backends import registry
+        from vllm.v1.worker.worker_base import WorkerWrapperBase
 
         if name in registry.AttentionBackendEnum.__members__:
             return
         verify_config = VllmConfig.try_verify_and_update_config
+        init_device = WorkerWrapperBase.init_device
         member = registry.AttentionBackendEnum.register(name, class_path)
     except (ImportError, AttributeError) as error:
         # Raising here would stop engines that select another backend too.
@@ -118,9 +178,16 @@ def register_backend(name: str, class_path: str, check_config: Callable[[Any], N
         check_config(config)
         verify_config(config)
 
+    @functools.wraps(init_device)
+    def init_device_with_backend(worker: Any) -> None:
+        init_device(worker)
+        prepare_worker(worker.vllm_config)
+
     VllmConfig.try_verify_and_update_config = verify_with_backend
+    WorkerWrapperBase.init_device = init_device_with_backend
     # A spawned process unpickles its configuration before it loads any plugin.
-    member.__reduce_ex__ = lambda protocol: (_unpickle_backend, (name, class_path, check_config))
+    registration = (name, class_path, check_config, prepare_worker)
+    member.__reduce_ex__ = lambda protocol: (_unpickle_backend, registration)
 
 
 def replace_indexer(indexer: Any, select: Callable[..., None], cache_backend: type) -> None:
@@ -148,40 +215,91 @@ def _install_indexer_dispatch() -> None:
     model.sparse_attn_indexer = dispatch
 
 
-def _unpickle_backend(name: str, class_path: str, check_config: Callable[[Any], None]) -> Any:
+@functools.cache
+def substitute(name: str, ours: Callable[..., Any], is_selected: Predicate) -> None:
+    """Make models that select the backend build `ours` in place of `name`, with keywords only."""
+    stock, get_config = __getattr__(name), _resolve("get_current_vllm_config")
+
+    @functools.wraps(stock, updated=())
+    def dispatch(*arguments: Any, **options: Any) -> Any:
+        if is_selected(get_config()):
+            return ours(**inspect.signature(stock).bind(*arguments, **options).arguments)
+        return stock(*arguments, **options)
+
+    _rebind(name, dispatch)
+
+
+@functools.cache
+def keep_fp32_index_scales(name: str, our_metadata: type) -> None:
+    """On SM100, vLLM's writers store an index key's scale as four E8M0 bytes, for DeepGEMM."""
+    if not __getattr__(name)():
+        return
+    is_stepping, get_step = (
+        _resolve("is_forward_context_available"),
+        _resolve("get_forward_context"),
+    )
+
+    def uses_mx_scales() -> bool:
+        step = get_step().attn_metadata if is_stepping() else None
+        return isinstance(step, dict) and our_metadata not in map(type, step.values())
+
+    _rebind(name, uses_mx_scales)
+
+
+@functools.cache
+def rebuild_kernels(group: str, rebuild: Callable[[Any], Any]) -> None:
+    """Replace Triton kernels for the whole process, on cards where vLLM cannot use them."""
+    for name in _GROUPS[group]:
+        _rebind(name, rebuild(__getattr__(name)))
+
+
+def _unpickle_backend(name: str, *registration: Any) -> Any:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    register_backend(name, class_path, check_config)
+    register_backend(name, *registration)
     return AttentionBackendEnum[name]
 
 
+def _locate(name: str) -> tuple[str, str]:
+    module, _, attribute = _PLACES[name].partition(":")
+    return module, attribute or name
+
+
 def _resolve(name: str) -> Any:
+    module, attribute = _locate(name)
     try:
-        return getattr(importlib.import_module(_MODULES[name]), name, None)
+        return getattr(importlib.import_module(module), attribute, None)
     except ModuleNotFoundError as error:
-        if _MODULES[name].startswith(str(error.name)):
+        if module.startswith(str(error.name)):
             return None
         raise
 
 
-def _missing_members() -> list[str]:
-    missing = []
-    for name, members in _MEMBERS.items():
-        owner = _resolve(name)
-        fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
-        present = {field.name for field in fields}
-        missing += [
-            f"{name}.{member}"
-            for member in members.split()
-            if member not in present and not hasattr(owner, member)
-        ]
-    return missing
+def _rebind(name: str, value: Any) -> None:
+    module, attribute = _locate(name)
+    setattr(importlib.import_module(module), attribute, value)
 
 
-def _moved_indexer_arguments() -> list[str]:
-    actual = dict(enumerate(inspect.signature(_resolve("sparse_attn_indexer")).parameters))
+def _missing_members(name: str) -> list[str]:
+    owner = _resolve(name)
+    fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
+    present = {field.name for field in fields}
     return [
-        f"{name} as argument {position} of sparse_attn_indexer"
-        for position, name in _INDEXER_ARGUMENTS.items()
-        if actual.get(position) != name
+        f"{name}.{member}"
+        for member in _MEMBERS.get(name, "").split()
+        if member not in present and not hasattr(owner, member)
     ]
+
+
+def _moved_arguments(name: str) -> list[str]:
+    positions = _INDEXER_ARGUMENTS if name == "sparse_attn_indexer" else {}
+    keywords = _PARAMETERS.get(name, "").split()
+    if not positions and not keywords:
+        return []
+    actual, owner = dict(enumerate(inspect.signature(_resolve(name)).parameters)), _locate(name)[1]
+    moved = [
+        f"{argument} as argument {position} of {owner}"
+        for position, argument in positions.items()
+        if actual.get(position) != argument
+    ]
+    return moved + [f"the argument {k} of {owner}" for k in keywords if k not in actual.values()]

@@ -1,5 +1,6 @@
-"""What the layers of one step share: how its rows split into calls of the operators."""
+"""What the latent-attention layers of one step share."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,24 +16,11 @@ from dsa_backend.vllm.internals import (
     split_decodes_and_prefills,
 )
 from dsa_backend.vllm.rows import Rows
+from dsa_backend.vllm.segments import Segment, cut_segment
+from dsa_backend.vllm.support import PAGE_SIZE
 
-PAGE_SIZE = 64
 # The dense path expands every cached key for every head, which fewer queries do not repay.
 _MOST_QUERIES_KEPT_SPARSE = 128
-
-
-@dataclass(frozen=True, slots=True)
-class Segment:
-    """Adjacent rows that one call of an operator serves: a step's decodes, or its prefills."""
-
-    rows: slice  # of vLLM's buffer of selected indices
-    table_window: tuple[slice, slice]  # the requests and pages in use
-    block_table: Tensor  # that window of the latent cache's table
-    requests: Tensor  # each query's row of the window
-    ends: Tensor  # how many keys each query sees on this rank
-    lengths: Tensor  # how many of them it selects
-    max_keys: int
-    tokens_per_request: int | None
 
 
 @dataclass(kw_only=True)
@@ -58,6 +46,7 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
             ranks=self.dcp_world_size,
             interleave=self.cp_kv_cache_interleave_size,
         )
+        self._segment = functools.partial(cut_segment, self._rows, PAGE_SIZE)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
@@ -120,37 +109,6 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
         )
         self._describe_rows(metadata, batch.num_reqs, batch.num_reqs)
         return metadata
-
-    def _segment(
-        self, batch: CommonAttentionMetadata, first: int, last: int, *, is_decode: bool = False
-    ) -> Segment:
-        """The rows of requests [first, last). The batch's last segment includes its padding."""
-        if first == 0 and last == batch.num_reqs:
-            rows, longest = slice(0, batch.num_actual_tokens), batch.max_seq_len
-            most_queries = batch.max_query_len
-        else:
-            starts = batch.query_start_loc_cpu[first : last + 1]
-            stop = batch.num_actual_tokens if last == batch.num_reqs else int(starts[-1])
-            rows = slice(int(starts[0]), stop)
-            longest = int(batch.seq_lens_cpu_upper_bound[first:last].max())
-            most_queries = int(starts.diff().max())
-
-        max_keys = max(self._rows.most_keys_of_a_rank(longest), 1)
-        tokens_per_request, pages = None, slice(-(-max_keys // PAGE_SIZE))
-        if is_decode:
-            is_uniform = rows.stop - rows.start == most_queries * (last - first)
-            tokens_per_request, pages = most_queries if is_uniform else 1, slice(None)
-        window = (slice(first, last), pages)
-        return Segment(
-            rows=rows,
-            table_window=window,
-            block_table=batch.block_table_tensor[window],
-            requests=self._rows.requests[rows],
-            ends=self._rows.ends[rows],
-            lengths=self._rows.lengths[rows],
-            max_keys=max_keys,
-            tokens_per_request=tokens_per_request,
-        )
 
     @staticmethod
     def _shard(shardq: Any, prefills: Segment) -> None:

@@ -11,18 +11,31 @@ from torch import Tensor
 
 
 class Rows:
-    """Under context parallelism, keys are dealt out to `ranks` ranks, `interleave` at a time."""
+    """A key stands for `ratio` tokens.
+
+    Under context parallelism, keys are dealt out to `ranks` ranks, `interleave` at a time.
+    """
 
     def __init__(
-        self, capacity: int, k: int, device: torch.device, *, rank: int, ranks: int, interleave: int
+        self,
+        capacity: int,
+        k: int,
+        device: torch.device,
+        *,
+        ratio: int = 1,
+        rank: int = 0,
+        ranks: int = 1,
+        interleave: int = 1,
     ) -> None:
         self.requests, self.ends, self.lengths = (
             torch.zeros(capacity, dtype=torch.int32, device=device) for _ in range(3)
         )
-        self._k, self._rank, self._ranks, self._interleave = k, rank, ranks, interleave
+        self._k, self._ratio = k, ratio
+        self._rank, self._ranks, self._interleave = rank, ranks, interleave
 
     def most_keys_of_a_rank(self, context: int) -> int:
-        return min(context, -(-context // (self._interleave * self._ranks)) * self._interleave)
+        keys = context // self._ratio
+        return min(keys, -(-keys // (self._interleave * self._ranks)) * self._interleave)
 
     def describe(
         self,
@@ -45,6 +58,7 @@ class Rows:
             first_prefill,
             first_dense,
             K=self._k,
+            RATIO=self._ratio,
             RANK=self._rank,
             RANKS=self._ranks,
             INTERLEAVE=self._interleave,
@@ -65,6 +79,7 @@ def _describe_rows_kernel(
     first_prefill: int,
     first_dense: int,
     K: tl.constexpr,
+    RATIO: tl.constexpr,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
     INTERLEAVE: tl.constexpr,
@@ -81,7 +96,7 @@ def _describe_rows_kernel(
     table_row = tl.where(is_real, request - window_start, 0)
     while start < stop:
         rows = start + tl.arange(0, BLOCK)
-        seen = tl.maximum(context - (stop - 1 - rows), 0)
+        seen = tl.maximum(context - (stop - 1 - rows), 0) // RATIO
         rest = seen % (INTERLEAVE * RANKS) - RANK * INTERLEAVE
         seen = seen // (INTERLEAVE * RANKS) * INTERLEAVE
         seen += tl.minimum(tl.maximum(rest, 0), INTERLEAVE)

@@ -7,10 +7,21 @@ from dsa_backend.vllm import internals
 
 NAME = "DSA"
 FP8_PAGES = "fp8_ds_mla"
+PAGE_SIZE = 64
+GPU_GENERATIONS = (8, 9, 10, 12)
+HOPPER = 90
 
-_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
-_DRAFT_MODEL = "DeepseekV32MTPModel"
-_WIDTHS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
+_V32_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
+V4_MODELS = ("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel")
+HUNYUAN, MISTRAL = "HYV4ForCausalLM", "MistralLarge4ForCausalLM"
+
+_LATENT_WIDTHS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
+_V4_WIDTHS = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
+_MODELS = dict.fromkeys((*_V32_MODELS, HUNYUAN, MISTRAL), _LATENT_WIDTHS)
+_MODELS |= dict.fromkeys(V4_MODELS, _V4_WIDTHS)
+_V4_RATIOS = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+# vLLM's kernel that normalises the queries and writes the window is built for these alone.
+_V4_HEADS = (8, 16, 32, 64, 128)
 _LIMITS = {"index_topk": 2048, "index_n_heads": 64}
 _FP8_ALIASES = ("fp8", "fp8_e4m3")
 _CACHE_DTYPES = ("auto", "bfloat16", *_FP8_ALIASES, FP8_PAGES)
@@ -18,7 +29,7 @@ _CACHE_DTYPES = ("auto", "bfloat16", *_FP8_ALIASES, FP8_PAGES)
 
 def check_config(config: Any) -> None:
     """If a `VllmConfig` selects the backend, refuse what it cannot run and fix the page format."""
-    if not _is_selected(config.attention_config) or config.model_config is None:
+    if not is_selected(config) or config.model_config is None:
         return
     internals.check_release()
     refusals = [
@@ -26,30 +37,84 @@ def check_config(config: Any) -> None:
         *_unsupported_options(config),
         *_unsupported_parallelism(config),
     ]
-    if refusals:
-        raise ValueError(f"The {NAME} attention backend does not support " + "; ".join(refusals))
+    if config.model_config.architecture in V4_MODELS:
+        refusals += _unsupported_by_v4(config)
+    if config.model_config.architecture in (HUNYUAN, MISTRAL):
+        refusals += _unsupported_by_hunyuan_and_mistral(config)
+    _refuse(refusals)
+    # On SM100, vLLM would turn "auto" into BF16, which a draft model's check would then refuse.
+    config.attention_config.indexer_logits_dtype = "float32"
     # vLLM reads "fp8" as the 656-byte format only for backends that it knows by name.
     if config.cache_config.cache_dtype in _FP8_ALIASES:
         config.cache_config.cache_dtype = FP8_PAGES
 
 
-def _is_selected(attention: Any) -> bool:
+def check_gpu(config: Any, capability: int) -> None:
+    if capability // 10 not in GPU_GENERATIONS:
+        _refuse([f"SM{capability} GPUs (only SM80 to SM89, SM90, SM10x and SM12x)"])
+    if config.model_config.architecture in V4_MODELS and capability < HOPPER:
+        _refuse(
+            [
+                f"DeepSeek-V4 on SM{capability}: vLLM runs its hyper-connections and its FP8 "
+                "output projection on DeepGEMM, which needs SM90 or later"
+            ]
+        )
+
+
+def _refuse(refusals: list[str]) -> None:
+    if refusals:
+        raise ValueError(f"The {NAME} attention backend does not support " + "; ".join(refusals))
+
+
+def is_selected(config: Any) -> bool:
+    attention = config.attention_config
     backend = getattr(attention, "backend_per_kind", {}).get("mla_attention", attention.backend)
     return backend is not None and backend.name == NAME
 
 
 def _unsupported_model(model: Any) -> Iterator[str]:
-    if model.architecture not in (*_MODELS, _DRAFT_MODEL):
-        yield f"the model {model.architecture} (it serves {' and '.join(_MODELS)})"
+    if model.architecture not in _MODELS:
+        served = ", ".join(name for name in _MODELS if name.endswith("ForCausalLM"))
+        yield f"the model {model.architecture} (it serves {served})"
         return
     if model.model_impl not in ("auto", "vllm"):
         yield f"--model-impl {model.model_impl}"
-    for name, width in _WIDTHS.items():
+    for name, width in _MODELS[model.architecture].items():
         if (value := getattr(model.hf_text_config, name, None)) != width:
             yield f"a model with {name}={value} (only {width})"
     for name, limit in _LIMITS.items():
         if (value := getattr(model.hf_text_config, name)) > limit:
             yield f"a model with {name}={value} (at most {limit})"
+
+
+def _unsupported_by_v4(config: Any) -> Iterator[str]:
+    model, parallel = config.model_config.hf_text_config, config.parallel_config
+    if model.compress_rates != _V4_RATIOS:
+        yield f"DeepSeek-V4 with compress_rates={model.compress_rates} (only 4 and 128)"
+    if getattr(model, "vision_n_layers", 0):
+        yield "DeepSeek-V4 with a vision tower, whose image tokens attend in both directions"
+    if (heads := model.num_attention_heads // parallel.tensor_parallel_size) not in _V4_HEADS:
+        yield f"DeepSeek-V4 with {heads} heads a rank (only {', '.join(map(str, _V4_HEADS))})"
+    if config.cache_config.cache_dtype == "bfloat16":
+        yield "DeepSeek-V4 with --kv-cache-dtype bfloat16 (its pages are FP8)"
+    if parallel.decode_context_parallel_size > 1:
+        yield "DeepSeek-V4 with --decode-context-parallel-size above 1"
+    if config.speculative_config and config.speculative_config.method == "dspark":
+        yield "DeepSeek-V4 with DSpark speculation, whose drafts attend in both directions"
+
+
+def _unsupported_by_hunyuan_and_mistral(config: Any) -> Iterator[str]:
+    model, speculation = config.model_config, config.speculative_config
+    name = model.architecture
+    if name == HUNYUAN and "full_attention" in (
+        model.hf_text_config.layer_types or ["full_attention"]
+    ):
+        yield f"{name} with full_attention layers"
+    # Each rank's partial softmax would count Hunyuan's sink.
+    if config.parallel_config.decode_context_parallel_size > 1:
+        yield f"{name} with --decode-context-parallel-size above 1"
+    if speculation and speculation.method in ("mtp", "dfly", "dspark"):
+        yield f"{name} with {speculation.method} speculation"
 
 
 def _unsupported_options(config: Any) -> Iterator[str]:

@@ -1,20 +1,54 @@
-"""Variations on the small checkpoints: a draft layer, and block-FP8 weights."""
+"""The small checkpoints as vLLM needs them, and variations: a draft layer, block-FP8 weights."""
 
 import json
+import re
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from dsa_backend.offline.small_model import build_model
+from dsa_backend.offline import small_model
+from tests.backend.vllm.mistral import Mistral
+from tests.backend.vllm.oracle import hidden_states
 
 _BLOCK = 128
 _UNQUANTISED = ("embed_tokens", "lm_head", "mlp.gate.", "weights_proj")
+_HUNYUAN = {
+    "num_attention_heads": 8,
+    "num_hidden_layers": 3,
+    "intermediate_size": 512,
+    "pad_token_id": None,
+    "mlp_layer_types": ["dense"] * 3,
+    "indexer_types": ["full", "shared", "full"],
+}
 
 
 def random_tokens(lengths, seed):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(32, 127, (length,), generator=generator).tolist() for length in lengths]
+
+
+def build_model(family, **config):
+    if family == "mistral_large4":
+        return Mistral(**config)
+    with mock.patch.dict(small_model._FAMILIES, hy_v4=_HUNYUAN):
+        return small_model.build_model(family, **config)
+
+
+def save_checkpoint(folder, family, **config):
+    if family == "mistral_large4":
+        return Mistral(**config).save(folder)
+    with mock.patch.dict(small_model._FAMILIES, hy_v4=_HUNYUAN):
+        small_model.save_checkpoint(folder, family, **config)
+    weights = load_file(folder / "model.safetensors")
+    if family == "deepseek_v4":
+        weights = {_deepseek_name(name): weight for name, weight in weights.items()}
+        _rewrite(folder, weights, topk_method="noaux_tc")
+    if family == "hy_v4":
+        weights = {_hunyuan_name(name): weight for name, weight in weights.items()}
+        _rewrite(folder, weights, layer_types=["deepseek_sparse_attention"] * 3)
+    return folder
 
 
 class Draft(nn.Module):
@@ -27,13 +61,15 @@ class Draft(nn.Module):
         self.model = build_model(family, seed=1, dtype=torch.float32, **config)
         width = self.model.config.hidden_size
         self.enorm, self.hnorm = nn.RMSNorm(width, eps=1e-6), nn.RMSNorm(width, eps=1e-6)
-        self.eh_proj = nn.Linear(2 * width, width, bias=False).requires_grad_(False)
-        noise = torch.randn(width, 2 * width, generator=torch.Generator().manual_seed(1))
-        self.eh_proj.weight.copy_((noise * (2 * width) ** -0.5).bfloat16())
+        self.eh_proj = _projection(2 * width, width, seed=1)
 
-    def join(self, embeddings, states):
-        embeddings = torch.cat((torch.zeros_like(embeddings[:1]), embeddings[1:]))
-        return self.eh_proj(torch.cat((self.enorm(embeddings), self.hnorm(states)), dim=-1))
+    read = staticmethod(hidden_states)
+
+    def advance(self, embeddings, states):
+        """The last position's state for the next draft, and its input to the head."""
+        joined = torch.cat((self.enorm(_without_first(embeddings)), self.hnorm(states)), dim=-1)
+        state = hidden_states(self.model, embeddings=self.eh_proj(joined))[-1]
+        return state, state
 
     def add_to(self, folder, **config):
         layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
@@ -51,6 +87,77 @@ class Draft(nn.Module):
             weights[f"model.layers.{layers}.{name}"] = weight.detach().to(dtype, copy=True)
         config |= {"num_nextn_predict_layers": 1, "first_k_dense_replace": layers + 1}
         _rewrite(folder, weights, **config)
+
+
+def draft_for(family, **config):
+    return (V4Draft if family == "deepseek_v4" else Draft)(family, **config)
+
+
+class V4Draft(nn.Module):
+    """DeepSeek-V4's: a layer with only a window, whose state is all the residual streams."""
+
+    def __init__(self, family, **config):
+        super().__init__()
+        config |= {"num_hidden_layers": 1, "num_hash_layers": 0}
+        config["layer_types"] = ["sliding_attention"]
+        self.model = build_model(family, seed=1, dtype=torch.float32, **config)
+        width = self.model.config.hidden_size
+        self.enorm, self.hnorm = nn.RMSNorm(width, eps=1e-6), nn.RMSNorm(width, eps=1e-6)
+        self.e_proj, self.h_proj = (_projection(width, width, seed) for seed in (1, 2))
+
+    @staticmethod
+    def read(model, tokens):
+        streams = []
+        with model.model.hc_head.register_forward_pre_hook(lambda _, x: streams.append(x[0][0])):
+            hidden_states(model, tokens)
+        return torch.cat(streams)
+
+    def advance(self, embeddings, states):
+        joined = self.h_proj(self.hnorm(states))
+        joined = joined + self.e_proj(self.enorm(_without_first(embeddings)))[:, None]
+        body, streams = self.model.model, []
+        with (
+            body.layers[0].register_forward_pre_hook(lambda _, x: (joined[None], *x[1:])),
+            body.hc_head.register_forward_pre_hook(lambda _, x: streams.append(x[0][0])),
+        ):
+            output = body(inputs_embeds=embeddings[None], use_cache=False).last_hidden_state
+        return streams[0][-1], output[0, -1]
+
+    def add_to(self, folder, **config):
+        weights = load_file(folder / "model.safetensors")
+        self.model.save_pretrained(folder / "draft")
+        own = {
+            re.sub(r"^model\.(layers\.0\.)?", "", _deepseek_name(name)): weight
+            for name, weight in load_file(folder / "draft" / "model.safetensors").items()
+            if "embed_tokens" not in name
+        }
+        own |= {name: x for name, x in self.state_dict().items() if not name.startswith("model.")}
+        own["head.weight"] = weights["head.weight"]
+        own["emb.tok_emb.weight"] = weights["model.embed_tokens.weight"]
+        dtype = weights["head.weight"].dtype
+        weights |= {f"mtp.0.{name}": weight.to(dtype, copy=True) for name, weight in own.items()}
+        _rewrite(folder, weights, **config)
+
+
+def _projection(inputs, outputs, seed):
+    layer = nn.Linear(inputs, outputs, bias=False).requires_grad_(False)
+    noise = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(seed))
+    layer.weight.copy_((noise * inputs**-0.5).bfloat16())
+    return layer
+
+
+def _without_first(embeddings):
+    return torch.cat((torch.zeros_like(embeddings[:1]), embeddings[1:]))
+
+
+def _deepseek_name(name):
+    """transformers saves a few of DeepSeek-V4's weights under names that vLLM does not know."""
+    return name.replace("hc_head.hc_", "hc_head_").replace(".attn.norm.", ".attn.kv_norm.")
+
+
+def _hunyuan_name(name):
+    name = name.replace("mlp.linear_gate", "mlp.gate_proj")
+    return name.replace(".hc_pre.", ".").replace("_layer.hc_", "_layer.hc_pre.hc_")
 
 
 def quantise_weights(folder):

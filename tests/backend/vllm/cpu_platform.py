@@ -3,6 +3,7 @@
 vLLM's Triton kernels, its cache writer among them, run in the interpreter. `plugin.py` selects it.
 """
 
+import dataclasses
 import inspect
 
 import torch
@@ -50,5 +51,23 @@ def _constexprs(kernel):
     return [index for index, p in enumerate(parameters) if "constexpr" in str(p.annotation)]
 
 
+def _launch(kernel, *arguments, stock=interpreter.InterpretedFunction.run, **options):
+    _patched_modules.clear()
+    return stock(kernel, *arguments, **options)
+
+
+def _call(function, *arguments, **options):
+    """Triton patches its language anew at each call of a device function, which dominates."""
+    if (module := function.fn.__module__) not in _patched_modules:
+        _patched_modules.add(module)
+        interpreter._patch_lang(function.fn)
+    return function.rewrite()(*arguments, **options)
+
+
+_patched_modules = set()
+_builder = interpreter.interpreter_builder
+_builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
+interpreter.InterpretedFunction.run = _launch
+interpreter.InterpretedFunction.__call__ = _call
 interpreter._convert_float = _convert_float
 interpreter.InterpretedFunction.constexprs = property(_constexprs)

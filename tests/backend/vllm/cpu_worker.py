@@ -3,8 +3,14 @@
 # ruff: noqa: I001 (the CPU worker patches PyTorch, so it comes first)
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+import functools
+import importlib
+import os
+import sys
+
 import torch
 from vllm import ModelRegistry
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonImpl
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.models.deepseek_v32 import attention
@@ -12,22 +18,58 @@ from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
 from vllm.models.deepseek_v32.nvidia.mtp import DeepseekV32MTP
 from vllm.v1.worker.gpu_worker import Worker
 
+from tests.backend.vllm.cpu_math import quantise_queries, rotate
+
 # Given a class, vLLM starts no process to inspect it.
 ModelRegistry.register_model("DeepseekV3ForCausalLM", DeepseekV3ForCausalLM)
 ModelRegistry.register_model("DeepseekV32ForCausalLM", DeepseekV32ForCausalLM)
 ModelRegistry.register_model("GlmMoeDsaForCausalLM", DeepseekV32ForCausalLM)
 ModelRegistry.register_model("DeepseekV32MTPModel", DeepseekV32MTP)
 
+_STAND_INS = {
+    "DeepseekV4ForCausalLM": "cpu_v4",
+    "HYV4ForCausalLM": "cpu_hunyuan",
+    "MistralLarge4ForCausalLM": "cpu_mistral",
+}
+
+
+def load_stand_ins(architecture):
+    """The other models are slow to import, so only their own runs do."""
+    if architecture in _STAND_INS:
+        importlib.import_module(f"{__package__}.{_STAND_INS[architecture]}")
+
 
 class InterpretedWorker(CPUWorker):
     def __init__(self, *arguments, **options):
         Worker.__init__(self, *arguments, **options)  # CPUWorker's own calls native code
+        load_stand_ins(self.model_config.architecture)
         self.parallel_config.disable_custom_all_reduce = True
         torch.cuda.is_current_stream_capturing = lambda: False
         attention.fused_q = _prepare_queries
         attention.shard_q = _announced("token-sharded step", attention.shard_q)
+        mla_attention.shard_q = _announced("token-sharded step", mla_attention.shard_q)
         impl = SparseMLACommonImpl
         impl.forward_mha = _announced("dense prefill", impl.forward_mha)
+        if capability := os.environ.get("DSA_TEST_CAPABILITY"):
+            _pretend(int(capability))
+
+
+def _pretend(capability):
+    """Show the backend another GPU, and make vLLM's code behave as it does there."""
+    importlib.import_module("dsa_backend.vllm.kernels").capability = lambda device: capability
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.models.") and "mqa_logits_use_mx_scales" in vars(module):
+            module.mqa_logits_use_mx_scales = lambda: capability // 10 == 10
+    layer = attention.SparseAttnIndexer
+    layer.__init__ = functools.wraps(layer.__init__)(_needs_deep_gemm)
+    software_fp8 = importlib.import_module("dsa_backend.vllm.software_fp8")
+    software_fp8.without_fp8_instructions = _announced(
+        "rebuild without FP8", software_fp8.without_fp8_instructions
+    )
+
+
+def _needs_deep_gemm(*arguments, **options):
+    raise RuntimeError("vLLM's indexer layer requires DeepGEMM")
 
 
 def _announced(name, function):
@@ -58,18 +100,9 @@ def _prepare_queries(
 ):
     """vLLM's `fused_q` in PyTorch: with a program per head, it is too slow to interpret."""
     assert not quantize_mqa
-    q_rope = _rotate(q_rope, angles[positions], interleaved=True).to(q_rope.dtype)
+    q_rope = rotate(q_rope, angles[positions], interleaved=True).to(q_rope.dtype)
     if not has_indexer:
         return None, None, q_rope
-    rotated = _rotate(index_q[..., :64], index_angles[positions], index_rope_interleave)
+    rotated = rotate(index_q[..., :64], index_angles[positions], index_rope_interleave)
     index_q = torch.cat((rotated, index_q[..., 64:].float()), dim=-1)
-    scale = (index_q.abs().amax(-1).clamp(min=1e-4) / 448).log2().ceil().exp2()
-    quantised = (index_q / scale[..., None]).to(torch.float8_e4m3fn)
-    return quantised, weights.float() * scale * softmax_scale * head_scale, q_rope
-
-
-def _rotate(x, cos_sin, interleaved):
-    cos, sin = cos_sin.float()[:, None].chunk(2, dim=-1)
-    first, second = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
-    pair = (first * cos - second * sin, second * cos + first * sin)
-    return torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, dim=-1)
+    return *quantise_queries(index_q, weights.float() * softmax_scale * head_scale), q_rope

@@ -89,6 +89,13 @@ class Engine:
     def wrong(self):
         """`fresh`, with the lowest-scoring keys selected instead of the highest."""
         self.llm.apply_model(_negate_index_weights)
+        results = self.fresh()
+        self.llm.apply_model(_negate_index_weights)
+        return results
+
+    def without_sinks(self):
+        """`fresh`, with sinks that take no share."""
+        self.llm.apply_model(_drop_sinks)
         return self.fresh()
 
     def _note_compilation(self, *, fn, **_):
@@ -122,6 +129,15 @@ def _negate_index_weights(model):
         for name, weight in model.named_parameters():
             if name.endswith("indexer.weights_proj.weight"):
                 weight.neg_()
+            if name.endswith("indexer.wk_weights_proj.weight"):  # Mistral keeps only this
+                weight[128:].neg_()
+
+
+def _drop_sinks(model):
+    with torch.inference_mode():
+        for name, weight in model.named_parameters():
+            if "sink" in name:
+                weight.fill_(-30)
 
 
 def _run(folder):
@@ -150,9 +166,18 @@ def _run(folder):
     engine.llm.llm_engine.engine_core.shutdown()
 
 
+def _architecture(folder):
+    model = Path(json.loads((folder / "job.json").read_text())["options"]["model"])
+    if (model / "params.json").exists():
+        return "MistralLarge4ForCausalLM"
+    return json.loads((model / "config.json").read_text())["architectures"][0]
+
+
 def main(folders):
     if current_platform.is_cpu():
-        importlib.import_module("tests.backend.vllm.cpu_worker")
+        worker = importlib.import_module("tests.backend.vllm.cpu_worker")
+        for folder in folders:
+            worker.load_stand_ins(_architecture(folder))
     running = {}
     while folders or running:
         while folders and len(running) < 2:

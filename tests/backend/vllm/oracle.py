@@ -1,6 +1,8 @@
 """What transformers' own model gives, in FP32, for the tokens that an engine processed."""
 
 import contextlib
+import sys
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -12,11 +14,12 @@ _CHUNK = 256
 @torch.no_grad()
 def hidden_states(model, tokens=None, embeddings=None):
     """The last layer's normalised output [T, hidden]."""
+    name, inputs = "inputs_embeds", embeddings
     if embeddings is None:
-        embeddings = model.model.embed_tokens(torch.tensor(tokens, device=model.device))
+        name, inputs = "input_ids", torch.tensor(tokens, device=model.device)
     cache, parts = None, []
-    for chunk in embeddings.split(_CHUNK):
-        output = model.model(inputs_embeds=chunk[None], past_key_values=cache, use_cache=True)
+    for chunk in inputs.split(_CHUNK):
+        output = model.model(**{name: chunk[None]}, past_key_values=cache, use_cache=True)
         cache = output.past_key_values
         parts.append(output.last_hidden_state[0])
     return torch.cat(parts)
@@ -41,15 +44,14 @@ def draft_regrets(model, draft, prompt, new_tokens, rounds, shares_selection, dr
     """
     tokens = prompt + new_tokens
     embeddings = model.model.embed_tokens(torch.tensor(tokens[1:], device=model.device))
-    target_states = hidden_states(model, tokens[:-1])
+    target_states = draft.read(model, tokens[:-1])
     regrets = []
     for known in range(len(prompt), len(prompt) + (drafts + 1) * rounds, drafts + 1):
         states = target_states[:known]
         with _repeating_selection(draft, known) if shares_selection else contextlib.nullcontext():
             for seen in range(known, known + drafts):
-                joined = draft.join(embeddings[:seen], states)
-                state = hidden_states(draft.model, embeddings=joined)[-1]
-                logprobs = model.lm_head(state).log_softmax(-1)
+                state, output = draft.advance(embeddings[:seen], states)
+                logprobs = model.lm_head(output).log_softmax(-1)
                 regrets.append(float(logprobs.max() - logprobs[tokens[seen + 1]]))
                 states = torch.cat((states, state[None]))
     return torch.tensor(regrets)
@@ -74,14 +76,50 @@ def _repeating_selection(draft, position):
 def rounded_like_the_caches(model, fp8_latents=False):
     """Round the indexer's inputs, and optionally the latents, to what vLLM's pages hold."""
     with contextlib.ExitStack() as stack:
+        family = model.model.config.model_type
+        if family == "deepseek_v4":
+            _round_v4(model, stack)
+            yield
+            return
         for name, module in model.named_modules():
             if name.endswith(".indexer"):
                 module.forward = _RoundFirstProduct().wrap(module.forward)
                 stack.callback(delattr, module, "forward")
+            if family == "mistral_large4_text" and name.endswith(("indexer.wk", "indexer.wq_b")):
+                stack.enter_context(module.register_forward_hook(_round_to_bf16))
             if fp8_latents and name.endswith(".self_attn"):
                 module.expand_kv = _round_latents(module.expand_kv)
                 stack.callback(delattr, module, "expand_kv")
         yield
+
+
+def _round_to_bf16(module, arguments, output):
+    return output.bfloat16().float()
+
+
+def _round_v4(model, stack):
+    """Its pages are always FP8, and vLLM rounds their values to BF16 first."""
+
+    def round_index_inputs(module, arguments):
+        q, keys, states = arguments
+        return (
+            _through_fp8(q, 1e-4 / 448),
+            _through_fp8(keys.bfloat16().float(), 1e-4 / 448),
+            states,
+        )
+
+    def rounded_attention(module, q, rows, _, *arguments, **options):
+        rows = rows.bfloat16().float()
+        values = _through_fp8(rows[..., :448].unflatten(-1, (7, 64)), 1e-4 / 448).flatten(-2)
+        rows = torch.cat((values, rows[..., 448:]), dim=-1)
+        return attention(module, q, rows, rows, *arguments, **options)
+
+    source = sys.modules["transformers.models.deepseek_v4.modeling_deepseek_v4"]
+    if (attention := source.eager_attention_forward).__name__ != rounded_attention.__name__:
+        stack.enter_context(mock.patch.object(source, "eager_attention_forward", rounded_attention))
+    for name, module in model.named_modules():
+        if name.endswith(".indexer.scorer"):
+            stack.enter_context(module.register_forward_pre_hook(round_index_inputs))
 
 
 class _RoundFirstProduct(TorchFunctionMode):

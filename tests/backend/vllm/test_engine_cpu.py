@@ -5,18 +5,25 @@ import importlib.util
 import pytest
 import torch
 
-from dsa_backend.offline.small_model import build_model, save_checkpoint
 from tests.backend.vllm import jobs, oracle, plugin
-from tests.backend.vllm.checkpoints import Draft, random_tokens
+from tests.backend.vllm.checkpoints import build_model, draft_for, random_tokens, save_checkpoint
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 
 SMALL = {"hidden_size": 128, "intermediate_size": 128, "q_lora_rank": 128, "index_n_heads": 16}
 SMALL |= {"num_attention_heads": 4, "max_position_embeddings": 512}
+SMALL_V4 = SMALL | {"num_attention_heads": 16, "o_lora_rank": 64, "moe_intermediate_size": 32}
+del SMALL_V4["intermediate_size"]
 MODELS = {
     "v32": ("deepseek_v32", SMALL | {"index_topk": 136}),
     "glm": ("glm_moe_dsa", SMALL | {"index_topk": 16, "num_hidden_layers": 2}),
+    "v4": ("deepseek_v4", SMALL_V4 | {"index_topk": 8, "sliding_window": 16}),
+    "hunyuan": ("hy_v4", SMALL | {"index_topk": 16}),
+    "mistral": ("mistral_large4", SMALL | {"index_topk": 16}),
 }
+DRAFTED = ("v32", "glm", "v4")
+# A value on the edge between two FP8 codes may round either way, which moves all that follows.
+FP8_TOLERANCE = 1e-2
 ENGINE = {
     "attention_backend": "DSA",
     "dtype": "float32",
@@ -42,25 +49,44 @@ GLM_PROMPTS = random_tokens((14, 22, 70), seed=0)
 # The second prompt goes dense beside a short one. So does the last one's start, beside decodes.
 V32_PROMPTS = random_tokens((5, 131, 180), seed=1)
 V32 = {"model": "v32", "prompts": V32_PROMPTS, "max_num_batched_tokens": 136}
+# The last prompt fills a page of each compressed cache, and a decode adds its third key at ratio
+# 128. vLLM selects all keys itself in the first step, and the second prompt outgrows top-k later.
+V4 = {"model": "v4", "prompts": random_tokens((5, 30, 380), seed=2), "max_model_len": 512}
+V4 |= {"max_num_batched_tokens": 35, "kv_cache_memory_bytes": 64 << 20}
+SHORT = {"prompts": GLM_PROMPTS[::2]}
+HUNYUAN = SHORT | {"model": "hunyuan"}
+MISTRAL = SHORT | {"model": "mistral", "skip_tokenizer_init": True}
+TOKEN_SHARDED = TWO_RANKS | {"attention_config": {"sparse_mla_shard_q_min_tokens": 20}}
+
+
+def pretending(capability, **environment):
+    return {"environment": {"DSA_TEST_CAPABILITY": str(capability)} | environment}
+
+
 RUNS = {
     "v32": V32 | {"phases": ["fresh", "cached"]},
     "v32_mtp": V32 | {"speculative_config": MTP, "prompts": V32_PROMPTS[1:2]},
     "glm": {"phases": ["fresh", "wrong"]},
-    "fp8_spawned": {
-        "kv_cache_dtype": "fp8",
-        "environment": {
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
-            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        },
-    },
+    "fp8": {"kv_cache_dtype": "fp8"},
+    "fp8_sm80_spawned": {"kv_cache_dtype": "fp8"}
+    | pretending(80, VLLM_ENABLE_V1_MULTIPROCESSING="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"),
+    "sm100": TOKEN_SHARDED | pretending(100) | SHORT,
     "ngram": {"speculative_config": NGRAM},
     "mtp": {"speculative_config": LONG_MTP},
-    "token_sharded": TWO_RANKS | {"attention_config": {"sparse_mla_shard_q_min_tokens": 20}},
+    "token_sharded": TOKEN_SHARDED,
     "pipeline": {"pipeline_parallel_size": 2},
     "context": CONTEXT_PARALLEL | {"dcp_comm_backend": "ag_rs"},
     "context_mtp": CONTEXT_PARALLEL
     | {"speculative_config": LONG_MTP, "cp_kv_cache_interleave_size": 4},
+    "v4": V4 | {"phases": ["fresh", "cached"]},
+    "v4_mtp": V4 | SHORT | {"speculative_config": LONG_MTP, "phases": ["fresh", "wrong"]},
+    "v4_sm100": V4 | SHORT | TWO_RANKS | pretending(100),
+    "hunyuan": HUNYUAN | {"phases": ["fresh", "wrong", "without_sinks"]},
+    "hunyuan_token_sharded": HUNYUAN | TOKEN_SHARDED,
+    "mistral": MISTRAL | {"phases": ["fresh", "wrong"]},
+    "mistral_sm100": MISTRAL | TOKEN_SHARDED | pretending(100),
 }
+FP8_RUNS = ["fp8", "fp8_sm80_spawned"]
 REFUSED = {
     "model": (
         {"hf_overrides": {"architectures": ["DeepseekV3ForCausalLM"]}},
@@ -90,6 +116,20 @@ REFUSED = {
         CONTEXT_PARALLEL | {"pipeline_parallel_size": 2},
         "together with --pipeline-parallel-size",
     ),
+    "gpu": (pretending(75), "does not support SM75 GPUs"),
+    "v4_gpu": (V4 | pretending(89), "does not support DeepSeek-V4 on SM89"),
+    "v4_options": (
+        V4
+        | CONTEXT_PARALLEL
+        | {"kv_cache_dtype": "bfloat16", "hf_overrides": {"num_attention_heads": 24}},
+        "DeepSeek-V4 with 12 heads a rank (only 8, 16, 32, 64, 128); DeepSeek-V4 with "
+        "--kv-cache-dtype bfloat16 (its pages are FP8); DeepSeek-V4 with --decode-context",
+    ),
+    "v4_internals": (
+        V4 | {"patches": {"vllm.models.deepseek_v4.nvidia.model._select_dsv4_attn_cls": None}},
+        "lacks vllm.models.deepseek_v4.nvidia.model._select_dsv4_attn_cls",
+    ),
+    "hunyuan_context": (HUNYUAN | CONTEXT_PARALLEL, "HYV4ForCausalLM with --decode-context"),
     "release": ({"patches": {"vllm.__version__": "0.36.1"}}, "needs vLLM 0.35, but 0.36.1"),
     "internals": (
         {"patches": {"vllm.models.deepseek_v32.attention.sparse_attn_indexer": None}},
@@ -109,7 +149,7 @@ def models():
 
 @pytest.fixture(scope="module")
 def drafts():
-    return {name: Draft(family, **config) for name, (family, config) in MODELS.items()}
+    return {name: draft_for(MODELS[name][0], **MODELS[name][1]) for name in DRAFTED}
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +157,8 @@ def runs(request, tmp_path_factory, drafts):
     folder = tmp_path_factory.mktemp("engines")
     for name, (family, config) in MODELS.items():
         save_checkpoint(folder / "models" / name, family, dtype=torch.float32, **config)
-        drafts[name].add_to(folder / "models" / name, index_share_for_mtp_iteration=name == "v32")
+    for name, draft in drafts.items():
+        draft.add_to(folder / "models" / name, index_share_for_mtp_iteration=name == "v32")
 
     runs = {}
     for name in _selected_runs(request):
@@ -156,6 +197,8 @@ def agrees(actual, expected, tolerance=1e-3):
 
 def disagreements(job, phase, models, tolerance=1e-3, fp8_latents=False):
     model, found = models[job.settings["family"]], []
+    if job.settings["family"] == "v4":  # its pages are always FP8
+        tolerance = FP8_TOLERANCE
     for prompt, result in zip(job.settings["prompts"], job.result(phase), strict=True):
         assert len(result["tokens"]) == job.settings["new_tokens"]
         with oracle.rounded_like_the_caches(model, fp8_latents):
@@ -168,30 +211,39 @@ def disagreements(job, phase, models, tolerance=1e-3, fp8_latents=False):
     return found
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name != "fp8_spawned"])
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in FP8_RUNS])
 def test_matches_transformers(runs, models, name):
     assert not disagreements(runs[name], "fresh", models)
     assert "DSA took over the indexer (16 heads) and sparse attention" in runs[name].log
 
 
-@pytest.mark.parametrize("name", ["fp8_spawned"])
-def test_fp8_pages_in_a_spawned_engine(runs, models, name):
-    assert not disagreements(runs[name], "fresh", models, tolerance=1e-2, fp8_latents=True)
-    assert disagreements(runs[name], "fresh", models, tolerance=1e-2), "nothing was quantised"
+@pytest.mark.parametrize("name", FP8_RUNS)
+def test_fp8_pages_match_transformers(runs, models, name):
+    assert not disagreements(runs[name], "fresh", models, FP8_TOLERANCE, fp8_latents=True)
+    assert disagreements(runs[name], "fresh", models, FP8_TOLERANCE), "nothing was quantised"
 
 
-@pytest.mark.parametrize("name", ["v32"])
-def test_prefix_cache_hits_match_transformers(runs, models, name):
-    assert [result["cached_tokens"] for result in runs[name].result("cached")] == [0, 128, 128]
+@pytest.mark.parametrize(("name", "hits"), [("v32", [0, 128, 128]), ("v4", [0, 0, 256])])
+def test_prefix_cache_hits_match_transformers(runs, models, name, hits):
+    assert [result["cached_tokens"] for result in runs[name].result("cached")] == hits
     assert not disagreements(runs[name], "cached", models)
 
 
-@pytest.mark.parametrize("name", ["glm"])
-def test_a_wrong_selection_is_noticed(runs, models, name):
-    assert {(70, "prompt"), (70, "decode")} <= set(disagreements(runs[name], "wrong", models))
+@pytest.mark.parametrize(
+    ("name", "phase"),
+    [
+        ("glm", "wrong"),
+        ("v4_mtp", "wrong"),
+        ("hunyuan", "wrong"),
+        ("hunyuan", "without_sinks"),
+        ("mistral", "wrong"),
+    ],
+)
+def test_a_wrong_selection_or_sink_is_noticed(runs, models, name, phase):
+    assert {(70, "prompt"), (70, "decode")} <= set(disagreements(runs[name], phase, models))
 
 
-@pytest.mark.parametrize("name", ["mtp", "v32_mtp", "context_mtp"])
+@pytest.mark.parametrize("name", ["mtp", "v32_mtp", "context_mtp", "v4_mtp"])
 def test_drafts_match_transformers(runs, models, drafts, name):
     family, prompts = runs[name].settings["family"], runs[name].settings["prompts"]
     model, draft = models[family], drafts[family]
@@ -219,6 +271,9 @@ def test_two_ranks_match_one(runs, name, other):
     ("name", "path"),
     [
         ("token_sharded", "token-sharded step"),
+        ("sm100", "token-sharded step"),
+        ("hunyuan_token_sharded", "token-sharded step"),
+        ("fp8_sm80_spawned", "rebuild without FP8"),
         ("v32", "dense prefill"),
         ("v32_mtp", "dense prefill"),
     ],

@@ -6,57 +6,50 @@ set, and DSA_TEST_SECONDS limits their time. Use `pytest -s` to see the figures.
 
 import ast
 import contextlib
-import functools
 import importlib.util
 import itertools
 import json
-import os
-import re
 import socket
 import urllib.request
-from pathlib import Path
 
 import pytest
 import torch
 
 from dsa_backend.offline.small_model import build_model, save_checkpoint
 from tests.backend.vllm import jobs, oracle
-from tests.backend.vllm.checkpoints import Draft, quantise_weights, random_tokens
+from tests.backend.vllm.checkpoints import Draft, quantise_weights
+from tests.backend.vllm.gpu_checks import (
+    ALLOWED_REGRET,
+    ALLOWED_REGRET_OF_FP8_WEIGHTS,
+    CONTINUATIONS,
+    ENGINE,
+    IMPLEMENTATION,
+    MTP,
+    NEW_TOKENS,
+    NGRAM,
+    PROMPTS,
+    SECONDS,
+    SHORT,
+    STOCK_KERNEL,
+    TWO_DRAFTS,
+    check_compilations,
+    check_profile,
+    excess_errors,
+    expected,
+    reference_model,
+    regrets_of,
+    running,
+)
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM"),
 ]
 
-SECONDS = float(os.environ.get("DSA_TEST_SECONDS", 900))
 FAMILIES = {"v32": "deepseek_v32", "glm": "glm_moe_dsa"}
-NEW_TOKENS = 96
-SHORT = 4096
-# The first step fits within top-k, and the fourth prompt outgrows it while it decodes.
-PROMPTS = random_tokens((5, 100, 1500, 2040, 3000, SHORT - NEW_TOKENS, 9000, 32768), seed=0)
-CONTINUATIONS = random_tokens([NEW_TOKENS] * len(PROMPTS), seed=1)
-ALLOWED_RATIO = 1.5
-# How far below transformers' best log-probability a greedy token may be on average. FP8 caches
-# cost about 0.05, FP8 weights with YaRN's sharper softmax 0.8, and a random token about 5.
-ALLOWED_REGRET, ALLOWED_REGRET_OF_FP8_WEIGHTS = 0.25, 1.5
-
-ENGINE = {
-    "kv_cache_memory_bytes": 512 << 20,
-    "gpu_memory_utilization": 0.02,  # only checked against the free memory
-    "max_model_len": 33000,
-    "max_num_seqs": 8,
-    "max_num_batched_tokens": 4096,
-    "compilation_config": {"cudagraph_capture_sizes": [1, 3, 8, 24, 128]},
-}
-# Forced acceptance makes every row of a verified step count, though the drafts are poor.
-TWO_DRAFTS = {"num_speculative_tokens": 2, "rejection_sample_method": "synthetic"}
-NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "synthetic_acceptance_rates": [0.8, 0.5]}
-MTP = {"method": "mtp", "synthetic_acceptance_rates": [1.0, 1.0]}
-
 PLAIN = ["v32-bf16", "v32-fp8", "glm-bf16", "glm-fp8"]
 SPECULATIVE = {"v32-fp8-ngram": NGRAM, "v32-bf16-mtp": MTP, "glm-fp8-mtp": MTP}
 SECOND_START = "v32-fp8-ngram"
-STOCK_KERNEL = re.compile(r"mqa|top_?k|flash|sparse|indexer|convert_?req|upconvert", re.IGNORECASE)
 
 REAL_LIKE = {
     "first_k_dense_replace": 1,
@@ -157,70 +150,13 @@ def flags(options):
 
 @pytest.fixture(scope="module")
 def fleet(request, tmp_path_factory):
-    logs = Path(os.environ.get("DSA_TEST_LOGS") or tmp_path_factory.mktemp("logs")).absolute()
-    items = [item for item in request.session.items if item.module is request.module]
-    needed = {value for item in items for value in item.callspec.params.values()}
-    with contextlib.ExitStack() as stack:
-        fleet = Fleet(stack, logs, tmp_path_factory.mktemp("models"), needed)
-        # The reference's growing buffers would otherwise fill the GPU under the engines.
-        torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction((14 << 30) / torch.cuda.mem_get_info()[1])
-        stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
-        yield fleet
-    reference_model.cache_clear()
-    torch.cuda.empty_cache()
-
-
-@functools.cache
-def reference_model(model):
-    return build_model(FAMILIES[model], dtype=torch.float32).cuda()
-
-
-@functools.cache
-def expected(model, request, tokens):
-    return oracle.expected(reference_model(model), PROMPTS[request], list(tokens))
-
-
-def mean_error(fleet, name, phase, part, is_long, against=None):
-    """An engine's mean log-probability error against transformers, or against another engine."""
-    results = fleet.engines[name].result(phase)
-    others = against and fleet.engines[against].result("fresh")
-    errors = []
-    for request, result in enumerate(results):
-        assert len(result["tokens"]) == NEW_TOKENS
-        if (len(PROMPTS[request]) > SHORT) == is_long:
-            tokens = tuple(result["tokens"])
-            wanted = others[request] if others else expected(name[:3], request, tokens)
-            errors.append((result[part] - wanted[part]).abs().flatten())
-    return float(torch.cat(errors).mean())
-
-
-def excess_errors(fleet, name, phase):
-    """The comparisons in which the engine errs by more than it may, given stock vLLM's error."""
-    stock = "-".join([*name.split("-")[:2], "stock"])
-    failed = []
-    for part in ("decode",) if phase == "cached" else ("prompt", "decode"):
-        for is_long in (False, True):
-            yardstick = mean_error(fleet, stock, "fresh", part, is_long)
-            # Speculation chooses its own tokens, which stock vLLM has not scored.
-            beside_stock = is_long and (name in PLAIN or part == "prompt")
-            for against in (None, stock) if beside_stock else (None,):
-                error = mean_error(fleet, name, phase, part, is_long, against)
-                what = f"{part} {'>' if is_long else '<='}{SHORT} against "
-                what += "stock" if against else "transformers"
-                ratio = error / yardstick
-                print(
-                    f"{name} {phase}, {what}: {error:.4f} = {ratio:.2f} x stock's {yardstick:.4f}"
-                )
-                if not ratio <= ALLOWED_RATIO:
-                    failed.append(what)
-    return failed
+    yield from running(Fleet, request, tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", [*PLAIN, *SPECULATIVE])
 def test_errs_no_more_than_stock_vllm(fleet, name):
     assert not excess_errors(fleet, name, "fresh")
-    assert "with its sm90 kernels" in fleet.engines[name].log
+    assert f"with its {IMPLEMENTATION} kernels" in fleet.engines[name].log
 
 
 @pytest.mark.parametrize("name", [*PLAIN, *SPECULATIVE])
@@ -250,15 +186,7 @@ def test_drafts_match_transformers(fleet, name):
 
 @pytest.mark.parametrize("name", [*PLAIN, *SPECULATIVE])
 def test_only_our_kernels_run_and_none_waits_for_the_gpu(fleet, name):
-    profile = fleet.engines[name].result("profile")
-    ours = [event for event in profile["events"] if "dsa_" in event]
-    print(f"{name}: {profile['graphs']} graphs ran {', '.join(event[:60] for event in ours)}")
-    assert any("dsa_indexer" in event for event in ours)
-    assert any("dsa_attention" in event for event in ours)
-    assert not [e for e in profile["events"] if e not in ours and STOCK_KERNEL.search(e)]
-    assert profile["graphs"].startswith("FULL")
-    assert any("GraphLaunch" in event for event in profile["events"])
-    assert not [line for line in profile["waits"] if re.search("dsa_(backend|kernels)", line)]
+    check_profile(fleet.engines[name], IMPLEMENTATION)
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -272,10 +200,7 @@ def test_the_profile_would_show_stock_kernels(fleet, name):
 
 @pytest.mark.parametrize("name", [*PLAIN, *SPECULATIVE])
 def test_nothing_compiles_after_start_up(fleet, name):
-    before, after = (fleet.engines[name].result(phase) for phase in ("ready", "compilations"))
-    print(f"{name}: compiled {before['ours']} kernels at start-up, {after['ours']} in all")
-    assert after["ours"] == before["ours"]
-    assert not [kernel for kernel in after["triton"] if kernel.startswith("dsa_")]
+    check_compilations(fleet.engines[name])
 
 
 @pytest.mark.parametrize(("first", "second"), [("v32-fp8", SECOND_START)])
@@ -308,11 +233,7 @@ def test_the_server_answers_the_example_client(fleet, name):
     print(f"serve: {summary}; tokens are on average {regret:.4f} below the best log-probability")
     assert len(regrets) == len(prompts)
     assert regret < ALLOWED_REGRET_OF_FP8_WEIGHTS
-    assert "with its sm90 kernels" in fleet.server.log.read_text()
-
-
-def regrets_of(figures, tokens):
-    return figures["decode"].amax(1) - figures["decode"][range(len(tokens)), tokens]
+    assert f"with its {IMPLEMENTATION} kernels" in fleet.server.log.read_text()
 
 
 def is_healthy(url):
@@ -335,4 +256,4 @@ def test_the_generate_command_runs_on_vllm(fleet, name):
     regret = float(torch.cat(regrets).mean())
     print(f"generate: tokens are on average {regret:.4f} below the best log-probability")
     assert regret < ALLOWED_REGRET
-    assert "with its sm90 kernels" in fleet.command.log.read_text()
+    assert f"with its {IMPLEMENTATION} kernels" in fleet.command.log.read_text()

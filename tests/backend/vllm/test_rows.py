@@ -13,13 +13,19 @@ K, CAPACITY = 64, 4096
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("rank", "ranks", "interleave"), [(0, 1, 1), (1, 2, 1), (2, 3, 4)])
-def test_rows_match_a_plain_count(monkeypatch, device, rank, ranks, interleave):
+@pytest.mark.parametrize(
+    ("rank", "ranks", "interleave", "ratio"),
+    [(0, 1, 1, 1), (1, 2, 1, 1), (2, 3, 4, 1), (0, 1, 1, 4), (0, 1, 1, 128)],
+)
+def test_rows_match_a_plain_count(monkeypatch, device, rank, ranks, interleave, ratio):
     if device == "cpu":
         kernel = InterpretedFunction(rows._describe_rows_kernel.fn)
         monkeypatch.setattr(rows, "_describe_rows_kernel", kernel)
-    step = rows.Rows(CAPACITY, K, device, rank=rank, ranks=ranks, interleave=interleave)
-    owned = [key // interleave % ranks == rank for key in range(3000)]
+    step = rows.Rows(
+        CAPACITY, K, device, rank=rank, ranks=ranks, interleave=interleave, ratio=ratio
+    )
+    # A token adds a key if it completes one, on the rank that holds it.
+    owned = [(t + 1) % ratio == 0 and t // interleave % ranks == rank for t in range(3000)]
     visible = [0, *itertools.accumulate(owned)]
     draw = random.Random(ranks)
 

@@ -1,0 +1,65 @@
+"""Which kernels a worker runs, and loading them before it serves."""
+
+import functools
+import os
+
+import torch
+
+from dsa_backend.vllm.internals import logger
+from dsa_backend.vllm.support import HOPPER, NAME
+from dsa_backend.vllm.warm_up import Layer, launch_every_variant
+from dsa_kernels.portable import gpu
+from dsa_kernels.runtime import dispatch, workspace
+
+
+def capability(device: torch.device) -> int:
+    """80 for SM80. Without a GPU, the references take Hopper's paths through vLLM."""
+    return gpu.describe(device).capability if device.type == "cuda" else HOPPER
+
+
+def implementation(device: torch.device) -> str:
+    """Asking by name makes a call that the kernels cannot take an error, not a slow step."""
+    if asked := os.environ.get(dispatch.ENVIRONMENT_VARIABLE):
+        return asked
+    if device.type != "cuda":
+        return "reference"
+    return "sm90" if capability(device) == HOPPER else "portable"
+
+
+def reserve_workspace(device: torch.device, implementation: str) -> None:
+    if implementation != "reference":
+        workspace.reserve(device)
+
+
+@functools.cache
+def take_over(device: torch.device, implementation: str, layer: Layer) -> None:
+    """Load every kernel that such a layer can reach, so that none compiles while serving."""
+    if implementation == "sm90":
+        _preload_hopper_kernels(device, layer)
+    elif implementation == "portable":
+        launch_every_variant(device, layer)
+    logger.info(
+        "%s took over the indexer (%d heads) and sparse attention (%d heads, %s cache) "
+        "with its %s kernels",
+        NAME,
+        layer.index_heads,
+        layer.heads,
+        "FP8" if layer.fp8_cache else "unquantised",
+        implementation,
+    )
+
+
+def _preload_hopper_kernels(device: torch.device, layer: Layer) -> None:
+    from dsa_kernels.runtime import catalog, driver
+
+    if obstacle := driver.obstacle(device):
+        raise ValueError(f"The {NAME} attention backend cannot run here: {obstacle}")
+    catalog.preload(
+        device,
+        index_heads=layer.index_heads,
+        index_dtype=torch.float8_e4m3fn,
+        attention_heads=layer.heads,
+        rope=not layer.window,
+        fp8_cache=layer.fp8_cache,
+        window=bool(layer.window),
+    )

@@ -1,0 +1,115 @@
+"""DeepSeek-V4's attention layer, which vLLM builds without asking for a backend.
+
+vLLM's projections and compressors write the caches. One softmax then spans the window, the sink
+and the compressed keys: the indexer's selection at ratio 4, and all of them at ratio 128.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_backend.vllm import kernels
+from dsa_backend.vllm.internals import DeepseekV4FlashMLAAttention, get_forward_context
+from dsa_backend.vllm.segments import Segment
+from dsa_backend.vllm.v4_metadata import CompressedBackend, IndexBackend, WindowBackend
+from dsa_backend.vllm.warm_up import Layer
+from dsa_kernels import Selection, Window, paged_indexer_topk, paged_sparse_attention
+
+
+class Attention(DeepseekV4FlashMLAAttention):
+    """Of FlashMLA's layer, only the output projection remains."""
+
+    backend_cls = CompressedBackend
+    swa_backend_cls = WindowBackend
+
+    def __init__(self, config: Any, *arguments: Any, **options: Any) -> None:
+        super().__init__(config, *arguments, **options)
+        device = self.topk_indices_buffer.device
+        self.implementation = kernels.implementation(device)
+        self.index_heads = config.model_config.hf_text_config.index_n_heads
+        self.attends_to_all = self.compress_ratio > 1 and self.indexer is None
+        keys = self.max_model_len // self.compress_ratio if self.attends_to_all else 0
+        self.all_keys = torch.arange(keys, dtype=torch.int32, device=device)
+
+    @classmethod
+    def get_padded_num_q_heads(cls, num_heads: int) -> int:
+        return num_heads
+
+    def process_weights_after_loading(self) -> None:
+        layer = Layer(
+            self.index_heads,
+            self.n_local_heads,
+            self.topk_indices_buffer.shape[1],
+            fp8_cache=True,
+            has_sink=True,
+            window=self.window_size,
+        )
+        kernels.take_over(self.topk_indices_buffer.device, self.implementation, layer)
+
+    def forward_mqa(self, q: Tensor, kv: Tensor, positions: Tensor, output: Tensor) -> None:
+        step = get_forward_context().attn_metadata
+        if not isinstance(step, dict):  # vLLM sizes its cache by the peak of such a run
+            kernels.reserve_workspace(q.device, self.implementation)
+            output.zero_()
+            return
+        window_cache = self.swa_cache_layer
+        keys_cache = self if self.compress_ratio > 1 else window_cache
+        segments = zip(
+            step[keys_cache.prefix].segments, step[window_cache.prefix].segments, strict=True
+        )
+        for keys, recent in segments:
+            indices, lengths = self._lists(keys)
+            paged_sparse_attention(
+                q[keys.rows],
+                keys_cache.kv_cache,
+                indices,
+                self.scale,
+                keys.block_table,
+                keys.requests,
+                lengths=lengths,
+                sink=self.attn_sink,
+                window=Window(
+                    window_cache.kv_cache, recent.block_table, recent.ends, self.window_size
+                ),
+                out=output[keys.rows],
+                implementation=self.implementation,
+            )
+
+    def _lists(self, keys: Segment) -> tuple[Tensor, Tensor]:
+        if self.indexer is not None:
+            return self.topk_indices_buffer[keys.rows], keys.lengths
+        # Every query shares one list, which is empty in a layer that has only a window.
+        return self.all_keys[: keys.max_keys].expand(len(keys.ends), -1), keys.ends
+
+
+def select_layer(vllm_config: Any) -> type:
+    return Attention
+
+
+class Indexer:
+    """Takes the place of vLLM's `SparseAttnIndexer`. The keys are in the cache already."""
+
+    def __init__(self, k_cache: Any, topk_indices_buffer: Tensor, **_: Any) -> None:
+        k_cache.get_attn_backend = lambda: IndexBackend
+        self.k_cache, self._indices = k_cache, topk_indices_buffer
+        self._implementation = kernels.implementation(topk_indices_buffer.device)
+
+    def __call__(self, hidden_states: Tensor, q: Tensor, keys: None, weights: Tensor) -> None:
+        step = get_forward_context().attn_metadata
+        if not isinstance(step, dict):
+            return
+        for segment in step[self.k_cache.prefix].segments:
+            paged_indexer_topk(
+                q[segment.rows],
+                self.k_cache.kv_cache,
+                weights[segment.rows],
+                segment.block_table,
+                segment.requests,
+                segment.ends,
+                self._indices.shape[1],
+                max_keys=segment.max_keys,
+                tokens_per_request=segment.tokens_per_request,
+                out=Selection(self._indices[segment.rows]),
+                implementation=self._implementation,
+            )

@@ -1,0 +1,138 @@
+"""What DeepSeek-V4's layers share in one step, for each of its caches.
+
+A layer has a window cache, and may have a compressed cache and an index cache. All are described
+alike and split into the same segments; they differ in how many tokens a key stands for.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_backend.vllm.internals import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+    DeepseekSparseSWABackend,
+    DeepseekV4IndexerBackend,
+    DeepseekV4SparseMLABackend,
+    get_compressed_slot_mapping,
+    split_decodes_and_prefills,
+)
+from dsa_backend.vllm.rows import Rows
+from dsa_backend.vllm.segments import Segment, cut_segment
+
+
+@dataclass
+class CacheMetadata:
+    segments: tuple[Segment, ...]
+    batch: CommonAttentionMetadata
+    # vLLM's cache writers and its indexer read the rest.
+    slot_mapping: Tensor
+    block_size: int
+    max_seq_len: int
+    num_decode_tokens: int
+    num_prefill_tokens: int
+
+
+class CacheMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        config = self.vllm_config
+        self.reorder_batch_threshold = 1 + config.num_speculative_tokens
+        self._ratio = self.kv_cache_spec.tokens_per_state
+        self._page_size = self.kv_cache_spec.block_size // self._ratio
+        # Draft layers have only a window, whose slots the runner keeps current.
+        self.supports_draft_decode_metadata_update = self._ratio == 1
+        capacity = config.scheduler_config.max_num_batched_tokens
+        k = config.model_config.hf_text_config.index_topk
+        self._rows = Rows(capacity, k, self.device, ratio=self._ratio)
+        self._slots = torch.empty(capacity, dtype=torch.int64, device=self.device)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        return AttentionCGSupport.UNIFORM_BATCH
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> CacheMetadata:
+        batch = common_attn_metadata
+        decodes, _, decode_tokens, prefill_tokens = split_decodes_and_prefills(
+            batch, self.reorder_batch_threshold
+        )
+        self._describe_rows(batch, decodes)
+        segments = tuple(
+            cut_segment(self._rows, self._page_size, batch, first, last, is_decode=is_decode)
+            for first, last, is_decode in ((0, decodes, True), (decodes, batch.num_reqs, False))
+            if first < last
+        )
+        return CacheMetadata(
+            segments=segments,
+            batch=batch,
+            slot_mapping=batch.slot_mapping if self._ratio == 1 else self._compressed_slots(batch),
+            block_size=self.kv_cache_spec.block_size,
+            max_seq_len=batch.max_seq_len,
+            num_decode_tokens=decode_tokens,
+            num_prefill_tokens=prefill_tokens,
+        )
+
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> CacheMetadata:
+        # The bound on the keys is frozen into the graph.
+        longest = self.vllm_config.model_config.max_model_len
+        return self.build(0, replace(common_attn_metadata, max_seq_len=longest))
+
+    def update_draft_decode_metadata(self, metadata: CacheMetadata) -> None:
+        self._describe_rows(metadata.batch, metadata.batch.num_reqs)
+
+    def _describe_rows(self, batch: CommonAttentionMetadata, first_prefill: int) -> None:
+        self._rows.describe(
+            batch.query_start_loc,
+            batch.seq_lens[: batch.num_reqs],
+            batch.num_actual_tokens,
+            first_prefill,
+            batch.num_reqs,
+        )
+
+    def _compressed_slots(self, batch: CommonAttentionMetadata) -> Tensor:
+        return get_compressed_slot_mapping(
+            num_tokens=batch.num_actual_tokens,
+            slot_mapping=batch.slot_mapping,
+            query_start_loc=batch.query_start_loc,
+            seq_lens=batch.seq_lens,
+            block_table=batch.block_table_tensor,
+            block_size=self._page_size,
+            compress_ratio=self._ratio,
+            out=self._slots,
+        )
+
+
+class _OurMetadata:
+    """Replaces a stock backend's builder. The cache keeps its block size and layout."""
+
+    name: str
+
+    @classmethod
+    def get_name(cls) -> str:
+        return cls.name
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return CacheMetadataBuilder
+
+
+class WindowBackend(_OurMetadata, DeepseekSparseSWABackend):
+    name = "DSA_WINDOW"
+
+
+class CompressedBackend(_OurMetadata, DeepseekV4SparseMLABackend):
+    name = "DSA_COMPRESSED"
+
+
+class IndexBackend(_OurMetadata, DeepseekV4IndexerBackend):
+    name = "DSA_COMPRESSED_INDEXER"

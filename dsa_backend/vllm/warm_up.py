@@ -1,0 +1,76 @@
+"""Makes Triton compile the portable kernels, which it does only when they are launched."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_backend.vllm.support import PAGE_SIZE
+from dsa_kernels import Window, paged_indexer_topk, paged_sparse_attention
+from dsa_kv_cache import empty_index_pages, empty_latent_pages
+
+_V4_PAGE_SIZES = (64, 2)  # 256 tokens at ratios 4 and 128
+# One query leaves a GPU nearly idle and this many fill it, so they span the launchers' choices.
+_QUERY_COUNTS = [1 << power for power in range(11)]
+
+
+class Layer(NamedTuple):
+    """What decides which kernels an attention layer and its indexer launch."""
+
+    index_heads: int
+    heads: int
+    k: int
+    fp8_cache: bool
+    has_sink: bool = False
+    window: int = 0  # DeepSeek-V4's, which comes with planar pages
+
+
+def launch_every_variant(device: torch.device, layer: Layer) -> None:
+    """The queries see no keys, so nothing is read."""
+    for count in _QUERY_COUNTS:
+        zeros = torch.zeros(count, dtype=torch.int32, device=device)
+        _select(layer, zeros)
+        for page_size in _V4_PAGE_SIZES if layer.window else (PAGE_SIZE,):
+            _attend(layer, zeros, page_size)
+
+
+def _select(layer: Layer, zeros: Tensor) -> None:
+    shape, table = (len(zeros), layer.index_heads), zeros.new_zeros(1, 1)
+    q = zeros.new_empty((*shape, 128), dtype=torch.float8_e4m3fn)
+    weights = zeros.new_empty(shape, dtype=torch.float32)
+    pages = empty_index_pages(2, PAGE_SIZE, dtype=torch.float8_e4m3fn, device=zeros.device)
+    for tokens_per_request in (1, None):
+        paged_indexer_topk(
+            q,
+            pages,
+            weights,
+            table,
+            zeros,
+            zeros,
+            layer.k,
+            tokens_per_request=tokens_per_request,
+            implementation="portable",
+        )
+
+
+def _attend(layer: Layer, zeros: Tensor, page_size: int) -> None:
+    def pages(size: int) -> Tensor:
+        dtype = torch.float8_e4m3fn if layer.fp8_cache else torch.bfloat16
+        planar = bool(layer.window)
+        return empty_latent_pages(2, size, dtype=dtype, planar=planar, device=zeros.device)
+
+    table = zeros.new_zeros(1, 1)
+    paged_sparse_attention(
+        zeros.new_zeros(
+            (len(zeros), layer.heads, 512 if layer.window else 576), dtype=torch.bfloat16
+        ),
+        pages(page_size),
+        zeros.new_zeros(len(zeros), layer.k),
+        1.0,
+        table,
+        zeros,
+        lengths=zeros,
+        sink=zeros.new_zeros(layer.heads, dtype=torch.float32) if layer.has_sink else None,
+        window=Window(pages(PAGE_SIZE), table, zeros, layer.window) if layer.window else None,
+        implementation="portable",
+    )

@@ -1,0 +1,93 @@
+"""What can be shown of start-up on other GPUs without one: what compiles, and when."""
+
+import importlib.util
+import json
+import random
+
+import pytest
+import torch
+
+from dsa_backend.vllm.warm_up import Layer, launch_every_variant
+from dsa_kernels import Selection, Window, paged_indexer_topk, paged_sparse_attention
+from tests.backend.vllm import jobs
+from tests.triton_host import CAPABILITIES, recorded
+
+LAYERS = {
+    "v32": Layer(64, 16, 2048, fp8_cache=False),
+    "glm_fp8": Layer(32, 8, 2048, fp8_cache=True),
+    "hunyuan": Layer(16, 32, 2048, fp8_cache=True, has_sink=True),
+    "v4": Layer(64, 64, 512, fp8_cache=True, has_sink=True, window=128),
+}
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+def test_rebuilt_fp8_kernels_compile_for_sm80_and_write_the_same_bytes(tmp_path):
+    environment = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    arguments = ["-m", "tests.backend.vllm.sm80_writers"]
+    process = jobs.Process(arguments, tmp_path / "log.txt", 900, environment)
+    try:
+        assert process.succeeds(), jobs.tail(process.log)
+    finally:
+        process.stop()
+    (report,) = [json.loads(x) for x in process.log.read_text().splitlines() if x.startswith("{")]
+    assert len(report) == 7
+    for name, result in report.items():
+        assert "fp8e4nv not supported" in result["stock_error"], name
+        assert (result["error"], result["different_bytes"]) == (None, 0), name
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("name", LAYERS)
+def test_no_step_needs_a_kernel_that_the_warm_up_missed(name, capability):
+    draw = random.Random(capability)
+    with recorded(capability) as kernels:
+        launch_every_variant(torch.device("cpu"), LAYERS[name])
+        warmed = len(kernels)
+        for tokens in (1, 2, 16, 3000, *draw.sample(range(3, 600), 6)):
+            serve_a_segment(LAYERS[name], tokens, draw)
+    assert warmed >= 4
+    assert not [kernel.name for kernel in kernels[warmed:]]
+
+
+def serve_a_segment(layer, tokens, draw):
+    """Call the operators as a step does, on slices of buffers and on pages in vLLM's layouts."""
+    first, width = draw.randrange(40), draw.choice([1, 16, 37, 512])
+
+    def rows(*shape, dtype=torch.int32):
+        return torch.empty(first + tokens, *shape, dtype=dtype)[first:]
+
+    def pages(size, row, dtype=torch.uint8):
+        stride = 576 * 203 if layer.window else size * row  # V4 packs its layers' pages together
+        count = draw.choice([2, 16, 33])
+        return torch.empty(count * stride, dtype=dtype).as_strided(
+            (count, size, row), (stride, row, 1)
+        )
+
+    table = torch.empty(40, width + draw.choice([0, 3]), dtype=torch.int32)
+    table = table[first : first + draw.choice([1, 16]), :width]
+    indices = rows(layer.k)
+    paged_indexer_topk(
+        rows(layer.index_heads, 128, dtype=torch.float8_e4m3fn),
+        pages(64, 132),
+        rows(layer.index_heads, dtype=torch.float32),
+        *(table, rows(), rows(), layer.k),
+        max_keys=draw.choice([1, 64 * width]),
+        tokens_per_request=draw.choice([None, 1, 2, 3]),
+        out=Selection(indices),
+        implementation="portable",
+    )
+
+    sink = torch.empty(layer.heads) if layer.has_sink else None
+    options = {"lengths": rows(), "sink": sink, "implementation": "portable"}
+    if layer.window:
+        q = rows(layer.heads, 512, dtype=torch.bfloat16)
+        options["window"] = Window(pages(64, 584), table, rows(), layer.window)
+        all_keys = torch.empty(draw.choice([1, 16, 77]), dtype=torch.int32).expand(tokens, -1)
+        for size, lists in ((64, indices), (2, all_keys), (64, all_keys[:, :0])):
+            paged_sparse_attention(q, pages(size, 584), lists, 0.1, table, rows(), **options)
+        return
+    cache = pages(64, 656) if layer.fp8_cache else pages(64, 576, torch.bfloat16)
+    latent = torch.empty(layer.heads, tokens, 512, dtype=torch.bfloat16).transpose(0, 1)
+    pair = (latent, rows(layer.heads, 64, dtype=torch.bfloat16))
+    for q in (pair, rows(layer.heads, 576, dtype=torch.bfloat16)):
+        paged_sparse_attention(q, cache, indices, 0.1, table, rows(), **options)
