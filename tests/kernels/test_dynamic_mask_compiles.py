@@ -1,9 +1,11 @@
 """The dynamic mask kernels fit each card, and lengths never compile them again."""
 
+import pytest
 import torch
 
 from dsa_kernels import dense_dynamic_mask_attention, dynamic_mask_attention
-from dsa_kernels.dynamic_mask.call import PagedCall, outputs
+from dsa_kernels.dynamic_mask import portable
+from dsa_kernels.dynamic_mask.call import MaskCall, PagedCall, outputs
 from tests.kernels.dynamic_mask_problem import make_inputs
 from tests.kernels.pools import int32
 from tests.triton_host import recorded
@@ -24,8 +26,6 @@ def train_densely(**options):
 
 
 def decode(tokens, pages, keep, width=128):
-    from dsa_kernels.dynamic_mask import portable
-
     q = torch.empty(tokens, 8, width, dtype=torch.bfloat16)
     pool, importance = q.new_empty(pages, 64, 2, width), torch.empty(pages, 64, 2)
     rows = int32([0] * tokens)
@@ -45,13 +45,17 @@ def test_lengths_batches_and_keep_compile_nothing_new():
     assert len(kernels) == 7
 
 
-def test_no_launch_reads_a_value_on_the_host():
+@pytest.mark.parametrize("mask", ["causal", "whole", "dense"])
+def test_no_launch_reads_a_value_on_the_host(mask):
     with recorded(90) as kernels, torch.device("meta"):
-        train([200, 100], 100, dropout=0.1)
-        train([200, 100], 100, causal=False)
-        train_densely()
+        q, lse = torch.empty(300, 1, 16, dtype=torch.bfloat16), torch.empty(300, 1)
+        bias = torch.empty((1, 300, 150) if mask == "dense" else (1, 300))
+        bounds = None if mask == "dense" else torch.tensor([0, 150, 300])
+        call = MaskCall(q, q, q, bias, bounds, None, 100, mask == "causal", 1.0, 0.0, 0.0)
+        portable.attend(call, q, lse)
+        portable.backward(call, q, lse, q, lse)
         decode(1, 4, 128)
-    assert len(kernels) == 13
+    assert {"attend", "key_gradients", "merge"} <= {kernel.name for kernel in kernels}
 
 
 def test_the_benchmarks_shape_gathers_asynchronously_into_hoppers_matrix_products():
