@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import os
 import platform
+import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ def _operators() -> Iterator[Finding]:
         built_for_gpu = torch.version.cuda is not None
         cause = "PyTorch finds no usable one" if built_for_gpu else "PyTorch is built without CUDA"
         yield Finding("GPU", f"none: {cause}")
+    chosen = set()
     for device in [f"cuda:{index}" for index in range(gpus)] or ["cpu"]:
         try:
             implementation, reason = dispatch.explain(device)
@@ -59,6 +61,18 @@ def _operators() -> Iterator[Finding]:
             yield Finding(f"operators on {device}", str(error), is_fault=True)
         else:
             yield Finding(f"operators on {device}", f"{implementation}, because {reason}")
+            chosen.add(implementation)
+    if chosen - {"reference"} and _version_of("triton"):
+        yield _portable_kernels(are_chosen="portable" in chosen)
+
+
+def _portable_kernels(are_chosen: bool) -> Finding:
+    topic = "portable kernels"
+    role = "run every call that they can" if are_chosen else "take the calls that sm90 declines"
+    # Triton builds its launcher when it first runs a kernel.
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return Finding(topic, f"{role}, but Triton needs gcc, clang or CC", is_fault=True)
+    return Finding(topic, f"{role}; they compile on first use, and are not yet tested on a GPU")
 
 
 def _kernel_cache() -> Finding:
@@ -68,7 +82,7 @@ def _kernel_cache() -> Finding:
     cached = sum(map(compile_cache.is_cached, variants))
     text = f"{cached} of {len(variants)} Hopper kernels in {compile_cache.directory()}"
     if cached < len(variants) and _version_of(compile_cache.COMPILER):
-        text += "; the rest compile on first use, or with `dsa-backend compile`"
+        text += "; on Hopper the rest compile on first use, or with `dsa-backend compile`"
     elif cached < len(variants):
         text += f"; the rest need {compile_cache.COMPILER}"
     return Finding("kernel cache", text)

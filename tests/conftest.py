@@ -14,7 +14,7 @@ import torch
 from tests.kernels.target import Target
 
 _CPU_TARGETS = ["reference", "emulated", "interpreted"]
-_GPU_TARGETS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "portable")]
+_GPU_TARGETS = [pytest.param(name, marks=pytest.mark.gpu(name)) for name in ("sm90", "portable")]
 
 
 def pytest_addoption(parser):
@@ -48,10 +48,16 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[i for i in items if not _is_wanted(i, config)])
     items[:] = [item for item in items if _is_wanted(item, config)]
+    for item in filter(_runs_on_any_gpu, items):
+        item.extra_keyword_matches.add("portable")
 
 
 def _target_name(item):
     return item.callspec.params.get("target") if hasattr(item, "callspec") else None
+
+
+def _runs_on_any_gpu(item):
+    return any("portable" in marker.args for marker in item.iter_markers("gpu"))
 
 
 def _is_wanted(item, config):
@@ -71,7 +77,7 @@ def pytest_runtest_setup(item):
     if not item.get_closest_marker("gpu"):
         return
     capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
-    if _target_name(item) == "portable":
+    if _runs_on_any_gpu(item):
         if capability < (8, 0):
             pytest.skip("needs a GPU of compute capability 8.0 or later")
     elif capability != (9, 0):

@@ -16,9 +16,12 @@ from tests.kernels.pools import BEYOND_32_BITS, every_other, int32, misaligned, 
 
 K = 2048
 small, large, memcheck = pytest.mark.small, pytest.mark.large, pytest.mark.memcheck
+interpreted = pytest.mark.interpreted
 layouts = pytest.mark.parametrize("layout", ["contiguous", "paged"])
 caches = pytest.mark.parametrize("cache", ["bf16", "fp8"])
-few_and_many_heads = pytest.mark.parametrize("heads", [pytest.param(16, marks=small), 128])
+few_and_many_heads = pytest.mark.parametrize(
+    "heads", [pytest.param(16, marks=[small, interpreted]), 128]
+)
 random = AttentionProblem.random
 
 
@@ -151,10 +154,10 @@ def test_prefill_with_untidy_lists(target, heads, cache, layout):
 @pytest.mark.parametrize(
     ("heads", "k"),
     [
-        (1, 1),
+        pytest.param(1, 1, marks=interpreted),
         pytest.param(13, 77, marks=[small, memcheck]),
         (24, 63),
-        (40, 65),
+        pytest.param(40, 65, marks=interpreted),
         (96, 2176),
         (127, 129),
     ],
@@ -201,7 +204,8 @@ def test_only_the_first_lengths_entries_count(target, heads, cache):
 @memcheck
 @caches
 @pytest.mark.parametrize(
-    ("per_request", "heads"), [(2, 16), (2, 64), (150, 8), pytest.param(150, 64, marks=large)]
+    ("per_request", "heads"),
+    [pytest.param(2, 16, marks=interpreted), (2, 64), (150, 8), pytest.param(150, 64, marks=large)],
 )
 def test_missing_pages_and_requests_hold_no_keys(target, per_request, heads, cache):
     problem = random(chunks(*[per_request] * 4), heads, 40, cache=cache, pattern="shared")
@@ -237,7 +241,8 @@ def test_sinks_including_infinite_ones(target, heads):
 @pytest.mark.parametrize("scale", [1.5, 0.0, -0.07])
 def test_logits_far_from_zero_and_any_scale(target, scale, heads, cache):
     problem = replace(random(2, heads, 200, cache=cache), scale=scale)
-    with target.may_refuse() if scale <= 0 else contextlib.nullcontext():
+    may_refuse = scale <= 0 and target.implementation == "sm90"
+    with target.may_refuse() if may_refuse else contextlib.nullcontext():
         check(target, problem)
 
 
@@ -258,7 +263,7 @@ def test_fp8_scales_small_and_large(target, exponents, heads):
     check(target, problem)
 
 
-@pytest.mark.parametrize("heads", [pytest.param(16, marks=small), 64])
+@pytest.mark.parametrize("heads", [pytest.param(16, marks=[small, interpreted]), 64])
 @pytest.mark.parametrize("repeats", [1, pytest.param(16, marks=large)])
 def test_every_fp8_code_is_dequantised_exactly(target, repeats, heads):
     codes = torch.arange(512) % 256
@@ -332,7 +337,9 @@ def test_partial_results_merge_by_their_lse(target):
 
 @caches
 @pytest.mark.parametrize("move", [misaligned, every_other], ids=lambda f: f.__name__)
-@pytest.mark.parametrize("layout", ["contiguous", pytest.param("paged", marks=small)])
+@pytest.mark.parametrize(
+    "layout", ["contiguous", pytest.param("paged", marks=[small, interpreted])]
+)
 def test_unusual_strides_are_right_or_refused(target, layout, move, cache):
     problem = random(2, 16, 40, cache=cache)
     problem.lengths, problem.sink = int32([40, 9]), torch.randn(16) + 3
@@ -347,21 +354,23 @@ def test_unusual_strides_are_right_or_refused(target, layout, move, cache):
 @pytest.mark.parametrize(
     ("heads", "dtype", "page"),
     [
-        *((16, torch.bfloat16, page) for page in (1, 16, 48)),
+        *(pytest.param(16, torch.bfloat16, page, marks=interpreted) for page in (1, 16, 48)),
         *((4, dtype, 64) for dtype in (torch.float16, torch.float32, torch.float64)),
         (200, torch.bfloat16, 64),
     ],
     ids=str,
 )
 def test_sizes_and_types_beyond_the_tuned_ones_are_right_or_refused(target, heads, dtype, page):
-    with target.may_refuse():
+    must_run = target.implementation == "portable" and dtype == torch.bfloat16
+    with contextlib.nullcontext() if must_run else target.may_refuse():
         check(target, random(2, heads, 150, cache="plain", dtype=dtype, length=192), page=page)
 
 
 @pytest.mark.parametrize("trial", range(8))
 @small
+@interpreted
 def test_random_batches(target, trial):
-    most_queries, longest = target.sized(gpu=(400, K), cpu=(5, 500))
+    most_queries, longest = target.sized(gpu=(400, K), cpu=(5, 500), interpreted=(3, 150))
     requests = chunks(*torch.randint(1, most_queries, (1 + trial % 3,)).tolist())
     heads, k = int(129 ** torch.rand(())), int(torch.randint(1, longest, ()))
     options = {"cache": ["bf16", "fp8"][trial // 4], "width": [576, 512][trial // 2 % 2]}

@@ -96,7 +96,7 @@ def test_forward_kernels_fit(capability, name, heads):
 def test_backward_kernels_fit(capability, name, deterministic):
     with recorded(capability) as kernels, deterministic_algorithms(deterministic):
         train(name)
-    backward = [kernel for kernel in kernels if kernel.name.startswith("differentiate")]
+    backward = [kernel for kernel in kernels if "differentiate" in kernel.name]
     assert len(backward) == (1 if name == "fp8" else 2)
     for kernel in backward:
         kernel.assert_fits(most_spilled=64)
@@ -108,7 +108,7 @@ def test_sizes_and_slices_never_compile_a_forward_kernel(name):
         for trial, size in enumerate([1, 2, 3, 16, 17, 48, 255, 600]):
             sizes = {"tokens": size, "k": 2048 // size, "pages": size, "table": (size, 601 - size)}
             decode(name, 1 + size % 16, **sizes, skipped=trial)
-    assert [kernel.name for kernel in kernels] == ["attend", "merge"]
+    assert [kernel.name for kernel in kernels] == ["dsa_attend", "dsa_merge"]
 
 
 def test_sizes_never_compile_a_backward_kernel():

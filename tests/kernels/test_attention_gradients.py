@@ -8,6 +8,7 @@ import torch
 from dsa_kernels import sparse_attention
 from tests.kernels.attention_problem import AttentionProblem
 from tests.kernels.compare import assert_within
+from tests.kernels.determinism import deterministic_algorithms
 from tests.kernels.pools import int32
 
 
@@ -68,6 +69,15 @@ def test_any_heads(target, heads, width):
 
 
 @pytest.mark.small
+@pytest.mark.interpreted
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("cache", "width"), [("bf16", 576), ("bf16", 512), ("fp8", 512)])
+def test_deterministic_gradients(target, cache, width):
+    with deterministic_algorithms():
+        check_gradients(target, overlapping_lists(7, cache=cache, width=width))
+
+
+@pytest.mark.small
 @pytest.mark.memcheck
 @pytest.mark.parametrize("width", [576, 512])
 @pytest.mark.parametrize("heads", [8, 13, 32])
@@ -83,6 +93,7 @@ def test_many_neighbours_with_few_heads(target, heads, width):
 
 
 @pytest.mark.small
+@pytest.mark.interpreted
 def test_bf16_gradients_are_finite_with_logits_near_100(target):
     arguments = replace(overlapping_lists(8, cache="bf16"), scale=1.5).contiguous().arguments
     leaves = {name: leaf(arguments[name]) for name in ("q", "kv", "sink")}
@@ -100,6 +111,7 @@ def test_fp64_gradients_even_with_logits_near_100(target, scale):
 
 
 @pytest.mark.small
+@pytest.mark.interpreted
 def test_infinite_sinks_give_finite_gradients(target):
     arguments = overlapping_lists(8, cache="bf16").contiguous().arguments
     arguments["sink"][:2] = torch.tensor([torch.inf, -torch.inf])

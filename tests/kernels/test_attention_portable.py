@@ -92,6 +92,28 @@ def test_gradients_when_the_workspace_holds_two_queries(monkeypatch, determinist
         check_gradients(TARGET, problem)
 
 
+def far_apart(tensor):
+    """A copy whose third row starts beyond element 2**31, though its stride fits 32 bits."""
+    stride = 2**30 + 64
+    memory = torch.empty(3 * stride, dtype=tensor.dtype)
+    return memory.as_strided(tensor.shape, (stride, *tensor.stride()[1:])).copy_(tensor)
+
+
+def test_queries_beyond_32_bit_offsets():
+    problem = crowded_lists(3, 2, 8)
+    near = contiguous_call(problem)
+    latent, rope = ops.split_queries(far_apart(problem.q))
+    far, portable = replace(near, q_latent=latent, q_rope=rope), dispatch.portable("attention")
+    out, lse = torch.empty(3, 2, 512).bfloat16(), torch.empty(3, 2)
+    upstream = torch.randn_like(out), torch.randn_like(lse)
+    with interpreted():
+        portable.attend(far, out, lse)
+        problem.check((out, lse))
+        gradients = [portable.backward(call, out, lse, *upstream) for call in (far, near)]
+    for actual, expected in zip(*gradients, strict=True):
+        assert_same("gradient", actual, expected)
+
+
 def contiguous_call(problem):
     arguments = problem.contiguous().arguments
     lists = (arguments["kv"], arguments["indices"], problem.scale, problem.lengths, problem.sink)

@@ -9,15 +9,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels.attention_problem import (
-    AttentionProblem,
-    WindowProblem,
-    planar_rows,
-)
+from tests.kernels.attention_problem import AttentionProblem, WindowProblem, planar_rows
 from tests.kernels.compare import assert_same
 from tests.kernels.pools import BEYOND_32_BITS, every_other, int32, misaligned, with_row_stride
 
-large, memcheck, interpreted = pytest.mark.large, pytest.mark.memcheck, pytest.mark.interpreted
+large, memcheck = pytest.mark.large, pytest.mark.memcheck
+small, interpreted = pytest.mark.small, pytest.mark.interpreted
 caches = pytest.mark.parametrize("cache", ["bf16", "planar"])
 random = WindowProblem.random
 
@@ -31,7 +28,9 @@ def check(target, problem, **layout_options):
 
 @memcheck
 @caches
-@pytest.mark.parametrize("heads", [pytest.param(8, marks=interpreted), 16, 64, 128])
+@pytest.mark.parametrize(
+    "heads", [pytest.param(8, marks=small), 16, pytest.param(64, marks=small), 128]
+)
 def test_decode(target, heads, cache):
     problem = random(3, heads, 512, cache=cache)
     problem.selected.lengths, problem.ends = int32([512, 0, 77]), int32([300, 1, 128])
@@ -40,8 +39,12 @@ def test_decode(target, heads, cache):
 
 @caches
 @pytest.mark.parametrize("heads", [8, pytest.param(64, marks=large)])
+@small
+@interpreted
 def test_prefill_from_the_first_token(target, heads, cache):
-    count, k, size = target.sized(gpu=(500, 96, 128), cpu=(150, 24, 128), emulated=(40, 8, 16))
+    count, k, size = target.sized(
+        gpu=(500, 96, 128), cpu=(70, 24, 48), emulated=(40, 8, 16), interpreted=(6, 8, 4)
+    )
     problem = random([0] * count + [1] * count, heads, k, size, cache=cache, pattern="shared")
     problem.ends = int32(torch.arange(count) + 1).repeat(2)
     problem.selected.lengths = problem.ends // 4
@@ -58,6 +61,8 @@ def test_decode_at_model_sizes(target, batch, heads, cache):
 
 @memcheck
 @caches
+@small
+@interpreted
 def test_ratio_128_has_pages_of_two_rows(target, cache):
     problem = random(2, 8, 16, cache=cache, length=16)
     problem.selected.lengths = int32([16, 3])
@@ -66,6 +71,8 @@ def test_ratio_128_has_pages_of_two_rows(target, cache):
 
 @memcheck
 @caches
+@small
+@interpreted
 def test_windows_at_the_edges_of_a_request(target, cache):
     ends = [0, 1, 39, 40, 41, 256, 270, 296, -5, 2**31 - 1, -(2**31)]
     problem = random([0] * len(ends), 8, 5, 40, cache=cache)
@@ -76,6 +83,8 @@ def test_windows_at_the_edges_of_a_request(target, cache):
 
 
 @caches
+@small
+@interpreted
 def test_a_window_alone(target, cache):
     problem = random(2, 8, 0, 50, cache=cache)
     layout = problem.paged()
@@ -96,6 +105,8 @@ def test_an_empty_window_changes_nothing(target, cache):
 
 @memcheck
 @caches
+@small
+@interpreted
 def test_freed_pages_and_missing_requests_hold_no_keys(target, cache):
     problem = random(4, 8, 20, 100, cache=cache)
     problem.ends.fill_(100)
@@ -108,6 +119,8 @@ def test_freed_pages_and_missing_requests_hold_no_keys(target, cache):
 
 
 @pytest.mark.parametrize("repeats", [1, pytest.param(16, marks=large)])
+@small
+@interpreted
 def test_every_code_and_scale_is_dequantised_exactly(target, repeats):
     codes = (torch.arange(448) + torch.arange(64)[:, None]) % 256
     codes = codes.where(codes % 128 != 127, 0).to(torch.uint8).view(torch.float8_e4m3fn)
@@ -121,11 +134,15 @@ def test_every_code_and_scale_is_dequantised_exactly(target, repeats):
 
 
 @caches
+@small
+@interpreted
 def test_rows_beyond_32_bit_offsets(target, cache):
     check(target, random(2, 8, 20, 30, cache=cache), offset=BEYOND_32_BITS)
 
 
 @caches
+@small
+@interpreted
 def test_unusual_strides_are_right_or_refused(target, cache):
     problem = random(2, 8, 20, 30, cache=cache)
     layout = problem.paged()
@@ -149,6 +166,8 @@ def test_unusual_strides_are_right_or_refused(target, cache):
     ],
     ids=str,
 )
+@small
+@interpreted
 def test_formats_beyond_v4s_are_right_or_refused(target, options, page):
     with target.may_refuse():
         check(target, random(2, 4, 20, 30, **options), page=page, window_page=page)
@@ -163,6 +182,8 @@ def test_torch_compile_traces_a_window_whole(target):
 
 
 @pytest.mark.parametrize("trial", range(6))
+@small
+@interpreted
 def test_random_batches(target, trial):
     most_queries, longest = target.sized(gpu=(400, 1024), cpu=(4, 200))
     requests = torch.randint(3, (int(torch.randint(1, most_queries, ())),)).sort().values

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from dsa_backend import doctor
 from dsa_kernels import top_k
 from dsa_kernels.runtime import dispatch, driver
 from tests.kernels.compare import assert_same
@@ -27,7 +28,7 @@ def best_of_three(**options):
 def test_the_cpu_runs_the_reference_quietly(caplog):
     assert best_of_three() == 1
     assert not caplog.records
-    assert dispatch.explain("cpu") == ("reference", "the tuned kernels need a Hopper GPU, not cpu")
+    assert dispatch.explain("cpu") == ("reference", "the kernels need an NVIDIA GPU, not cpu")
 
 
 def test_asking_for_what_cannot_run_is_an_error(monkeypatch):
@@ -63,14 +64,52 @@ def test_each_reason_for_dropping_to_the_reference_is_logged_once(caplog, monkey
     assert "top_k runs its slow PyTorch reference on cuda:0: k is large" in caplog.text
 
 
+@pytest.fixture
+def install_gpu(monkeypatch):
+    """Make PyTorch report one GPU of a given compute capability."""
+
+    def install(*capability):
+        facts = {"is_available": True, "device_count": 1, "get_device_name": "The GPU"}
+        for name, value in (facts | {"get_device_capability": capability}).items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
+
+    monkeypatch.setattr(dispatch, "_triton_obstacle", dispatch._triton_obstacle.__wrapped__)
+    monkeypatch.setattr(driver, "obstacle", driver.obstacle.__wrapped__)
+    return install
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (10, 0), (12, 0)])
+def test_doctor_names_portable_on_other_gpus(install_gpu, monkeypatch, capability):
+    install_gpu(*capability)
+    monkeypatch.setenv("CC", "cc")
+    operators, portable = doctor._operators()
+    assert operators.text.startswith("portable, because The GPU has compute capability")
+    assert "run every call" in portable.text and not portable.is_fault
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", "")
+    _, portable = doctor._operators()
+    assert "Triton needs gcc" in portable.text and portable.is_fault
+
+
+def test_doctor_names_the_reference_on_older_gpus(install_gpu, monkeypatch):
+    install_gpu(7, 5)
+    (operators,) = doctor._operators()
+    assert operators.text.startswith("reference") and "8.0 or later" in operators.text
+    monkeypatch.setenv("DSA_IMPLEMENTATION", "portable")
+    (operators,) = doctor._operators()
+    assert operators.is_fault and "8.0 or later" in operators.text
+
+
 @pytest.mark.gpu
-def test_hopper_runs_sm90_and_drops_to_the_reference_beyond_it(caplog):
+def test_hopper_runs_sm90_and_drops_to_portable_and_the_reference_beyond_it(caplog):
     assert dispatch.explain("cuda").implementation == "sm90"
     scores, lengths = torch.randn(2, 4096, device="cuda"), int32([4096] * 2).cuda()
     with caplog.at_level(logging.WARNING, "dsa_kernels"):
         assert_same("tuned k", top_k(scores, lengths, 2048), sorted_top_k(scores, 2048))
-        assert not caplog.records
         assert_same("large k", top_k(scores, lengths, 3000), sorted_top_k(scores, 3000))
+        assert not caplog.records
+        assert_same("FP64", top_k(scores.double(), lengths, 2048), sorted_top_k(scores, 2048))
     assert len(caplog.records) == 1
 
 

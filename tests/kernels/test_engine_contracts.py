@@ -84,7 +84,8 @@ def test_a_prefill_graph_replays_with_other_lengths(target):
 @large
 def test_a_top_k_graph_replays_with_other_scores(target):
     scores, lengths = torch.zeros(3, 200000), int32([200000] * 3)
-    replay = captured(target, lambda: [top_k(scores, lengths, K, implementation="sm90")])
+    chosen = target.implementation
+    replay = captured(target, lambda: [top_k(scores, lengths, K, implementation=chosen)])
     for _ in range(2):
         scores.normal_()
         assert_same("indices", replay()[0], sorted_top_k(scores, K))
@@ -176,6 +177,7 @@ def test_reserved_memory_is_flat_as_the_context_grows(target):
 
 
 @large
+@pytest.mark.only("sm90")
 def test_nothing_compiles_after_preloading(target, tmp_path, monkeypatch):
     step = Step(target, [0] * 700, 140032, K)
     model = {"index_heads": 64, "index_dtype": FP8, "attention_heads": 16}

@@ -11,6 +11,7 @@ from dsa_kernels import indexer_loss, indexer_topk, sparse_attention
 from dsa_kernels.loss import divergence, reference
 from dsa_kernels.loss.call import Student, Support, Teacher
 from tests.kernels.compare import assert_same
+from tests.kernels.determinism import deterministic_algorithms
 from tests.kernels.loss_problem import STUDENT, LossProblem
 from tests.kernels.pools import int32
 from tests.kernels.test_references import MIB, PeakMemory
@@ -35,7 +36,8 @@ class Step:
         selection = indexer_topk(*student, **options, k=128, return_softmax=True, **chosen)
         out, lse = sparse_attention(q, kv, selection.indices, 0.07, sink=sink, **chosen)
         reused = {"indices": selection.indices, "lse": lse, "softmax": selection.softmax}
-        return out, *(indexer_loss(*student, q, kv, 0.07, **keys) for keys in (reused, options))
+        loss = partial(indexer_loss, *student, q, kv, 0.07, **chosen)
+        return out, loss(**reused), loss(**options)
 
     def run(self, layer=None):
         leaves = [self.inputs[name].clone().requires_grad_() for name in LEAVES]
@@ -54,13 +56,12 @@ def assert_same_results(actual, expected):
 
 
 @pytest.fixture
-def deterministic(monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
+def deterministic():
+    with deterministic_algorithms():
+        yield
 
 
+@pytest.mark.small
 def test_deterministic_mode_repeats_every_bit(target, deterministic):
     step = Step(target, [200] * target.sized(gpu=1000, cpu=20))
     first = step.run()
@@ -151,8 +152,7 @@ def test_the_loss_of_32k_tokens_holds_no_square(target, form):
     inputs, support = causal_inputs(form, 32768, 32768, 2048, 4, 4)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    with target.as_a_user():
-        indexer_loss(*inputs, **support).sum().backward()
+    target.call(indexer_loss, *inputs, **support).sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 1024 * MIB  # a byte for each pair
     assert all(tensor.grad.isfinite().all() for tensor in inputs[:3])
 

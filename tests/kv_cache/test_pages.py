@@ -6,7 +6,7 @@ import torch
 import dsa_kv_cache
 from tests.kv_cache.pages import FORMATS, FP8, far_pages, hard_rows, make_problem, quantized
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu("portable"))]
 
 
 @pytest.fixture(autouse=True)
@@ -78,8 +78,8 @@ def test_query_quantisation(device):
     assert torch.equal(scales.cpu().flatten(), expected_scales)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["latent-fp8", "index-fp8"])
+@pytest.mark.gpu("portable")
+@pytest.mark.parametrize("name", ["latent-fp8", "latent-planar", "index-fp8"])
 def test_writers_replay_in_a_cuda_graph(name):
     problem = make_problem(name, tokens=200, page_size=64, device="cuda")
     inputs = [problem.values, problem.rope] if problem.kind == "latent" else [problem.values]
@@ -137,6 +137,7 @@ def test_new_pages_have_vllms_sizes():
         ("latent", lambda latent: latent.half(), "bfloat16 or float32"),
         ("latent", lambda latent: latent.T.contiguous().T, "must be contiguous"),
         ("rope", lambda rope: None, "need rope"),
+        ("pages", lambda _: torch.empty(9, 8, 584, dtype=torch.uint8), "have no room for rope"),
         ("rope", lambda rope: rope.to("meta"), "rope is on meta"),
         ("slots", lambda slots: slots.float(), "slots must be int32 or int64"),
     ],

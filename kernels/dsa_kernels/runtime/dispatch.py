@@ -44,7 +44,7 @@ def explain(device: torch.device | str, implementation: str | None = None) -> Ch
         choose("the operators", device, implementation, sm90=lambda: None, portable=lambda: None)
         return Choice(asked, f"{_source(implementation)} asks for it")
     if device.type != "cuda":
-        return Choice("reference", f"the tuned kernels need a Hopper GPU, not {device.type}")
+        return Choice("reference", f"the kernels need an NVIDIA GPU, not {device.type}")
     if (obstacle := driver.obstacle(device)) is None:
         return Choice("sm90", f"{torch.cuda.get_device_name(device)} is a Hopper GPU")
     if (second := _triton_obstacle(device)) is None:

@@ -3,7 +3,7 @@
 A tile of rows is gathered into shared memory once and serves both products. With 16 heads and 32
 rows, that is 36 KiB written and 68 read, beside 72 KiB of reads of the queries: 45 cycles a row,
 where a row takes 90 to come from an A100's memory and 30 from an H200's L2. Where several blocks
-share a query's rows, `merge` joins their results by their LSEs.
+share a query's rows, `dsa_merge` joins their results by their LSEs.
 """
 
 import triton
@@ -23,7 +23,7 @@ _SPLITS_AT_ONCE = tl.constexpr(8)
 
 
 @kernel("table window_table window_ends indices lengths requests sink lse")
-def attend(
+def dsa_attend(
     q_latent: tl.tensor, latent_token_stride: tl.int64, latent_head_stride: tl.int64,
     q_rope: tl.tensor, rope_token_stride: tl.int64, rope_head_stride: tl.int64,
     kv: tl.tensor, kv_count: tl.int64, kv_stride: tl.int64, kv_row_stride: tl.int64,
@@ -98,7 +98,7 @@ def attend(
 
 
 @kernel("sink lse")
-def merge(
+def dsa_merge(
     partial_out: tl.tensor, partial_lse: tl.tensor, splits: tl.int32,
     sink: tl.tensor, heads: tl.int32, out: tl.tensor, lse: tl.tensor,
 ) -> None:  # fmt: skip

@@ -2,8 +2,8 @@
 
 The rows' gradient is bound by atomic additions: 2,304 bytes for each listed row. A block can hold
 only 16 heads, so one kernel would add each row eight times for 128 heads. Instead
-`differentiate_queries` leaves its probabilities and the logits' gradients behind, 4 bytes for each
-head and row, and `differentiate_rows` sums over all heads and adds once, without reading the cache.
+the first leaves its probabilities and the logits' gradients behind, 4 bytes for each head and row,
+and the second sums over all heads and adds once, without reading the cache.
 """
 
 import triton.language as tl
@@ -19,7 +19,7 @@ _HEAD_STEP = tl.constexpr(32)
 
 
 @kernel("indices lengths sink lse lse_grad")
-def differentiate_queries(
+def dsa_differentiate_queries(
     q_latent: tl.tensor, latent_token_stride: tl.int64, latent_head_stride: tl.int64,
     q_rope: tl.tensor, rope_token_stride: tl.int64, rope_head_stride: tl.int64,
     indices: tl.tensor, indices_stride: tl.int64, slots: tl.int32, lengths: tl.tensor,
@@ -75,7 +75,7 @@ def differentiate_queries(
 
 
 @kernel("indices lengths fixed_scale")
-def differentiate_rows(
+def dsa_differentiate_rows(
     q_latent: tl.tensor, latent_token_stride: tl.int64, latent_head_stride: tl.int64,
     q_rope: tl.tensor, rope_token_stride: tl.int64, rope_head_stride: tl.int64,
     indices: tl.tensor, indices_stride: tl.int64, slots: tl.int32, lengths: tl.tensor,

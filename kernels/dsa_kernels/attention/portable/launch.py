@@ -50,7 +50,7 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
     partial_lse = partial_out[tokens * heads * splits * _LATENT :] if splits > 1 else partial_out
     sink = _sink(call)
     with torch.cuda.device_of(out):
-        forward.attend[blocks, splits](
+        forward.dsa_attend[blocks, splits](
             *_queries(call), *_cache(call.kv, call.block_table),
             *_cache(window_pages, window_table), _contiguous(window_ends), window_size,
             *_lists(call), _contiguous(call.requests), sink, call.scale, heads,
@@ -60,7 +60,7 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
             **_options(call, card, tile),
         )  # fmt: skip
         if splits > 1:
-            forward.merge[(tokens * heads,)](
+            forward.dsa_merge[(tokens * heads,)](
                 partial_out, partial_lse, splits, sink, heads, out, lse
             )
 
@@ -90,12 +90,12 @@ def backward(
     with torch.cuda.device_of(out):
         for first, size in chunks(tokens, min(workspace.BYTES // _term_bytes(call), _GRID_ROWS), 1):
             shared = (*inputs, first, heads, out_grad, terms)
-            gradients.differentiate_queries[(size * ceil_div(heads, tile.heads),)](
+            gradients.dsa_differentiate_queries[(size * ceil_div(heads, tile.heads),)](
                 *shared, kv, len(kv), _strides(kv)[0], sink, call.scale,
                 out, lse, lse_grad, q_grad, sink_parts, **_options(call, card, tile),
             )  # fmt: skip
             if not is_fp8:
-                add = gradients.differentiate_rows[row_blocks, size]
+                add = gradients.dsa_differentiate_rows[row_blocks, size]
                 add(
                     *shared, kv_grad, len(kv), fixed_scale, PIECES=pieces, num_warps=8, num_stages=2
                 )
