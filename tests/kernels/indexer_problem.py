@@ -128,14 +128,20 @@ class IndexerProblem:
             assert_same("indices", selection.indices, best)
             tolerance = torch.zeros_like(scores)
         else:
-            # Hopper adds FP8 products keeping about 13 bits. Each of a dot product's 128 terms
+            # Tensor cores add FP8 products keeping about 13 bits. Each of a product's 128 terms
             # can lose one last place; independent losses stay under 8 places of |q| |k|.
-            short_sums = self.q.dtype == FP8 and target.implementation == "sm90"
+            short_sums = self.q.dtype == FP8 and _multiplies_in_fp8(target)
             last_place = {torch.float64: 2**-51}.get(self.q.dtype, 2**-13 if short_sums else 2**-22)
             tolerance = (8 * last_place * sizes).nan_to_num(0)
             _check_near_best(selection.indices, best, scores, tolerance)
         if selection.scores is not None:
             _check_statistics(selection, scores, tolerance)
+
+
+def _multiplies_in_fp8(target):
+    if target.name == "portable":
+        return torch.cuda.get_device_capability() >= (8, 9)
+    return target.implementation == "sm90"
 
 
 def _check_near_best(indices, best, scores, tolerance):

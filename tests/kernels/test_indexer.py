@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dsa_kernels import Selection, causal_ranges
+from dsa_kernels.runtime import workspace
 from tests.kernels.compare import assert_same
 from tests.kernels.indexer_problem import BF16, DTYPE_NAMES, FP8, IndexerProblem
 from tests.kernels.pools import (
@@ -20,6 +21,7 @@ from tests.kernels.pools import (
 
 K = 2048
 small, large, memcheck = pytest.mark.small, pytest.mark.large, pytest.mark.memcheck
+interpreted = pytest.mark.interpreted
 layouts = pytest.mark.parametrize("layout", ["contiguous", "paged"])
 dtypes = pytest.mark.parametrize("dtype", DTYPE_NAMES, ids=DTYPE_NAMES.get)
 
@@ -91,7 +93,8 @@ def test_real_valued_inputs_at_model_sizes(target, heads, dtype, layout):
 
 @layouts
 @pytest.mark.parametrize(
-    ("heads", "k"), [(1, 1), pytest.param(5, 77, marks=small), (8, 513), (24, 1000), (63, 2047)]
+    ("heads", "k"),
+    [(1, 1), pytest.param(5, 77, marks=[small, interpreted]), (8, 513), (24, 1000), (63, 2047)],
 )
 def test_any_heads_and_k(target, heads, k, layout):
     problem = prefill((3, 2 * k + 9), (2, k + 1), heads=heads)
@@ -119,7 +122,7 @@ def test_lengths_around_every_change_of_path(target, longest, hint):
 @pytest.mark.parametrize(
     "context",
     [
-        pytest.param(17000, marks=small),
+        pytest.param(17000, marks=[small, interpreted]),
         *(pytest.param(n, marks=large) for n in (140000, 2**20 + 300)),
     ],
 )
@@ -167,6 +170,7 @@ def test_scores_that_follow_position(target, trend, hint):
 
 @small
 @layouts
+@interpreted
 def test_nan_keys_and_queries_are_never_chosen_or_counted(target, layout):
     problem = prefill((4, 400))
     problem.keys.view(torch.uint8)[0, ::3, 17] = 0x7F
@@ -179,10 +183,19 @@ def test_nan_keys_and_queries_are_never_chosen_or_counted(target, layout):
 
 @small
 @pytest.mark.parametrize("k", [20, 390])
+@interpreted
 def test_infinite_scores(target, k):
     problem = prefill((4, 400))
     problem.scales[0, ::4] = math.inf
     problem.check(target.select(problem.paged(), k), target)
+
+
+@pytest.mark.only("reference", "interpreted", "portable")
+@interpreted
+def test_an_infinite_key_is_not_spoilt_by_padding_heads(target):
+    problem = prefill((2, 40), heads=3, dtype=BF16)
+    problem.q[:, :, 0], problem.weights[:], problem.keys[0, 7, 0] = 1, 1, math.inf
+    assert target.select(problem.paged(), 1).indices.tolist() == [[7], [7]]
 
 
 @small
@@ -241,7 +254,9 @@ def test_speculative_tokens_equal_one_token_at_a_time(target, tokens):
         assert_same(f"token {token}", together.indices[rows], alone.indices)
 
 
-@pytest.mark.parametrize("hint", [None, pytest.param(1, marks=small), 2, 4, 100])
+@pytest.mark.parametrize(
+    "hint", [None, pytest.param(1, marks=small), 2, pytest.param(4, marks=interpreted), 100]
+)
 def test_the_hint_never_changes_the_result(target, hint):
     problem = IndexerProblem.random([300, 17, 290, 0, 555, 256, 301], [2, 0, 2, 1, 1, 0, 2])
     problem.check(target.select(problem.paged(), 64, tokens_per_request=hint), target)
@@ -261,6 +276,20 @@ def test_many_queries_equal_split_calls(target, layout):
     problem.rows(sample).check(some_rows(whole, sample), target)
 
 
+@pytest.mark.only("interpreted", "portable")
+@interpreted
+@layouts
+def test_a_workspace_for_three_rows_changes_no_bit(target, layout, monkeypatch):
+    problem = prefill((5, 140), (2, 50), heads=8, exact=False)
+    layout = problem.layout(layout)
+    whole = target.select(layout, 32, statistics=True)
+    problem.check(whole, target)
+    decoded = target.select(problem.paged(), 32, statistics=True, tokens_per_request=1)
+    assert_same_selection("decode", decoded, whole)
+    monkeypatch.setattr(workspace, "BYTES", 120 << 10)
+    assert_same_selection("chunks", target.select(layout, 32, statistics=True), whole)
+
+
 @large
 def test_queries_beyond_32_bit_offsets(target):
     block = prefill((300, 300))
@@ -273,6 +302,7 @@ def test_queries_beyond_32_bit_offsets(target):
 @small
 @layouts
 @dtypes
+@interpreted
 def test_keys_beyond_32_bit_offsets(target, dtype, layout):
     problem = prefill((3, 300), (2, 200), dtype=dtype)
     problem.check(target.select(problem.layout(layout, offset=BEYOND_32_BITS), 64), target)
@@ -281,7 +311,8 @@ def test_keys_beyond_32_bit_offsets(target, dtype, layout):
 @dtypes
 @pytest.mark.parametrize("hint", [None, 1])
 @pytest.mark.parametrize(
-    ("page", "gap"), [pytest.param(64, 192, marks=memcheck), (64, 73728), (128, 0), (256, 16)]
+    ("page", "gap"),
+    [pytest.param(64, 192, marks=[memcheck, interpreted]), (64, 73728), (128, 0), (256, 16)],
 )
 def test_page_sizes_and_strides(target, page, gap, hint, dtype):
     problem = prefill((3, 700), (2, 200), dtype=dtype)
@@ -291,6 +322,7 @@ def test_page_sizes_and_strides(target, page, gap, hint, dtype):
 @memcheck
 @pytest.mark.parametrize("hint", [None, 1])
 @pytest.mark.parametrize("dtype", [pytest.param(FP8, marks=small), BF16], ids=DTYPE_NAMES.get)
+@interpreted
 def test_memory_past_the_context_has_no_effect(target, dtype, hint):
     problem = decode([1, 65, 300, 0], dtype=dtype, length=1024)
     unused = torch.arange(1024) >= problem.ends[:, None]
@@ -305,6 +337,7 @@ def test_memory_past_the_context_has_no_effect(target, dtype, hint):
 @small
 @memcheck
 @pytest.mark.parametrize("hint", [None, 1])
+@interpreted
 def test_missing_pages_and_requests_hold_no_keys(target, hint):
     problem = IndexerProblem.random([640] * 6, [0, 0, 1, 1, 2, 2], length=640)
     layout = problem.paged()
@@ -320,6 +353,7 @@ def test_missing_pages_and_requests_hold_no_keys(target, hint):
 
 @small
 @memcheck
+@interpreted
 def test_any_ranges_and_their_clamping(target):
     starts = int32([0, 3, 255, 401, -5, -(2**31), 600, 90, 700, 2**31 - 1, 599, 5])
     ends = int32([600, 4, 513, 600, 90, 2**31 - 1, 600, 20, 900, -(2**31), 601, -1])
@@ -331,6 +365,7 @@ def test_any_ranges_and_their_clamping(target):
 
 @small
 @memcheck
+@interpreted
 def test_paged_ends_are_clamped(target):
     problem = IndexerProblem.random([0, 0, 320, 320], length=320)
     selection = target.select(problem.paged(), 100, ends=int32([-(2**31), -1, 321, 2**31 - 1]))
@@ -339,6 +374,7 @@ def test_paged_ends_are_clamped(target):
 
 @small
 @layouts
+@interpreted
 def test_keys_past_max_keys_are_not_seen(target, layout):
     problem = decode([600, 200, 302])
     selection = target.select(problem.layout(layout), 100, max_keys=301, statistics=True)
@@ -362,6 +398,7 @@ def test_fp8_keys_without_scales(target):
 
 
 @small
+@interpreted
 def test_strided_table_and_indices(target):
     problem = prefill((2, 300), (3, 200))
     layout = problem.paged()
@@ -403,7 +440,7 @@ def test_unusual_strides_are_right_or_refused(target, dtype, move, layout):
                 problem.check(target.select(layout, 32, **{name: move(value)}), target)
 
 
-@pytest.mark.parametrize("page", [1, 16, 32, 48])
+@pytest.mark.parametrize("page", [1, 16, 32, pytest.param(48, marks=interpreted)])
 def test_unusual_page_sizes_are_right_or_refused(target, page):
     problem = prefill((3, 300), (2, 200))
     with target.may_refuse():

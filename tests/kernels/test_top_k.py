@@ -12,6 +12,7 @@ from tests.kernels.pools import every_other, int32, misaligned, with_row_stride
 
 K = 2048
 small, large, memcheck = pytest.mark.small, pytest.mark.large, pytest.mark.memcheck
+interpreted = pytest.mark.interpreted
 
 
 def expected(scores, lengths, k):
@@ -52,6 +53,7 @@ AWKWARD_ROWS = {
     "rising steps": lambda n: (torch.arange(n) // 1500).float(),
     "periodic peaks": lambda n: torch.randn(n) + 9 * (torch.arange(n) % 256 == 0),
     "periodic troughs": lambda n: torch.randn(n) - 9 * (torch.arange(n) % 4 == 0),
+    "high in even columns": lambda n: torch.randn(n) + 9 * (torch.arange(n) % 2 == 0),
     "one burst": lambda n: torch.randn(n) + 9 * ((torch.arange(n) - n // 3).abs() < 1100),
     "one outlier": lambda n: sprinkled(3e38, 1, 1e-3 * torch.randn(n)),
     "some +inf": lambda n: sprinkled(math.inf, 100, torch.randn(n)),
@@ -67,7 +69,7 @@ AWKWARD_ROWS = {
     "width",
     [
         pytest.param(4096, marks=[small, memcheck]),
-        16384,
+        pytest.param(16384, marks=interpreted),
         pytest.param(40000, marks=[small, memcheck]),
         131072,
         pytest.param(300000, marks=large),
@@ -93,6 +95,7 @@ def test_many_long_rows(target):
 
 
 @small
+@interpreted
 def test_zeros_of_either_sign_tie_and_the_lowest_win(target):
     scores = pick([0.0, -0.0], 8192)
     positive = torch.randperm(8192)[:1000]
@@ -103,6 +106,7 @@ def test_zeros_of_either_sign_tie_and_the_lowest_win(target):
 
 
 @small
+@interpreted
 def test_nan_is_never_chosen(target):
     scores = torch.full((1, 4096), math.nan)
     real = torch.randperm(4096)[:500].sort().values
@@ -114,7 +118,7 @@ def test_nan_is_never_chosen(target):
 @pytest.mark.parametrize(
     "longest",
     [
-        pytest.param(4096, marks=[small, memcheck]),
+        pytest.param(4096, marks=[small, memcheck, interpreted]),
         16384,
         131072,
         pytest.param(2**20, marks=large),
@@ -137,6 +141,7 @@ def test_one_row_at_each_end_of_a_size_class(target, width):
 
 
 @small
+@interpreted
 def test_lengths_are_clamped(target):
     check(target, torch.randn(4, 512), [-(2**31), -1, 513, 2**31 - 1], k=100)
 
@@ -148,9 +153,17 @@ def test_any_k(target, k):
     check(target, torch.randn(3, 3000), [3000, k, 2500], k)
 
 
+@pytest.mark.only("reference", "interpreted", "portable")
+@interpreted
+@pytest.mark.parametrize("k", [3, 2049, 9000])
+def test_long_rows_with_any_k(target, k):
+    check(target, torch.randn(2, 13000).mul(100).round(), [13000, 8193], k)
+
+
 @small
 @memcheck
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@interpreted
 def test_half_precision_scores(target, dtype):
     any_bits = torch.randint(-(2**15), 2**15, (6000,), dtype=torch.int16).view(dtype)
     check(target, torch.stack([torch.randn(6000).to(dtype), any_bits]), [5001, 6000])
@@ -170,6 +183,7 @@ def test_many_short_rows(target, rows):
 
 
 @small
+@interpreted
 def test_strided_rows_in_and_out(target):
     scores, lengths = with_row_stride(torch.randn(3, 1000), 24, math.inf), int32([1000, 9, 700])
     wide = torch.full((3, 131), -7, dtype=torch.int32)
@@ -179,6 +193,7 @@ def test_strided_rows_in_and_out(target):
 
 
 @small
+@interpreted
 def test_rows_beyond_32_bit_offsets(target):
     rows = target.sized(gpu=3, cpu=2)
     scores = torch.empty((rows - 1) * (2**30 + 64) + 4096).as_strided((rows, 4096), (2**30 + 64, 1))
@@ -198,6 +213,7 @@ UNUSUAL_CALLS = {
 
 @small
 @pytest.mark.parametrize("name", UNUSUAL_CALLS)
+@interpreted
 def test_unusual_calls_are_right_or_refused(target, name):
     with target.may_refuse():
         check(target, *UNUSUAL_CALLS[name](torch.randn(3, 3000), int32([3000, 50, 2777])))

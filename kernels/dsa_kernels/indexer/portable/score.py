@@ -191,7 +191,10 @@ def _score(tile: tl.tuple, query: tl.tuple, HEADS: tl.constexpr) -> tl.tensor:
     if len(q_exponents) == 0:
         products = tl.dot(keys, q.T)
     else:
-        products = tl.dot_scaled(keys, key_exponents[0], "e4m3", q.T, q_exponents[0], "e4m3")
+        # Triton 3.8 fails on SM100 if it can tell that the accumulator starts at zero.
+        zeros = tl.where(weights == weights, 0.0, weights)[None, :]
+        zeros = tl.broadcast_to(zeros, (keys.shape[0], q.shape[0]))
+        products = tl.dot_scaled(keys, key_exponents[0], "e4m3", q.T, q_exponents[0], "e4m3", zeros)
     terms = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weights[None, :]
     if q.shape[0] > HEADS:  # an infinite key times a padding head is NaN
         terms = tl.where(tl.arange(0, q.shape[0])[None, :] < HEADS, terms, 0.0)

@@ -13,6 +13,9 @@ BLOCKS = tl.constexpr(4)  # MXFP8 scales to a row
 @triton.jit
 def widened(codes: tl.tensor, exponents: tl.tensor | None, HAS_FP8: tl.constexpr) -> tl.tensor:
     """FP16 for plain codes [n, DEPTH]. With E8M0 scales [n, BLOCKS], BF16, for its range."""
+    # An identity that Triton cannot see through. It would otherwise decode inside every warp that
+    # shares an operand, in a byte-wise layout that doubles the instructions of the scoring loop.
+    codes = tl.max(tl.join(codes, codes), 2).to(tl.uint8)
     values = decode_e4m3(codes, HAS_FP8)
     if exponents is not None:
         bits = tl.maximum(exponents.to(tl.int32) << 23, 1 << 22)  # 2**-127 is subnormal
