@@ -97,7 +97,7 @@ def test_the_work_of_both_directions_grows_with_length_times_keep(target, kind):
     from dsa_kernels.dynamic_mask.call import MaskCall
     from dsa_kernels.dynamic_mask.portable.plan import SPAN, keys_by_run, make_plan
 
-    tokens, keep, tile = target.sized(gpu=32768, cpu=2560), 256, 32
+    (tokens, keep), tile = target.sized(gpu=(32768, 2048), cpu=(2560, 256)), 32
     q, k, v, importance, _, bounds = make_inputs(
         [tokens], keep, kind=kind, dtype=torch.bfloat16
     ).values()
