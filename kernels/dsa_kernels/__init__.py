@@ -5,7 +5,7 @@ from dsa_kernels.attention.ops import paged_sparse_attention, sparse_attention
 from dsa_kernels.dynamic_mask.ops import dense_dynamic_mask_attention, dynamic_mask_attention
 from dsa_kernels.dynamic_mask.paged import paged_dynamic_mask_attention
 from dsa_kernels.indexer.call import Selection
-from dsa_kernels.indexer.ops import indexer_topk, paged_indexer_topk, top_k
+from dsa_kernels.indexer.ops import indexer_scores, indexer_topk, paged_indexer_topk, top_k
 from dsa_kernels.kda.module import KimiDeltaAttention
 from dsa_kernels.kda.ops import kda, kda_decode
 from dsa_kernels.loss.ops import indexer_loss
@@ -19,6 +19,7 @@ __all__ = [
     "dense_dynamic_mask_attention",
     "dynamic_mask_attention",
     "indexer_loss",
+    "indexer_scores",
     "indexer_topk",
     "kda",
     "kda_decode",
