@@ -51,7 +51,7 @@ def top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
     segments, lengths = _segments(card, count, width), lengths.contiguous()
     fitting, (notes,) = _carve(scores.device, (_notes_per_row(segments),))
     with torch.cuda.device_of(scores):
-        for first, size in chunks(count, fitting, 1):
+        for first, size in chunks(count, fitting, 8):  # which keeps every chunk's alignment
             part = slice(first, first + size)
             rows = _Rows(scores[part], scores.stride(0), lengths[part], width)
             _choose(rows, 1, notes, segments, None, out[part])
@@ -174,7 +174,8 @@ class _Scorer:
             q, q_scales = wide, None
         weights = self.weights[part]
         groups = ceil_div(count, self.group)
-        blocks = self.card.multiprocessors * (4 if self.group == 1 else 32)
+        # Many waves of blocks, so that neither the last wave nor one long row leaves the card idle.
+        blocks = self.card.multiprocessors * (16 if self.group == 1 else 32)
         splits = min(ceil_div(blocks, groups), ceil_div(self.call.max_keys, self.tile))
         score.dsa_score[groups, splits](
             score.Queries(q, *q.stride()[:2], q_scales, weights, weights.stride(0)),
