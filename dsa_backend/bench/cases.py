@@ -13,7 +13,9 @@ import torch
 
 from dsa_backend.bench import attention_peers, indexer_peers, training_peers, v4_peers
 from dsa_backend.bench.attention import AttentionInputs, AttentionShape, Lists
+from dsa_backend.bench.dynamic_mask import DynamicMaskInputs, DynamicMaskShape
 from dsa_backend.bench.indexer import IndexerInputs, IndexerShape
+from dsa_backend.bench.kda import KdaInputs, KdaShape
 from dsa_backend.bench.training import Step, TrainingInputs, TrainingShape
 from dsa_backend.bench.v4 import V4Inputs, V4Shape
 from dsa_backend.bench.workload import Peer, Workload
@@ -76,6 +78,9 @@ TARGETS = {
     "portable/attend_decode/bf16/h16/b128": 0.6,
     "portable/attend_prefill/bf16/h16/uniform": 0.5,
     "portable/index_prefill/h64/32k": 0.35,
+    "kda_prefill/h64/8k": 0.95,
+    "kda_decode/h64/b128": 0.95,
+    "dynamic_mask/32k": 4.0,
 }
 
 _PREFILL_TOKENS = 4096
@@ -95,6 +100,8 @@ FAMILIES: dict[type, tuple[type, Callable[[Any], list[Peer]]]] = {
     AttentionShape: (AttentionInputs, attention_peers.peers),
     TrainingShape: (TrainingInputs, training_peers.peers),
     V4Shape: (V4Inputs, v4_peers.peers),
+    KdaShape: (KdaInputs, KdaInputs.peers),
+    DynamicMaskShape: (DynamicMaskInputs, DynamicMaskInputs.peers),
 }
 
 
@@ -117,6 +124,10 @@ def _shape(name: str) -> Shape:
             return V4Shape(number(heads), number(batch), 1)
         case "v4_prefill", heads:
             return V4Shape(number(heads), 1, _PREFILL_TOKENS)
+        case ("kda_prefill" | "kda_decode") as kind, heads, tokens:
+            return KdaShape(number(heads), number(tokens), decode=kind == "kda_decode")
+        case "dynamic_mask", tokens:
+            return DynamicMaskShape(number(tokens))
         case step, heads, ("uniform" | "shared") as lists if step in get_args(Step):
             return TrainingShape(cast(Step, step), number(heads), cast(Lists, lists))
     raise ValueError(f"{name} names no kernel case")
@@ -155,6 +166,7 @@ _STRESS: dict[str, Shape] = {
         "bf16", 16, _ragged(8, 900, 60000), 509, False, "shared"
     ),
     "attend_prefill/fp8/h16/1024k": AttentionShape("fp8", 16, (2**20,), 4096, False, "shared"),
+    "dynamic_mask/32k/rising": DynamicMaskShape(32768, rising=True),
 }
 
 ENGINE_CASES = [name for name in TARGETS if name.startswith("engine_")]
@@ -180,8 +192,9 @@ def matching(patterns: Sequence[str]) -> list[str]:
 
 
 def implementation_for(name: str, default: str) -> str:
-    """`portable/` cases run the Triton kernels on any GPU, Hopper included."""
-    return "portable" if name.startswith("portable/") and default != "reference" else default
+    """`portable/` cases, and operators without Hopper kernels, run Triton's on any GPU."""
+    in_triton = name.removeprefix("stress/").startswith(("portable/", "kda_", "dynamic_mask/"))
+    return "portable" if in_triton and default != "reference" else default
 
 
 def build(

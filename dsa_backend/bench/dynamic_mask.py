@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dsa_backend.bench import workload
-from dsa_backend.bench.workload import TOP_K, Call, Peer, Random, Workload, WrongResultError
+from dsa_backend.bench.workload import TOP_K, Call, Peer, Random, WrongResultError
 from dsa_kernels import dynamic_mask_attention
 
 _MASK_ROWS = 256  # built at a time
@@ -34,14 +34,8 @@ class DynamicMaskShape:
         pairs = self.tokens * keep - keep * (keep - 1) // 2
         return workload.EMPTY_GRAPH_US + 4 * self.width * self.heads * pairs / workload.BF16_FLOPS
 
-    def workload(self, device: torch.device, implementation: str | None) -> Workload:
-        inputs = _Inputs(self, device)
-        ours = inputs.ours("portable" if implementation == "sm90" else implementation)
-        peers = [Peer("FlexAttention", inputs.flex), Peer("masked SDPA", inputs.sdpa)]
-        return Workload(ours, peers, inputs.check, self.floor_us())
 
-
-class _Inputs:
+class DynamicMaskInputs:
     def __init__(self, shape: DynamicMaskShape, device: torch.device) -> None:
         self.shape, self.group, random = shape, shape.heads // shape.key_heads, Random(device)
         self.q, self.k, self.v = (
@@ -63,7 +57,10 @@ class _Inputs:
             *arguments, out=out, lse=lse, implementation=implementation
         )[0]
 
-    def flex(self) -> Call:
+    def peers(self) -> list[Peer]:
+        return [Peer("FlexAttention", self._flex), Peer("masked SDPA", self._sdpa)]
+
+    def _flex(self) -> Call:
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
         shape, group, ranks, limits = self.shape, self.group, self.ranks, self._worst_ranks
@@ -85,7 +82,7 @@ class _Inputs:
 
         return call
 
-    def sdpa(self) -> Call:
+    def _sdpa(self) -> Call:
         """Key heads become the batch, so that a group shares one mask."""
         shape, limits = self.shape, self._worst_ranks
         mask = self.q.new_empty((shape.key_heads, 1, shape.tokens, shape.tokens))

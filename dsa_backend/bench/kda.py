@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dsa_backend.bench import workload
-from dsa_backend.bench.workload import Call, Peer, Random, Workload, WrongResultError
+from dsa_backend.bench.workload import Call, Peer, Random, WrongResultError
 from dsa_kernels import kda, kda_decode
 
 
@@ -26,14 +26,8 @@ class KdaShape:
         moved = self.tokens * self.heads * self.width * channel_bytes
         return workload.EMPTY_GRAPH_US + moved / workload.MEMORY_BYTES
 
-    def workload(self, device: torch.device, implementation: str | None) -> Workload:
-        inputs = _Inputs(self, device)
-        ours = inputs.ours("portable" if implementation == "sm90" else implementation)
-        peer = inputs.fla_decode if self.decode else inputs.fla_prefill
-        return Workload(ours, [Peer("fla-core", peer)], inputs.check, self.floor_us())
 
-
-class _Inputs:
+class KdaInputs:
     """Decode changes its states, so each call has a copy and only its first run can be checked."""
 
     def __init__(self, shape: KdaShape, device: torch.device) -> None:
@@ -67,7 +61,10 @@ class _Inputs:
             implementation=implementation,
         )
 
-    def fla_prefill(self) -> Call:
+    def peers(self) -> list[Peer]:
+        return [Peer("fla-core", self._fla_decode if self.shape.decode else self._fla_prefill)]
+
+    def _fla_prefill(self) -> Call:
         from fla.ops.kda import chunk_kda
 
         batch = [x[None] for x in self.tokens]
@@ -75,7 +72,7 @@ class _Inputs:
             *batch, initial_state=self.states, output_final_state=True, use_qk_l2norm_in_kernel=True
         )[0][0]
 
-    def fla_decode(self) -> Call:
+    def _fla_decode(self) -> Call:
         from fla.ops.kda.fused_recurrent import fused_recurrent_kda_fwd
 
         batch, states = [x[:, None] for x in self.tokens], self.states.clone()

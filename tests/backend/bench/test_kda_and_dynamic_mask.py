@@ -3,15 +3,20 @@
 import pytest
 import torch
 
-from dsa_backend.bench.siblings import SHAPES
+from dsa_backend.bench import cases
 from dsa_backend.bench.workload import WrongResultError
 
-CPU = torch.device("cpu")
+NAMES = cases.matching(["kda_*", "*dynamic_mask/*"])
 
 
-@pytest.mark.parametrize("name", SHAPES)
+def tiny(name):
+    return cases.build(cases.SHAPES[name].shrunk(), "cpu")
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_checks_accept_our_result_and_reject_others(name):
-    workload = SHAPES[name].shrunk().workload(CPU, None)
+    workload = tiny(name)
+    assert cases.implementation_for(name, "sm90") == "portable"
     result = workload.ours()
     workload.check(result)
     for wrong in result * 1.02, result.roll(1, 0), result.index_fill(0, torch.tensor(4), torch.nan):
@@ -24,7 +29,7 @@ def test_fla_computes_the_same_case(name):
     from tests.kernels.fla_host import fla_on_hopper
     from tests.triton_host import interpreted
 
-    workload = SHAPES[name].shrunk().workload(CPU, None)
+    workload = tiny(name)
     with interpreted(), fla_on_hopper():
         workload.check(workload.peers[0].prepare()())
 
@@ -37,14 +42,14 @@ def test_pytorch_computes_the_same_dynamic_mask(monkeypatch):
         "compile",
         lambda call, **options: real(call, **options) if "backend" in options else call,
     )
-    workload = SHAPES["dynamic_mask/32k"].shrunk().workload(CPU, None)
+    workload = tiny("dynamic_mask/32k")
     for peer in workload.peers:
         workload.check(peer.prepare()())
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", NAMES)
 def test_every_call_is_right_at_full_size(name):
-    workload = SHAPES[name].workload(torch.device("cuda"), "sm90")
+    workload = cases.build(name, "cuda", cases.implementation_for(name, "sm90"))
     for call in workload.ours, *(peer.prepare() for peer in workload.peers):
         workload.check(call())
