@@ -63,10 +63,11 @@ def test_decode_at_model_sizes(target, batch, heads, cache):
 @caches
 @small
 @interpreted
-def test_ratio_128_has_pages_of_two_rows(target, cache):
+def test_ratio_128_has_one_list_for_all_and_pages_of_two_rows(target, cache):
     problem = random(2, 8, 16, cache=cache, length=16)
-    problem.selected.lengths = int32([16, 3])
-    check(target, problem, page=2, gap=560)
+    everything = int32(torch.arange(700)).expand(2, 700)
+    problem.selected.indices, problem.selected.lengths = everything, int32([16, 3])
+    problem.check(target.attend(problem.paged(page=2, gap=560), indices=everything))
 
 
 @memcheck

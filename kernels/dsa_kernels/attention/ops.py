@@ -102,7 +102,8 @@ def paged_sparse_attention(
     out, lse = _outputs(latent, out, lse)
     inputs = (latent, rope, pages, indices, float(scale), lengths, sink)
     run = _attend_op if dispatch.is_traced(latent) else _attend
-    run(*inputs, block_table, requests, *(window or _NO_WINDOW), out, lse, implementation)
+    recent: tuple[Any, Any, Any, int] = window or _NO_WINDOW
+    run(*inputs, block_table, requests, *recent, out, lse, implementation)
     return out, lse
 
 

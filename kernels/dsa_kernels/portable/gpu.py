@@ -1,7 +1,7 @@
 """The facts about a GPU from which the portable launchers choose their tiles."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,6 @@ class Gpu(NamedTuple):
 
 @functools.cache
 def describe(device: torch.device) -> Gpu:
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)  # whose stub omits the opt-in size
     capability = 10 * card.major + card.minor
     return Gpu(capability, card.multi_processor_count, card.shared_memory_per_block_optin)

@@ -1,9 +1,9 @@
 """The backward pass, in two kernels that meet in the workspace.
 
 The rows' gradient is bound by atomic additions: 2,304 bytes for each listed row. A block can hold
-only 16 heads, so one kernel would add each row eight times for 128 heads. Instead
-the first leaves its probabilities and the logits' gradients behind, 4 bytes for each head and row,
-and the second sums over all heads and adds once, without reading the cache.
+only 16 heads, so one kernel would add each row eight times for 128 heads. Instead the first
+leaves its probabilities and the logits' gradients behind, 4 bytes for each head and row, and the
+second sums over all heads and adds once, without reading the cache.
 """
 
 import triton.language as tl
