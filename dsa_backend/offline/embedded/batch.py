@@ -42,7 +42,8 @@ def build_batch(chunks: Sequence[Chunk], cache: Cache) -> Batch:
     decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1]
     prefills = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
     token_ids: list[int] = []
-    rows, positions, slots, phases = {}, [], [], []
+    rows: dict[int, range] = {}
+    positions, slots, phases = [], [], []
     for group, tokens_per_request in ((decodes, 1), (prefills, None)):
         if not group:
             continue

@@ -42,7 +42,7 @@ def sequence_first(entries, name):
         "batch",
         "packed",
         "context-parallel batch",
-        pytest.param("context-parallel packed", marks=pytest.mark.small),
+        pytest.param("context-parallel packed", marks=[pytest.mark.small, pytest.mark.interpreted]),
     ],
 )
 def test_every_hook(target, name, monkeypatch):

@@ -33,8 +33,9 @@ def runner(target, monkeypatch):
     """A target whose implementation the runner must use; falling back is then an error."""
     monkeypatch.setenv("DSA_IMPLEMENTATION", target.implementation)
     if target.implementation == "sm90":  # KDA has no kernels for Hopper alone
+        instead = "portable" if target.on_gpu else "reference"
         for name in ("kda", "kda_decode"):
-            forced = functools.partial(getattr(dsa_kernels, name), implementation="portable")
+            forced = functools.partial(getattr(dsa_kernels, name), implementation=instead)
             monkeypatch.setattr(dsa_kernels, name, forced)
     with target.as_a_user():
         yield target
@@ -135,9 +136,14 @@ def test_low_precision_kda_is_as_close_as_transformers(runner, cache):
     truth = oracle.transformers_log_probabilities(exact, texts)
     with oracle.fp8_rounding(model) if cache == "fp8" else contextlib.nullcontext():
         theirs = oracle.transformers_log_probabilities(model, texts)
-    ours = oracle.runner_log_probabilities(
-        model.to(runner.device), texts, CACHES[cache], decoded=8, step_tokens=step_tokens
-    )
+    with contextlib.ExitStack() as stack:
+        if runner.name == "interpreted":
+            from tests.kernels.fla_host import fla_on_hopper
+
+            stack.enter_context(fla_on_hopper())
+        ours = oracle.runner_log_probabilities(
+            model.to(runner.device), texts, CACHES[cache], decoded=8, step_tokens=step_tokens
+        )
     assert (ours - truth).abs().mean() <= ALLOWED_RATIO * (theirs - truth).abs().mean()
 
 
