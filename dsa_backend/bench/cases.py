@@ -12,7 +12,7 @@ from typing import Any, Protocol, cast, get_args
 import torch
 
 from dsa_backend.bench import attention_peers, indexer_peers, training_peers, v4_peers
-from dsa_backend.bench.attention import AttentionInputs, AttentionShape, Lists
+from dsa_backend.bench.attention import AttentionInputs, AttentionShape
 from dsa_backend.bench.dynamic_mask import DynamicMaskInputs, DynamicMaskShape
 from dsa_backend.bench.indexer import IndexerInputs, IndexerShape
 from dsa_backend.bench.kda import KdaInputs, KdaShape
@@ -129,7 +129,7 @@ def _shape(name: str) -> Shape:
         case "dynamic_mask", tokens:
             return DynamicMaskShape(number(tokens))
         case step, heads, ("uniform" | "shared") as lists if step in get_args(Step):
-            return TrainingShape(cast(Step, step), number(heads), cast(Lists, lists))
+            return TrainingShape(cast(Step, step), number(heads), lists)
     raise ValueError(f"{name} names no kernel case")
 
 
