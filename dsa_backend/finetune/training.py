@@ -140,7 +140,9 @@ class Training:
             raise ValueError("the warm-up stage has no cache; enable the sparse stage to generate")
         if self._options.warmup and kwargs.get("dsa_indices") is not None:
             raise ValueError("the warm-up stage attends densely, and takes no dsa_indices")
-        if self._options.warmup and kwargs.get("output_router_logits"):
+        # With them, V4 adds a loss that balances its experts.
+        balances = decoder.config.model_type == "deepseek_v4" and kwargs.get("output_router_logits")
+        if self._options.warmup and balances:
             raise ValueError("the warm-up stage trains no router; turn output_router_logits off")
 
     def _learners(self, indexers: dict[int, nn.Module]) -> set[int]:
