@@ -8,6 +8,7 @@ import torch
 
 from dsa_kernels import Selection, causal_ranges
 from dsa_kernels.runtime import workspace
+from tests import triton_host
 from tests.kernels.compare import assert_same
 from tests.kernels.indexer_problem import BF16, DTYPE_NAMES, FP8, IndexerProblem
 from tests.kernels.pools import (
@@ -288,6 +289,16 @@ def test_a_workspace_for_three_rows_changes_no_bit(target, layout, monkeypatch):
     assert_same_selection("decode", decoded, whole)
     monkeypatch.setattr(workspace, "BYTES", 120 << 10)
     assert_same_selection("chunks", target.select(layout, 32, statistics=True), whole)
+
+
+@pytest.mark.only("interpreted")
+@interpreted
+@pytest.mark.parametrize("hint", [None, 1])
+def test_cards_that_multiply_fp8_without_widening_it(target, hint):
+    problem = prefill((2, 150), (1, 9))
+    with triton_host.interpreted(89):
+        selection = target.select(problem.paged(gap=192), 32, tokens_per_request=hint)
+    problem.check(selection, target)
 
 
 @large
