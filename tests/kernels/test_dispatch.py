@@ -102,7 +102,7 @@ def test_doctor_names_the_reference_on_older_gpus(install_gpu, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_hopper_runs_sm90_and_drops_to_portable_and_the_reference_beyond_it(caplog):
+def test_hopper_runs_sm90_and_warns_only_when_it_drops_to_the_reference(caplog):
     assert dispatch.explain("cuda").implementation == "sm90"
     scores, lengths = torch.randn(2, 4096, device="cuda"), int32([4096] * 2).cuda()
     with caplog.at_level(logging.WARNING, "dsa_kernels"):

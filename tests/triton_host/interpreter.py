@@ -77,7 +77,10 @@ def _language(builder):
     def bind(function, instance, owner):  # for methods such as `x.sum()`
         return function if instance is None else types.MethodType(function, instance)
 
-    scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"a": tl, "b": tl.core}))
+    modules = types.SimpleNamespace(__globals__={"a": tl, "b": tl.core})
+    with mock.patch.object(interpreter, "interpreter_builder", builder):  # for Triton 3.6
+        scope = interpreter._patch_lang(modules)
+    scope.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
     scope.set_attr(interpreter.interpreter_semantic, "builder", builder)
     scope.set_attr(tl, "multiple_of", _checked_multiple_of)
     scope.set_attr(interpreter, "_get_np_dtype", _numpy_type)
