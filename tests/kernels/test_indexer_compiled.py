@@ -7,8 +7,7 @@ import re
 import pytest
 import torch
 
-from dsa_kernels import indexer_loss, indexer_topk, paged_indexer_topk, top_k
-from dsa_kernels.indexer.ops import indexer_scores
+from dsa_kernels import indexer_loss, indexer_scores, indexer_topk, paged_indexer_topk, top_k
 from tests.kernels.determinism import deterministic_algorithms
 from tests.kernels.indexer_problem import BF16, FP8
 from tests.triton_host import CAPABILITIES, recorded

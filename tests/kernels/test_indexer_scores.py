@@ -7,8 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dsa_kernels import indexer_topk, mxfp8
-from dsa_kernels.indexer.ops import indexer_scores
+from dsa_kernels import indexer_scores, indexer_topk, mxfp8
 from dsa_kernels.runtime.dispatch import UnavailableError
 from tests.kernels.compare import assert_same, assert_within
 from tests.kernels.indexer_problem import BF16, DTYPE_NAMES, FP8, IndexerProblem

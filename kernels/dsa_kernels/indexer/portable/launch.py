@@ -135,7 +135,7 @@ class _Scorer:
         self.call, self.card = call, gpu.describe(call.q.device)
         self.q, self.weights = chunked(call.q), dense_rows(call.weights)
         self.starts, self.ends, self.requests = map(_dense, (call.starts, call.ends, call.requests))
-        self.q_scales, key_block_scales = map(_dense, (call.q_block_scales, call.key_block_scales))
+        self.q_scales = _dense(call.q_block_scales)
         self.group = min(call.tokens_per_request or score.GROUP.value, score.GROUP.value)
 
         heads = call.q.shape[1]
@@ -147,20 +147,13 @@ class _Scorer:
         # The tile fixes the order of the heads' sum, so nothing about the batch may move it.
         self.tile = 128 if heads <= 64 else 64
 
-        keys = call.keys.view(torch.uint8 if self.widens else call.q.dtype)
-        if call.block_table is None:
-            strides = keys.stride(0), 0, keys.stride(1)
-            self.keys = score.Keys(keys, *strides, _dense(call.key_scales), 1, key_block_scales)
-            self.page, self.existing, self.paging = 1, len(keys), (None, 0, 0, 0)
-            return
-        table = dense_rows(call.block_table)
-        self.page, self.existing = keys.shape[1], call.max_keys
-        self.paging = (table, table.stride(0), len(table), len(keys))
-        if call.q.dtype == _FP8:
-            scales = call.keys.flatten(1)[:, self.page * _DEPTH :].view(torch.float32)
-            self.keys = score.Keys(keys, keys.stride(0), _DEPTH, 1, scales, scales.stride(0), None)
-        else:
-            self.keys = score.Keys(keys, *keys.stride(), None, 0, None)
+        self.keys = _keys(call, torch.uint8 if self.widens else call.q.dtype)
+        self.paging: tuple[Tensor | int | None, ...] = (None, 0, 0, 0)
+        self.page, self.existing = 1, len(call.keys)
+        if call.block_table is not None:
+            table = dense_rows(call.block_table)
+            self.paging = (table, table.stride(0), len(table), len(call.keys))
+            self.page, self.existing = call.keys.shape[1], call.max_keys
 
     def run(self, part: slice, out: _Rows, staged: Tensor) -> None:
         q, q_scales = self.q[part], from_row(self.q_scales, part.start)
@@ -178,7 +171,7 @@ class _Scorer:
         blocks = self.card.multiprocessors * (16 if self.group == 1 else 32)
         splits = min(ceil_div(blocks, groups), ceil_div(self.call.max_keys, self.tile))
         score.dsa_score[groups, splits](
-            score.Queries(q, *q.stride()[:2], q_scales, weights, weights.stride(0)),
+            score.Queries(q, q.stride(0), q.stride(1), q_scales, weights, weights.stride(0)),
             self.keys,
             *(from_row(bound, part.start) for bound in (self.starts, self.ends, self.requests)),
             *(count, self.group, self.existing, self.call.max_keys),
@@ -191,6 +184,17 @@ class _Scorer:
             HAS_FP8=has_fp8,
             enable_fp_fusion=False,  # or two specialisations might round the heads' sum differently
         )
+
+
+def _keys(call: IndexerCall, dtype: torch.dtype) -> score.Keys:
+    keys = call.keys.view(dtype)
+    if call.block_table is None:
+        scales, block_scales = _dense(call.key_scales), _dense(call.key_block_scales)
+        return score.Keys(keys, keys.stride(0), 0, keys.stride(1), scales, 1, block_scales)
+    if call.keys.dtype != torch.uint8:
+        return score.Keys(keys, keys.stride(0), keys.stride(1), keys.stride(2), None, 0, None)
+    planar = call.keys.flatten(1)[:, keys.shape[1] * _DEPTH :].view(torch.float32)
+    return score.Keys(keys, keys.stride(0), _DEPTH, 1, planar, planar.stride(0), None)
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:

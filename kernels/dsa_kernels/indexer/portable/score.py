@@ -138,7 +138,7 @@ def _query(
     lines = queries.data + row * queries.row_stride + heads.to(tl.int64) * queries.head_stride
     values = tl.load(lines[:, None] + tl.arange(0, DEPTH)[None, :], exists[:, None], 0.0)
     weights = tl.load(queries.weights + row * queries.weights_stride + heads, exists, 0.0)
-    exponents = ()
+    exponents: tl.tuple = ()
     if queries.block_scales is not None:
         exponents = (_exponents(queries.block_scales, row * HEADS + heads, exists),)
     return values, weights.to(tl.float32), exponents
@@ -168,7 +168,7 @@ def _tile(
     if keys.scales is not None:
         scales = tl.load(keys.scales + page * keys.scales_page_stride + slot, exists)
 
-    exponents = ()
+    exponents: tl.tuple = ()
     if SCALED_MMA:
         exponents = (_exponents(keys.block_scales, page, exists),)
     elif keys.block_scales is not None:

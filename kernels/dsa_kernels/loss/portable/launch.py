@@ -58,7 +58,7 @@ def indexer_backward(
         return keys_grad.new_zeros(student.q.shape), keys_grad.new_zeros(rows, heads)
     q, keys, score_grad = chunked(student.q), chunked(student.keys), score_grad.contiguous()
     weights = student.weights.float().contiguous()
-    indexer = backward.Indexer(q, *q.stride()[:2], keys, keys.stride(0), weights)
+    indexer = backward.Indexer(q, q.stride(0), q.stride(1), keys, keys.stride(0), weights)
     splits = _splits(q, rows, support.columns // _LEAST_SPLIT_COLUMNS)
     q_grad, weights_grad = (keys_grad.new_empty(splits, *x.shape) for x in (q, weights))
 
@@ -107,10 +107,11 @@ def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor |
     out = q.new_full(shape, 0 if result == "attention" else -math.inf, dtype=torch.float32)
     if support.keys == 0 or support.columns == 0:
         return out
-    tail_strides = (0, 0) if tail is None else tail.stride()[:2]
+    tail_strides = (0, 0) if tail is None else (tail.stride(0), tail.stride(1))
+    sources = (q, q.stride(0), q.stride(1), tail, *tail_strides, keys, keys.stride(0))
     with torch.cuda.device_of(q):
         recompute.dsa_recompute[groups, splits](
-            recompute.Operands(q, *q.stride()[:2], tail, *tail_strides, keys, keys.stride(0)),
+            recompute.Operands(*sources),
             *(*_arguments(support, rows), operands.scale, terms, out),
             RESULT=result,
             WIDTH=keys.shape[1],
