@@ -234,10 +234,8 @@ def keep_fp32_index_scales(name: str, our_metadata: type) -> None:
     """On SM100, vLLM's writers store an index key's scale as four E8M0 bytes, for DeepGEMM."""
     if not __getattr__(name)():
         return
-    is_stepping, get_step = (
-        _resolve("is_forward_context_available"),
-        _resolve("get_forward_context"),
-    )
+    is_stepping = _resolve("is_forward_context_available")
+    get_step = _resolve("get_forward_context")
 
     def uses_mx_scales() -> bool:
         step = get_step().attn_metadata if is_stepping() else None

@@ -28,9 +28,11 @@ class Attention(DeepseekV4FlashMLAAttention):
         device = self.topk_indices_buffer.device
         self.implementation = kernels.implementation(device)
         self.index_heads = config.model_config.hf_text_config.index_n_heads
-        self.attends_to_all = self.compress_ratio > 1 and self.indexer is None
-        keys = self.max_model_len // self.compress_ratio if self.attends_to_all else 0
-        self.all_keys = torch.arange(keys, dtype=torch.int32, device=device)
+        attends_to_all = self.compress_ratio > 1 and self.indexer is None
+        count = self.max_model_len // self.compress_ratio if attends_to_all else 0
+        all_keys = torch.arange(count, dtype=torch.int32, device=device)
+        # vLLM's sleep mode restores buffers, but not plain attributes.
+        self.register_buffer("all_keys", all_keys, persistent=False)
 
     @classmethod
     def get_padded_num_q_heads(cls, num_heads: int) -> int:

@@ -35,6 +35,16 @@ def expected(model, prompt, new_tokens):
     }
 
 
+def nudged(model, seed):
+    """While this is entered, embeddings are off by about one FP32 rounding; seed 0 leaves them."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def nudge(module, arguments, output):
+        return output * (1 + 2e-7 * bool(seed) * torch.randn(output.shape, generator=generator))
+
+    return model.model.embed_tokens.register_forward_hook(nudge)
+
+
 @torch.no_grad()
 def draft_regrets(model, draft, prompt, new_tokens, rounds, shares_selection, drafts=2):
     """How far below the drafter's best log-probability each drafted token is.

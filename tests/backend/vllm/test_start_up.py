@@ -1,4 +1,4 @@
-"""What can be shown of start-up on other GPUs without one: what compiles, and when."""
+"""What can be shown of start-up on a GPU without one: what compiles, and when."""
 
 import importlib.util
 import json
@@ -7,8 +7,10 @@ import random
 import pytest
 import torch
 
+from dsa_backend.vllm.kernels import take_over
 from dsa_backend.vllm.warm_up import Layer, launch_every_variant
 from dsa_kernels import Selection, Window, paged_indexer_topk, paged_sparse_attention
+from dsa_kernels.runtime import compile_cache, driver
 from tests.backend.vllm import jobs
 from tests.triton_host import CAPABILITIES, recorded
 
@@ -17,6 +19,7 @@ LAYERS = {
     "glm_fp8": Layer(32, 8, 2048, fp8_cache=True),
     "hunyuan": Layer(16, 32, 2048, fp8_cache=True, has_sink=True),
     "v4": Layer(64, 64, 512, fp8_cache=True, has_sink=True, window=128),
+    "v4_sharded": Layer(64, 8, 512, fp8_cache=True, has_sink=True, window=128),
 }
 
 
@@ -49,7 +52,22 @@ def test_no_step_needs_a_kernel_that_the_warm_up_missed(name, capability):
     assert not [kernel.name for kernel in kernels[warmed:]]
 
 
-def serve_a_segment(layer, tokens, draw):
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_hopper_kernels_take_the_same_steps_with_what_was_preloaded(monkeypatch, name):
+    loaded, launched, draw = set(), set(), random.Random(0)
+    monkeypatch.setattr(driver, "obstacle", lambda device: None)
+    monkeypatch.setattr(driver, "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(compile_cache, "ensure", lambda variant: variant)
+    monkeypatch.setattr(driver, "load", lambda variant, device: loaded.add(variant))
+    monkeypatch.setattr(driver, "run", lambda variant, *_: launched.add(variant))
+    take_over.__wrapped__(torch.device("cuda:0"), "sm90", LAYERS[name])
+    for tokens in (1, 2, 16, 3000, *draw.sample(range(3, 600), 20)):
+        serve_a_segment(LAYERS[name], tokens, draw, "sm90")
+    assert len(launched) >= 4
+    assert launched <= loaded
+
+
+def serve_a_segment(layer, tokens, draw, implementation="portable"):
     """Call the operators as a step does, on slices of buffers and on pages in vLLM's layouts."""
     first, width = draw.randrange(40), draw.choice([1, 16, 37, 512])
 
@@ -74,11 +92,11 @@ def serve_a_segment(layer, tokens, draw):
         max_keys=draw.choice([1, 64 * width]),
         tokens_per_request=draw.choice([None, 1, 2, 3]),
         out=Selection(indices),
-        implementation="portable",
+        implementation=implementation,
     )
 
     sink = torch.empty(layer.heads) if layer.has_sink else None
-    options = {"lengths": rows(), "sink": sink, "implementation": "portable"}
+    options = {"lengths": rows(), "sink": sink, "implementation": implementation}
     if layer.window:
         q = rows(layer.heads, 512, dtype=torch.bfloat16)
         options["window"] = Window(pages(64, 584), table, rows(), layer.window)
