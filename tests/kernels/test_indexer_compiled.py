@@ -106,8 +106,7 @@ def test_mxfp8_fits_and_uses_block_scaled_products_where_they_exist(capability, 
     *widening, scorer, _ = kernels
     assert_streams_to_tensor_cores(scorer)
     assert len(widening) == (capability < 100)
-    if heads <= 64:
-        assert ("block_scale" in scorer.compiled.asm["ptx"]) == (capability >= 100)
+    assert ("block_scale" in scorer.compiled.asm["ptx"]) == (capability >= 100)
     for kernel in widening:
         kernel.assert_fits()
 

@@ -144,8 +144,8 @@ class _Scorer:
         self.words_per_row = heads * _DEPTH // 2 if self.widens else 0
         self.heads = {"HEADS": heads, "PADDED_HEADS": max(16, 1 << (heads - 1).bit_length())}
 
-        # The tile fixes the order of the heads' sum, so nothing about the batch may move it.
-        self.tile = 128 if heads <= 64 else 64
+        # The warps fix the order of the heads' sum, so nothing about the batch may change them.
+        self.warps = 4 if heads <= 64 else 8
 
         self.keys = _keys(call, torch.uint8 if self.widens else call.q.dtype)
         self.paging: tuple[Tensor | int | None, ...] = (None, 0, 0, 0)
@@ -169,7 +169,7 @@ class _Scorer:
         groups = ceil_div(count, self.group)
         # Many waves of blocks, so that neither the last wave nor one long row leaves the card idle.
         blocks = self.card.multiprocessors * (16 if self.group == 1 else 32)
-        splits = min(ceil_div(blocks, groups), ceil_div(self.call.max_keys, self.tile))
+        splits = min(ceil_div(blocks, groups), ceil_div(self.call.max_keys, score.KEYS.value))
         score.dsa_score[groups, splits](
             score.Queries(q, q.stride(0), q.stride(1), q_scales, weights, weights.stride(0)),
             self.keys,
@@ -178,10 +178,10 @@ class _Scorer:
             *self.paging,
             *(out.scores, out.pitch, out.lengths),
             **self.heads,
-            KEYS=self.tile,
             PAGE=self.page,
             ONE_ROW=self.group == 1,
             HAS_FP8=has_fp8,
+            num_warps=self.warps,
             enable_fp_fusion=False,  # or two specialisations might round the heads' sum differently
         )
 

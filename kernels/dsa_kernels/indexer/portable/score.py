@@ -16,6 +16,7 @@ import triton.language as tl
 from dsa_kernels.indexer.portable.widen import BLOCKS, DEPTH, widened
 from dsa_kernels.portable.jit import kernel
 
+KEYS = tl.constexpr(128)  # in a tile
 GROUP = tl.constexpr(64)  # the most rows that share a tile
 
 
@@ -60,7 +61,6 @@ def dsa_score(
     lengths: tl.tensor,
     HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
-    KEYS: tl.constexpr,
     PAGE: tl.constexpr,
     ONE_ROW: tl.constexpr,
     HAS_FP8: tl.constexpr,
