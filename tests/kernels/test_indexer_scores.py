@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
 from dsa_kernels import indexer_scores, indexer_topk, mxfp8
 from dsa_kernels.runtime.dispatch import UnavailableError
@@ -85,6 +86,8 @@ def test_mxfp8_selection_and_scores(target, heads):
 @pytest.mark.only("reference")
 @pytest.mark.parametrize("capability", [90, 100])
 def test_mxfp8_with_the_other_cards_instructions(target, capability):
+    if capability >= 100 and not hasattr(InterpreterBuilder, "create_dot_scaled"):
+        pytest.skip("this Triton cannot interpret block-scaled products")
     problem, layout = block_scaled(IndexerProblem.random([130, 3], [0, 0], heads=24))
     with interpreted(capability):
         selection = indexer_topk(
