@@ -6,6 +6,7 @@ portable ones in Triton's interpreter; marked `large`, only on the GPU.
 """
 
 import contextlib
+import os
 import zlib
 
 import pytest
@@ -37,6 +38,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # parallel workers' thread pools would fight for the cores
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
     config.addinivalue_line("markers", "small: cheap enough for the PTX emulator too")
     config.addinivalue_line("markers", "interpreted: cheap enough for Triton's interpreter too")
     config.addinivalue_line("markers", "only(*targets): makes sense on these targets alone")

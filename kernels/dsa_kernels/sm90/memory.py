@@ -101,7 +101,7 @@ def _copy(instruction: str, kinds: str, values: list[Any], policy: Any, when: An
 
 
 def copy_chunk(target: Int32, source: Int64, *, policy: Any = None, when: Any = None) -> None:
-    """Start copying 16 bytes into shared memory. `policy` is one from `layout.py`."""
+    """Start copying 16 bytes into shared memory. `policy` is one from `policies.py`."""
     _copy("cp.async.cg.shared.global [$0], [$1], 16", "rl", [target, source], policy, when)
 
 

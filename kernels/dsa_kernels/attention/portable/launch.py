@@ -10,7 +10,7 @@ from dsa_kernels.attention.call import PLANAR_ROW_BYTES, AttentionCall
 from dsa_kernels.attention.portable import forward, gradients, rows, tiles
 from dsa_kernels.portable import gpu
 from dsa_kernels.runtime import fixed_point, workspace
-from dsa_kernels.sm90.layout import (
+from dsa_kernels.runtime.layout import (
     CHUNK_BYTES,
     ceil_div,
     chunked,

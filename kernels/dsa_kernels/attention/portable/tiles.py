@@ -7,7 +7,7 @@ from dsa_kernels.attention.portable.forward import MOST_SPLITS
 from dsa_kernels.attention.portable.rows import LATENT
 from dsa_kernels.portable.gpu import Gpu
 from dsa_kernels.runtime import workspace
-from dsa_kernels.sm90.layout import ceil_div
+from dsa_kernels.runtime.layout import ceil_div
 
 _ROW_BYTES = 1152
 _WARPS = 8  # that a multiprocessor's registers hold, at up to 255 for each thread

@@ -7,16 +7,15 @@ from torch import Tensor
 from dsa_kernels.attention.call import PLANAR_ROW_BYTES, AttentionCall
 from dsa_kernels.attention.sm90.parameters import PLANAR_VALUE_BYTES, TILE, Attend, Cache
 from dsa_kernels.runtime import driver
-from dsa_kernels.sm90.layout import (
+from dsa_kernels.runtime.layout import (
     CHUNK_BYTES,
-    READ_AGAIN,
-    READ_ONCE,
     ceil_div,
     chunked,
     dense_rows,
     is_chunked,
     strides,
 )
+from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
 
 _LARGEST_PAGE = 1 << 20  # keeps offsets within a page to 32 bits
 _NO_CACHE = Cache(None, 0, 0, 0, 0, None, 0, 0, 0)

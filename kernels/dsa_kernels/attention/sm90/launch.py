@@ -29,7 +29,7 @@ from dsa_kernels.attention.sm90.parameters import (
 )
 from dsa_kernels.runtime import driver, workspace
 from dsa_kernels.runtime.compile_cache import Variant
-from dsa_kernels.sm90.layout import ceil_div, chunked, chunks, from_row
+from dsa_kernels.runtime.layout import ceil_div, chunked, chunks, from_row
 from dsa_kernels.sm90.sums import FixedSums
 
 HEAD_CLASSES = (8, 16, 32, 64)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dsa_kernels.attention.sm90.parameters import LATENT, TILE
 from dsa_kernels.runtime import workspace
-from dsa_kernels.sm90.layout import ceil_div
+from dsa_kernels.runtime.layout import ceil_div
 
 MOST_SPLITS = 32
 _START_UP, _MERGING, _MERGED_ROWS = 3.0, 1.5, 2500

@@ -11,7 +11,7 @@ from dsa_kernels.dynamic_mask.call import MaskCall, PagedCall
 from dsa_kernels.dynamic_mask.portable import decode, keys, queries
 from dsa_kernels.dynamic_mask.portable.plan import SPAN, Plan, keys_by_run, make_plan
 from dsa_kernels.portable import gpu
-from dsa_kernels.sm90.layout import ceil_div, dense_rows
+from dsa_kernels.runtime.layout import ceil_div, dense_rows
 
 _WIDEST = 256
 _DECODE_ROWS = 16

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dsa_kernels.dynamic_mask.call import MaskCall
 from dsa_kernels.dynamic_mask.portable.select import select
-from dsa_kernels.sm90.layout import ceil_div
+from dsa_kernels.runtime.layout import ceil_div
 
 SPAN = 128
 _SCAN = 2048

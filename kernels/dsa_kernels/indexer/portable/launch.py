@@ -10,7 +10,7 @@ from dsa_kernels.indexer.portable import score, selection, summarise, widen
 from dsa_kernels.indexer.portable.ranks import TILE
 from dsa_kernels.portable import gpu
 from dsa_kernels.runtime import workspace
-from dsa_kernels.sm90.layout import ceil_div, chunked, chunks, dense_rows, from_row
+from dsa_kernels.runtime.layout import ceil_div, chunked, chunks, dense_rows, from_row
 
 MAX_HEADS = 128
 MAX_KEYS = 31 << 20  # one row of scores has to fit the workspace

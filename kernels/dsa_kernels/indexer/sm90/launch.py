@@ -20,9 +20,7 @@ from dsa_kernels.indexer.sm90.parameters import (
 )
 from dsa_kernels.runtime import driver, workspace
 from dsa_kernels.runtime.compile_cache import Variant
-from dsa_kernels.sm90.layout import (
-    READ_AGAIN,
-    READ_ONCE,
+from dsa_kernels.runtime.layout import (
     ceil_div,
     chunked,
     chunks,
@@ -31,6 +29,7 @@ from dsa_kernels.sm90.layout import (
     is_chunked,
     strides,
 )
+from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
 
 HEAD_CLASSES = (16, 32, 64)
 MAX_KEYS = 4 << 20  # keeps the schedule's arithmetic within 32 bits

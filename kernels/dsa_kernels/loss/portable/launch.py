@@ -10,7 +10,7 @@ from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.portable import backward, recompute
 from dsa_kernels.portable import gpu
 from dsa_kernels.runtime import fixed_point
-from dsa_kernels.sm90.layout import ceil_div, chunked, dense_rows
+from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows
 
 MAX_INDEX_HEADS = 64
 MAX_COLUMNS = 1 << 30

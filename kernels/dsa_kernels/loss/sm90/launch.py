@@ -10,7 +10,7 @@ from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.sm90.parameters import DEPTH, TILE, Backward, Columns, Recompute
 from dsa_kernels.runtime import driver
 from dsa_kernels.runtime.compile_cache import Variant
-from dsa_kernels.sm90.layout import ceil_div, chunked, dense_rows, strides
+from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows, strides
 from dsa_kernels.sm90.sums import FixedSums
 
 MAX_COLUMNS = 1 << 26  # keeps the splits' arithmetic within 32 bits

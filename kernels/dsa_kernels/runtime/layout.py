@@ -6,9 +6,6 @@ import torch
 from torch import Tensor
 
 CHUNK_BYTES = 16
-# L2 cache policies, as `createpolicy` encodes them on Hopper.
-READ_AGAIN = 0x1000000000000000
-READ_ONCE = 0x12F0000000000000  # evicted first, so streaming through it displaces little else
 
 
 def strides(tensor: Tensor, count: int) -> list[int]:
