@@ -1,7 +1,7 @@
 """Benchmark inputs for the training kernels: the last queries of one long, contiguous sequence."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -90,21 +90,22 @@ class TrainingInputs:
 
     def ours(self, implementation: str | None) -> workload.Call:
         step, indices = self.shape.step, self.indices
-        latent, rope, kv, *student = leaves = [
+        latent, rope, kv, index_q, index_keys, weights = leaves = [
             tensor.detach().requires_grad_()
             for tensor in (
                 *self.q.tensor_split([LATENT], 2),
                 *(self.kv, self.index_q, self.index_keys, self.weights.float()),
             )
         ]
-        teacher, starts = ((latent, rope), kv), torch.zeros_like(self.ends)
+        teacher, student = ((latent, rope), kv), (index_q, index_keys, weights)
+        starts = torch.zeros_like(self.ends)
 
         def attend(indices: Tensor) -> tuple[Tensor, Tensor]:
             return sparse_attention(
                 *teacher, indices, SCALE, sink=self.sink, implementation=implementation
             )
 
-        def mean_loss(**support: Tensor | None) -> Tensor:
+        def mean_loss(**support: Any) -> Tensor:
             arguments = *student, *teacher, SCALE
             return indexer_loss(*arguments, **support, implementation=implementation).mean()
 

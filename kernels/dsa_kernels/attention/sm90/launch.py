@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -137,7 +137,8 @@ def backward(
 def _some_tokens(p: Attend, first: int, count: int) -> Attend:
     if count == p.tokens:
         return p
-    return p._replace(tokens=count, **{n: from_row(getattr(p, n), first) for n in _PER_TOKEN})
+    moved: dict[str, Any] = {name: from_row(getattr(p, name), first) for name in _PER_TOKEN}
+    return p._replace(tokens=count, **moved)
 
 
 def _attend_singly(p: Attend, rows: Format, splits: int) -> None:
