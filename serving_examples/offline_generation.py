@@ -1,6 +1,6 @@
 """Generate through the Python API: python offline_generation.py [MODEL]
 
-Without MODEL it uses a small model with random weights, and needs no GPU.
+Without MODEL it uses the bundled tiny model, which only recalls pass keys, and needs no GPU.
 """
 
 import argparse
@@ -22,8 +22,8 @@ def main() -> None:
     ) as generator:
         completions = generator.generate(
             [
-                "The capital of France is",
-                {"messages": [{"role": "user", "content": "What is sparse attention?"}]},
+                "The pass key is 40721. Room 93518 is cold. The pass key is",
+                {"prompt": "The cat code is 11209. The pass key is 86354. The pass key is"},
             ],
             Sampling(max_tokens=24),
         )

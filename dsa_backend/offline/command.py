@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         metavar="DIR_OR_HUB_ID",
-        help="a DeepSeek-V3.2 or GLM-5 checkpoint (default: a small model with random weights)",
+        help="a checkpoint (default: a bundled tiny DeepSeek-V3.2 that recalls pass keys)",
     )
     add(
         "--output",

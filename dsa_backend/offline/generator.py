@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import importlib.util
 import logging
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,6 +16,8 @@ from dsa_backend.offline.results import Completion, Results, open_results
 
 EngineName = Literal["auto", "vllm", "embedded"]
 ENGINES = ("auto", "vllm", "embedded")
+# Trained by serving_examples/pass_key.
+DEFAULT_MODEL = Path(__file__).with_name("pass_key_model")
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Generator:
     """Generates with one model, which is loaded on first use and kept until `close`.
 
     Args:
-        model: a checkpoint folder or Hugging Face id. None builds a small random DeepSeek-V3.2.
+        model: a checkpoint folder or Hugging Face id. None is the bundled pass-key model.
         engine: "auto" is vLLM where it is installed and there is a GPU, else the embedded runner.
         options: vLLM's engine arguments. The embedded runner takes a few, and refuses the rest.
     """
@@ -150,14 +151,11 @@ class Generator:
 
     def _locate_model(self) -> str:
         if self._model is None:
-            from dsa_backend.offline.small_model import save_checkpoint
-
             logger.warning(
-                "No model was given, so this is a small DeepSeek-V3.2 with random weights: "
-                "its text means nothing"
+                "No model was given, so this is the bundled tiny DeepSeek-V3.2. It only recalls "
+                "pass keys, from prompts like those in serving_examples/prompts.txt"
             )
-            folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="dsa-"))
-            return str(save_checkpoint(folder))
+            return str(DEFAULT_MODEL)
         path = Path(self._model).expanduser()
         if (path / "config.json").is_file():
             return str(path)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from dsa_backend.cli import main
+from tests.backend.pass_key import problems
 
 EXAMPLES = Path(__file__).parents[2] / "serving_examples"
 GENERATE = ["generate", "--engine", "embedded", "--prompts"]
@@ -33,15 +34,13 @@ def test_help_imports_nothing_heavy(command):
 
 
 def test_the_bundled_prompts_on_the_default_model(capfd, caplog):
-    path = EXAMPLES / "prompts.txt"
-    assert main([*GENERATE, str(path), "--max-tokens", "2", "--kv-cache-dtype=fp8"]) == 0
+    assert main([*GENERATE, str(problems.BUNDLED), "--kv-cache-dtype=fp8"]) == 0
     out, err = capfd.readouterr()
-    results = sorted(map(json.loads, out.splitlines()), key=lambda result: result["index"])
-    assert [result["prompt"] for result in results] == path.read_text("utf-8").splitlines()
+    results = list(map(json.loads, out.splitlines()))
+    problems.assert_bundled_keys_recalled(results)
     assert list(results[0]) == ["index", "prompt", "text", "token_ids", "finish_reason"]
-    assert {len(result["token_ids"]) for result in results} == {2}
     assert "tokens/s" in err
-    assert "random weights" in caplog.text and "float8_e4m3fn" in caplog.text
+    assert "only recalls pass keys" in caplog.text and "float8_e4m3fn" in caplog.text
 
 
 def test_an_interrupted_run_resumes(tmp_path):
@@ -125,7 +124,7 @@ def test_doctor_says_what_runs_and_why(monkeypatch, capfd):
 
 @pytest.mark.parametrize(
     ("script", "expected"),
-    [("operators.py", "kept 2048 of 5000 keys"), ("offline_generation.py", "France is' -> ")],
+    [("operators.py", "kept 2048 of 5000 keys"), ("offline_generation.py", "-> ' 40721.' (stop)")],
 )
 def test_examples_run_as_they_are(script, expected, monkeypatch, capfd):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)  # vLLM has tests of its own
