@@ -1,4 +1,7 @@
-"""Send concurrent requests to a server started with: vllm serve MODEL --attention-backend DSA"""
+"""Send concurrent requests to a server started with: vllm serve MODEL --attention-backend DSA
+
+It needs the openai package, which vLLM installs.
+"""
 
 import argparse
 import os
