@@ -53,7 +53,7 @@ def sparse_attention(
     _check_rows("kv", kv, (None,), latent, rope)
     _check_lists(latent, indices, scale, lengths, sink)
     inputs = (latent, rope, kv, indices, float(scale), lengths, sink)
-    if _needs_gradient(latent, rope, kv, sink):
+    if checks.needs_gradient(latent, rope, kv, sink):
         if out is not None or lse is not None:
             raise ValueError("out and lse cannot be given when an input requires a gradient")
         return _differentiable_op(*inputs, implementation)
@@ -97,7 +97,7 @@ def paged_sparse_attention(
     checks.page_table(block_table, requests, latent.shape[0], latent.device)
     if window is not None:
         _check_window(window, pages, latent, rope)
-    if _needs_gradient(latent, rope, pages, sink, None if window is None else window.pages):
+    if checks.needs_gradient(latent, rope, pages, sink, None if window is None else window.pages):
         raise ValueError("paged_sparse_attention has no gradient; call it under torch.no_grad()")
     out, lse = _outputs(latent, out, lse)
     inputs = (latent, rope, pages, indices, float(scale), lengths, sink)
@@ -166,10 +166,6 @@ def _check_lists(
         checks.tensor("lengths", lengths, (queries,), checks.INT32, device)
     if sink is not None:
         checks.tensor("sink", sink, (heads,), checks.FLOATS, device)
-
-
-def _needs_gradient(*inputs: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 def _outputs(latent: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:

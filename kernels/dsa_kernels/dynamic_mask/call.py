@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from dsa_kernels.runtime import checks
@@ -66,7 +65,3 @@ def outputs(q: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, 
         checks.output("out", out, tuple(q.shape), q.dtype, q.device),
         checks.output("lse", lse, tuple(q.shape[:2]), checks.statistics_dtype(q), q.device),
     )
-
-
-def needs_gradient(*inputs: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)

@@ -11,7 +11,6 @@ from dsa_kernels.dynamic_mask import reference
 from dsa_kernels.dynamic_mask.call import (
     MaskCall,
     check_heads,
-    needs_gradient,
     outputs,
     scale_and_softcap,
 )
@@ -137,7 +136,7 @@ def _check_pairs(
 
 
 def _run(inputs: tuple[Any, ...], out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    if needs_gradient(*inputs[:4]):
+    if checks.needs_gradient(*inputs[:4]):
         if out is not None or lse is not None:
             raise ValueError("out and lse cannot be given when an input requires a gradient")
         return _differentiable_op(*inputs)

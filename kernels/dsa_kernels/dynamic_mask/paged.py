@@ -9,7 +9,6 @@ from torch import Tensor
 from dsa_kernels.dynamic_mask.call import (
     PagedCall,
     check_heads,
-    needs_gradient,
     outputs,
     scale_and_softcap,
 )
@@ -59,7 +58,7 @@ def paged_dynamic_mask_attention(
     checks.at_least("keep", keep, 1)
     checks.page_table(block_table, requests, q.shape[0], device)
     checks.tensor("ends", ends, q.shape[:1], checks.INT32, device)
-    if needs_gradient(q, k_pages, v_pages, importance_pages):
+    if checks.needs_gradient(q, k_pages, v_pages, importance_pages):
         raise ValueError(
             "paged_dynamic_mask_attention has no gradient; call it under torch.no_grad()"
         )

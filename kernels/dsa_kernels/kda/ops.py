@@ -128,7 +128,7 @@ def kda_decode(
         raise ValueError(f"each state must be contiguous, but states has strides {states.stride()}")
     checks.tensor("slots", slots, (q.shape[0],), _INTEGERS, q.device)
     inputs = (q, k, v, gate, beta, a_log, dt_bias)
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+    if checks.needs_gradient(*inputs):
         raise ValueError("kda_decode has no gradient; call it under torch.no_grad()")
     out = checks.output("out", out, call.out_shape, q.dtype, q.device)
     run = _decode_op if dispatch.is_traced(q) else _decode

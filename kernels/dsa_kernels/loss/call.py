@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -21,6 +22,10 @@ class Support:
     def columns(self) -> int:
         return self.keys if self.indices is None else self.indices.shape[1]
 
+    @property
+    def is_empty(self) -> bool:
+        return self.keys == 0 or self.columns == 0
+
     def __getitem__(self, rows: slice) -> "Support":
         parts = (self.indices, self.starts, self.ends)
         return Support(self.keys, *(None if part is None else part[rows] for part in parts))
@@ -36,6 +41,16 @@ class Student:
 
     def __getitem__(self, rows: slice) -> "Student":
         return Student(self.q[rows], self.keys, self.weights[rows])
+
+    def obstacle(self, most_heads: int, most_keys: int) -> str | None:
+        """Why BF16 kernels with these limits cannot take the inputs, if they cannot."""
+        if self.q.dtype != torch.bfloat16 or self.weights.dtype == torch.float64:
+            return f"the index queries are {self.q.dtype} and the weights {self.weights.dtype}"
+        if self.q.shape[1] > most_heads:
+            return f"{self.q.shape[1]} index heads; at most {most_heads} fit"
+        if len(self.keys) > most_keys:
+            return f"{len(self.keys)} keys, above {most_keys}"
+        return None
 
     def bound_on_keys_grad(self, score_grad: Tensor) -> Tensor:
         """No sum of terms of the keys' gradient exceeds this. Rows of zeros hide their queries."""

@@ -78,6 +78,10 @@ def statistics_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
+def needs_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
 def _fits(actual: torch.Size, wanted: Sequence[int | None]) -> bool:
     if len(actual) != len(wanted):
         return False

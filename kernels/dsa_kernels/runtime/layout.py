@@ -32,12 +32,21 @@ def dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
 def from_row(tensor: Tensor | None, row: int) -> Tensor | None:
     return tensor if tensor is None or row == 0 else tensor[row:]
 
 
 def ceil_div(value: int, step: int) -> int:
     return -(-value // step)
+
+
+def dot_size(size: int) -> int:
+    """`size` padded for Triton's products, whose axes are powers of two from 16."""
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def chunks(count: int, most: int, step: int) -> Iterator[tuple[int, int]]:

@@ -15,6 +15,7 @@ from dsa_kernels.runtime.layout import (
     ceil_div,
     chunked,
     chunks,
+    contiguous,
     dense_rows,
     is_chunked,
     strides,
@@ -52,8 +53,8 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
     with torch.cuda.device_of(out):
         forward.dsa_attend[blocks, splits](
             *_queries(call), *_cache(call.kv, call.block_table),
-            *_cache(window_pages, window_table), _contiguous(window_ends), window_size,
-            *_lists(call), _contiguous(call.requests), sink, call.scale, heads,
+            *_cache(window_pages, window_table), contiguous(window_ends), window_size,
+            *_lists(call), contiguous(call.requests), sink, call.scale, heads,
             out, lse, partial_out, partial_lse,
             PAGE=0 if call.block_table is None else call.kv.shape[1],
             WINDOW_PAGE=0 if window_pages is None else window_pages.shape[1],
@@ -129,7 +130,7 @@ def _cache(kv: Tensor | None, table: Tensor | None) -> tuple[Any, ...]:
 
 def _lists(call: AttentionCall) -> tuple[Any, ...]:
     indices = dense_rows(call.indices)
-    return indices, indices.stride(0), indices.shape[1], _contiguous(call.lengths)
+    return indices, indices.stride(0), indices.shape[1], contiguous(call.lengths)
 
 
 def _sink(call: AttentionCall) -> Tensor | None:
@@ -138,7 +139,3 @@ def _sink(call: AttentionCall) -> Tensor | None:
 
 def _strides(tensor: Tensor) -> list[int]:
     return [stride // CHUNK_BYTES for stride in strides(tensor, 2)]
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()

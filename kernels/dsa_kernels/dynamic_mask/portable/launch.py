@@ -11,7 +11,7 @@ from dsa_kernels.dynamic_mask.call import MaskCall, PagedCall
 from dsa_kernels.dynamic_mask.portable import decode, keys, queries
 from dsa_kernels.dynamic_mask.portable.plan import SPAN, Plan, keys_by_run, make_plan
 from dsa_kernels.portable import gpu
-from dsa_kernels.runtime.layout import ceil_div, dense_rows
+from dsa_kernels.runtime.layout import ceil_div, dense_rows, dot_size
 
 _WIDEST = 256
 _DECODE_ROWS = 16
@@ -148,7 +148,7 @@ def _sizes(call: MaskCall) -> dict[str, int]:
 
 
 def _widths(q: Tensor) -> dict[str, int]:
-    return {"WIDTH": q.shape[2], "PADDED": max(16, triton.next_power_of_2(q.shape[2]))}
+    return {"WIDTH": q.shape[2], "PADDED": dot_size(q.shape[2])}
 
 
 def _strided(tensor: Tensor) -> tuple[Any, ...]:

@@ -10,7 +10,15 @@ from dsa_kernels.indexer.portable import score, selection, summarise, widen
 from dsa_kernels.indexer.portable.ranks import TILE
 from dsa_kernels.portable import gpu
 from dsa_kernels.runtime import workspace
-from dsa_kernels.runtime.layout import ceil_div, chunked, chunks, dense_rows, from_row
+from dsa_kernels.runtime.layout import (
+    ceil_div,
+    chunked,
+    chunks,
+    contiguous,
+    dense_rows,
+    dot_size,
+    from_row,
+)
 
 MAX_HEADS = 128
 MAX_KEYS = 31 << 20  # one row of scores has to fit the workspace
@@ -134,15 +142,16 @@ class _Scorer:
     def __init__(self, call: IndexerCall) -> None:
         self.call, self.card = call, gpu.describe(call.q.device)
         self.q, self.weights = chunked(call.q), dense_rows(call.weights)
-        self.starts, self.ends, self.requests = map(_dense, (call.starts, call.ends, call.requests))
-        self.q_scales = _dense(call.q_block_scales)
+        bounds = call.starts, call.ends, call.requests
+        self.starts, self.ends, self.requests = map(contiguous, bounds)
+        self.q_scales = contiguous(call.q_block_scales)
         self.group = min(call.tokens_per_request or score.GROUP.value, score.GROUP.value)
 
         heads = call.q.shape[1]
         native = self.card.has_fp8 if self.q_scales is None else self.card.capability >= 100
         self.widens = call.q.dtype == _FP8 and not native
         self.words_per_row = heads * _DEPTH // 2 if self.widens else 0
-        self.heads = {"HEADS": heads, "PADDED_HEADS": max(16, 1 << (heads - 1).bit_length())}
+        self.heads = {"HEADS": heads, "PADDED_HEADS": dot_size(heads)}
 
         # The warps fix the order of the heads' sum, so nothing about the batch may change them.
         self.warps = 4 if heads <= 64 else 8
@@ -189,13 +198,9 @@ class _Scorer:
 def _keys(call: IndexerCall, dtype: torch.dtype) -> score.Keys:
     keys = call.keys.view(dtype)
     if call.block_table is None:
-        scales, block_scales = _dense(call.key_scales), _dense(call.key_block_scales)
+        scales, block_scales = contiguous(call.key_scales), contiguous(call.key_block_scales)
         return score.Keys(keys, keys.stride(0), 0, keys.stride(1), scales, 1, block_scales)
     if call.keys.dtype != torch.uint8:
         return score.Keys(keys, keys.stride(0), keys.stride(1), keys.stride(2), None, 0, None)
     planar = call.keys.flatten(1)[:, keys.shape[1] * _DEPTH :].view(torch.float32)
     return score.Keys(keys, keys.stride(0), _DEPTH, 1, planar, planar.stride(0), None)
-
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()

@@ -24,6 +24,7 @@ from dsa_kernels.runtime.layout import (
     ceil_div,
     chunked,
     chunks,
+    contiguous,
     dense_rows,
     from_row,
     is_chunked,
@@ -101,8 +102,7 @@ def top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
 def select(call: IndexerCall, out: Selection) -> None:
     q, weights, device = chunked(call.q), dense_rows(call.weights), call.q.device
     starts, ends, requests, scales = (
-        None if tensor is None else tensor.contiguous()
-        for tensor in (call.starts, call.ends, call.requests, call.key_scales)
+        contiguous(tensor) for tensor in (call.starts, call.ends, call.requests, call.key_scales)
     )
     count, heads, _ = q.shape
     fp8 = q.dtype == torch.float8_e4m3fn

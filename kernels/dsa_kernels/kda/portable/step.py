@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_kernels.kda.call import LEAST_LINEAR_GATE, NORM_EPSILON, KdaCall
+from dsa_kernels.runtime.layout import contiguous
 
 _WIDEST_KEY = 512
 _COLUMNS = 32  # of FP32, a whole cache line
@@ -36,8 +37,8 @@ def decode(call: KdaCall, states: Tensor, slots: Tensor, out: Tensor) -> None:
         dsa_kda_step[(out.shape[0] * heads * triton.cdiv(value_width, _COLUMNS),)](
             *inputs,
             *(x.stride() for x in inputs),
-            None if call.a_log is None else call.a_log.contiguous(),
-            None if call.dt_bias is None else call.dt_bias.contiguous(),
+            contiguous(call.a_log),
+            contiguous(call.dt_bias),
             states,
             states.stride(0),
             states.shape[0],

@@ -10,7 +10,7 @@ from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.portable import backward, recompute
 from dsa_kernels.portable import gpu
 from dsa_kernels.runtime import fixed_point
-from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows
+from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows, dot_size
 
 MAX_INDEX_HEADS = 64
 MAX_COLUMNS = 1 << 30
@@ -21,12 +21,8 @@ _LEAST_SPLIT_COLUMNS = 512
 
 
 def obstacle(student: Student, teacher: Teacher | None) -> str | None:
-    if student.q.dtype != torch.bfloat16 or student.weights.dtype == torch.float64:
-        return f"the index queries are {student.q.dtype} and the weights {student.weights.dtype}"
-    if student.q.shape[1] > MAX_INDEX_HEADS:
-        return f"{student.q.shape[1]} index heads; at most {MAX_INDEX_HEADS} fit"
-    if len(student.keys) > MAX_COLUMNS:
-        return f"{len(student.keys)} keys, above {MAX_COLUMNS}"
+    if found := student.obstacle(MAX_INDEX_HEADS, MAX_COLUMNS):
+        return found
     if teacher is None:
         return None
     if teacher.kv.dtype not in (torch.bfloat16, torch.float16):
@@ -54,7 +50,7 @@ def indexer_backward(
     student: Student, support: Support, score_grad: Tensor, keys_grad: Tensor
 ) -> tuple[Tensor, Tensor]:
     rows, heads = student.weights.shape
-    if support.keys == 0 or support.columns == 0:
+    if support.is_empty:
         return keys_grad.new_zeros(student.q.shape), keys_grad.new_zeros(rows, heads)
     q, keys, score_grad = chunked(student.q), chunked(student.keys), score_grad.contiguous()
     weights = student.weights.float().contiguous()
@@ -70,7 +66,7 @@ def indexer_backward(
         backward.dsa_query_gradients[rows, splits](
             *(indexer, *_arguments(support, rows), score_grad, q_grad, weights_grad, sums, scale),
             HEADS=heads,
-            PADDED_HEADS=_padded(heads),
+            PADDED_HEADS=dot_size(heads),
         )
         if sums is None:
             keys_grad += _dense_keys_grad(indexer, support, score_grad)
@@ -90,7 +86,7 @@ def _dense_keys_grad(indexer: backward.Indexer, support: Support, score_grad: Te
     shares = score_grad.new_empty(splits, support.keys, depth)
     _, starts, ends, *_ = _arguments(support, rows)
     backward.dsa_key_gradients[tiles, splits](
-        indexer, starts, ends, rows, support.keys, score_grad, shares, heads, _padded(heads)
+        indexer, starts, ends, rows, support.keys, score_grad, shares, heads, dot_size(heads)
     )
     return _total(shares)
 
@@ -99,13 +95,13 @@ def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor |
     q, keys = chunked(operands.q_latent), chunked(operands.kv)
     tail = None if operands.q_rope is None else chunked(operands.q_rope)
     rows, heads, _ = q.shape
-    padded = _padded(heads)
+    padded = dot_size(heads)
     queries = _LANES // padded if support.indices is None else 1
     groups = ceil_div(rows, queries)
     splits = _splits(q, groups, support.columns // _LEAST_SPLIT_COLUMNS)
     shape = (splits, rows, heads) if result == "lse" else (rows, support.columns)
     out = q.new_full(shape, 0 if result == "attention" else -math.inf, dtype=torch.float32)
-    if support.keys == 0 or support.columns == 0:
+    if support.is_empty:
         return out
     tail_strides = (0, 0) if tail is None else (tail.stride(0), tail.stride(1))
     sources = (q, q.stride(0), q.stride(1), tail, *tail_strides, keys, keys.stride(0))
@@ -128,10 +124,6 @@ def _arguments(support: Support, rows: int) -> tuple[Any, ...]:
     indices, starts, ends = (None if part is None else dense_rows(part) for part in parts)
     stride = 0 if indices is None else indices.stride(0)
     return indices, starts, ends, stride, rows, support.columns, support.keys
-
-
-def _padded(heads: int) -> int:
-    return max(16, 1 << (heads - 1).bit_length())
 
 
 def _splits(q: Tensor, blocks: int, most: int) -> int:

@@ -25,12 +25,8 @@ def variants() -> list[Variant]:
 
 
 def obstacle(student: Student, teacher: Teacher | None) -> str | None:
-    if student.q.dtype != torch.bfloat16 or student.weights.dtype == torch.float64:
-        return f"the index queries are {student.q.dtype} and the weights {student.weights.dtype}"
-    if student.q.shape[1] > TILE:
-        return f"{student.q.shape[1]} index heads; at most {TILE} fit"
-    if len(student.keys) > MAX_COLUMNS:
-        return f"{len(student.keys)} keys, above {MAX_COLUMNS}"
+    if found := student.obstacle(TILE, MAX_COLUMNS):
+        return found
     if teacher is None:
         return None
     if teacher.kv.dtype != torch.bfloat16:
@@ -60,7 +56,7 @@ def indexer_backward(
     student: Student, support: Support, score_grad: Tensor, keys_grad: Tensor
 ) -> tuple[Tensor, Tensor]:
     q, keys, weights = chunked(student.q), chunked(student.keys), student.weights.float()
-    if _is_empty(support):
+    if support.is_empty:
         return keys_grad.new_zeros(q.shape), keys_grad.new_zeros(weights.shape)
     (tokens, heads), device = weights.shape, q.device
     splits = _splits(tokens, _RESIDENT_BACKWARD_BLOCKS * driver.multiprocessors(device), support)
@@ -95,7 +91,7 @@ def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor |
     shape = (splits, tokens, heads) if result == "lse" else (tokens, support.columns)
     # The kernel passes over tiles that hold no key.
     out = q.new_full(shape, 0 if result == "attention" else -math.inf, dtype=torch.float32)
-    if _is_empty(support):
+    if support.is_empty:
         return out
     parameters = Recompute._make((
         _describe(support),
@@ -108,10 +104,6 @@ def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor |
     variant = _recomputer(result, keys.shape[1], warpgroups)
     driver.run(variant, device, (blocks, splits, 1), parameters)
     return out
-
-
-def _is_empty(support: Support) -> bool:
-    return support.keys == 0 or support.columns == 0
 
 
 def _describe(support: Support) -> Columns:
