@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_backend.bench import workload
-from dsa_backend.bench.workload import PAGE, TOP_K, Random, WrongResultError
+from dsa_backend.bench.workload import PAGE, TOP_K, Random
 from dsa_kernels import paged_sparse_attention
 
 LATENT, WIDTH, FP8_ROW_BYTES = 512, 576, 656
@@ -110,17 +110,14 @@ def check_output(
     out: Tensor, q: Tensor, keys_of: Callable[[int], Tensor], sink: Tensor | None = None
 ) -> None:
     """All of `out` must be finite, and sampled rows within BF16 rounding of FP64's."""
-    if not out.isfinite().all():
-        raise WrongResultError("the output is not finite")
+    workload.check_finite("the output", out)
     for row in workload.sample_rows(len(q)):
         keys = keys_of(row)
         logits = SCALE * q[row].double() @ keys.T
         expected = logits.softmax(1) @ keys[:, :LATENT]
         if sink is not None:
             expected *= (logits.logsumexp(1) - sink).sigmoid()[:, None]
-        errors = (out[row] - expected).norm(dim=1) / expected.norm(dim=1)
-        if (error := float(errors.max())) > 2**-7:
-            raise WrongResultError(f"query {row} has a relative error of {error:.3g}")
+        workload.check_near(f"query {row}", out[row], expected, 2**-7, dim=1)
 
 
 def _decode_rows(rows: Tensor) -> Tensor:

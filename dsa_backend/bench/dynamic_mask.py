@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dsa_backend.bench import workload
-from dsa_backend.bench.workload import TOP_K, Call, Peer, Random, WrongResultError
+from dsa_backend.bench.workload import TOP_K, Call, Peer, Random
 from dsa_kernels import dynamic_mask_attention
 
 _MASK_ROWS = 256  # built at a time
@@ -96,17 +96,14 @@ class DynamicMaskInputs:
 
     def check(self, out: Tensor) -> None:
         """All of `out` must be finite, and sampled rows within BF16 rounding of FP64's."""
-        if not out.isfinite().all():
-            raise WrongResultError("the output is not finite")
+        workload.check_finite("the output", out)
         heads = torch.arange(self.shape.key_heads, device=out.device)[:, None]
         for row in workload.sample_rows(self.shape.tokens):
             keys = self.ranks[:, : row + 1].argsort(1)[:, : self.shape.keep]
             q = self.q[row].double().unflatten(0, (len(heads), -1)) * self.shape.width**-0.5
             logits = q @ self.k[keys, heads].double().mT + self.importance[keys, heads][:, None]
             expected = (logits.softmax(2) @ self.v[keys, heads].double()).flatten(0, 1)
-            errors = (out[row] - expected).norm(dim=1) / expected.norm(dim=1)
-            if (error := float(errors.max())) > 2**-7:
-                raise WrongResultError(f"query {row} has a relative error of {error:.3g}")
+            workload.check_near(f"query {row}", out[row], expected, 2**-7, dim=1)
 
     @functools.cached_property
     def _worst_ranks(self) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dsa_backend.bench import workload
-from dsa_backend.bench.workload import Call, Peer, Random, WrongResultError
+from dsa_backend.bench.workload import Call, Peer, Random
 from dsa_kernels import kda, kda_decode
 
 
@@ -82,8 +82,7 @@ class KdaInputs:
 
     def check(self, out: Tensor) -> None:
         """All of `out` must be finite, and sampled heads within BF16 rounding of FP64's."""
-        if not out.isfinite().all():
-            raise WrongResultError("the output is not finite")
+        workload.check_finite("the output", out)
         heads = workload.sample_rows(self.shape.heads)
         q, k, v, gate, beta = (x[:, heads].double() for x in self.tokens)
         expected, _ = kda(
@@ -93,6 +92,4 @@ class KdaInputs:
             use_qk_l2norm_in_kernel=True,
             implementation="reference",
         )
-        errors = (out[:, heads] - expected).norm(dim=(0, 2)) / expected.norm(dim=(0, 2))
-        if (error := float(errors.max())) > 2**-7:
-            raise WrongResultError(f"a head has a relative error of {error:.3g}")
+        workload.check_near("a head", out[:, heads], expected, 2**-7, dim=(0, 2))

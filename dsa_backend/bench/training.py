@@ -9,7 +9,7 @@ from torch import Tensor
 from dsa_backend.bench import workload
 from dsa_backend.bench.attention import LATENT, NEIGHBOURS, SCALE, WIDTH, Lists, draw_lists
 from dsa_backend.bench.indexer import WIDTH as INDEX_WIDTH
-from dsa_backend.bench.workload import TOP_K, Random, WrongResultError
+from dsa_backend.bench.workload import TOP_K, Random
 from dsa_kernels import indexer_loss, indexer_topk, sparse_attention
 from dsa_kernels.loss import divergence
 from dsa_kernels.loss.call import Student, Support, Teacher
@@ -162,13 +162,12 @@ class TrainingInputs:
         for name, actual, *exact in list(zip(Results._fields, results, *parts, strict=True))[1:]:
             if actual is None:
                 continue
-            if not actual.isfinite().all():
-                raise WrongResultError(f"{name} is not finite")
+            workload.check_finite(name, actual)
             of_keys = name in ("kv_grad", "index_keys_grad")
             expected = torch.stack(exact).sum(0) if of_keys else torch.cat(exact)
-            error = float((actual[key if of_keys else queries] - expected).norm() / expected.norm())
-            if error > 2**-6:
-                raise WrongResultError(f"{name} has a relative error of {error:.3g}")
+            workload.check_near(
+                name, actual[key if of_keys else queries], expected, 2**-6, dim=None
+            )
 
     def _exact(self, queries: Tensor, indices: Tensor, key: int) -> Results:
         """These queries' results, and their part of one key's."""

@@ -69,3 +69,18 @@ def slots_of(table: Tensor, requests: Tensor, positions: Tensor) -> Tensor:
 def sample_rows(count: int) -> list[int]:
     """The rows that a check recomputes: the first, the last and up to six between."""
     return sorted({step * (count - 1) // 7 for step in range(8)})
+
+
+def check_finite(name: str, result: Tensor) -> None:
+    if not result.isfinite().all():
+        raise WrongResultError(f"{name} is not finite")
+
+
+def check_near(
+    name: str, actual: Tensor, exact: Tensor, tolerance: float, dim: int | tuple[int, ...] | None
+) -> None:
+    """Bound the largest relative error, by norms over `dim`."""
+    distances = (actual - exact).norm(dim=dim)
+    errors = torch.where(distances == 0, 0, distances / exact.norm(dim=dim))
+    if not (error := float(errors.max())) <= tolerance:  # NaN fails too
+        raise WrongResultError(f"{name} has a relative error of {error:.3g}")
