@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from dsa_backend.vllm.builder import RowsBuilder
 from dsa_backend.vllm.internals import (
-    AttentionCGSupport,
     CommonAttentionMetadata,
     SparseMLACommonMetadata,
     SparseMLACommonMetadataBuilder,
@@ -30,7 +30,7 @@ class Metadata(SparseMLACommonMetadata):
     tokens: Tensor | None = None  # in a token-sharded prefill, this rank's rows of the batch
 
 
-class MetadataBuilder(SparseMLACommonMetadataBuilder):
+class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
     metadata_cls = Metadata
     supports_draft_decode_metadata_update = True
 
@@ -38,7 +38,7 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
         super().__init__(*arguments, **options)
         self._decode_tokens = 1 + self.vllm_config.num_speculative_tokens
         self.reorder_batch_threshold = max(self._decode_tokens, _MOST_QUERIES_KEPT_SPARSE)
-        self._rows = Rows(
+        self.rows = Rows(
             self.vllm_config.scheduler_config.max_num_batched_tokens,
             self.topk_tokens,
             self.device,
@@ -46,11 +46,7 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
             ranks=self.dcp_world_size,
             interleave=self.cp_kv_cache_interleave_size,
         )
-        self._segment = functools.partial(cut_segment, self._rows, PAGE_SIZE)
-
-    @classmethod
-    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
-        return AttentionCGSupport.UNIFORM_BATCH
+        self._segment = functools.partial(cut_segment, self.rows, PAGE_SIZE)
 
     def build(
         self,
@@ -67,7 +63,7 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
         prefill = metadata.prefill
         is_dense = prefill is not None and prefill.route is SparseMLAPrefillRoute.DENSE_MHA
         first_dense = metadata.num_decodes if is_dense else batch.num_reqs
-        self._describe_rows(metadata, decodes, first_dense)
+        self.describe_rows(metadata, decodes, first_dense)
 
         segments = [self._segment(batch, 0, decodes, is_decode=True)] if decodes else []
         if metadata.shardq is not None:
@@ -79,16 +75,8 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
             metadata.dense_segment = self._segment(batch, first_dense, batch.num_reqs)
         return metadata
 
-    def build_for_cudagraph_capture(
-        self, common_attn_metadata: CommonAttentionMetadata
-    ) -> Metadata:
-        # The bound on the keys is frozen into the graph.
-        return self.build(
-            0, replace(common_attn_metadata, max_seq_len=self.model_config.max_model_len)
-        )
-
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        self._describe_rows(metadata, metadata.num_reqs, metadata.num_reqs)
+        self.describe_rows(metadata, metadata.num_reqs, metadata.num_reqs)
 
     def _build_decodes(self, batch: CommonAttentionMetadata) -> Metadata:
         """The common step, which needs none of the base class's work."""
@@ -107,7 +95,7 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
             num_decode_tokens=batch.num_actual_tokens,
             segments=(segment,),
         )
-        self._describe_rows(metadata, batch.num_reqs, batch.num_reqs)
+        self.describe_rows(metadata, batch.num_reqs, batch.num_reqs)
         return metadata
 
     @staticmethod
@@ -123,13 +111,4 @@ class MetadataBuilder(SparseMLACommonMetadataBuilder):
                 ends=prefills.ends.index_select(0, own),
                 lengths=prefills.lengths.index_select(0, own),
             ),
-        )
-
-    def _describe_rows(self, metadata: Metadata, first_prefill: int, first_dense: int) -> None:
-        self._rows.describe(
-            metadata.query_start_loc,
-            metadata.seq_lens[: metadata.num_reqs],
-            metadata.num_actual_tokens,
-            first_prefill,
-            first_dense,
         )

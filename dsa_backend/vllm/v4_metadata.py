@@ -4,15 +4,14 @@ A layer has a window cache, and may have a compressed cache and an index cache. 
 alike and split into the same segments; they differ in how many tokens a key stands for.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dsa_backend.vllm.builder import RowsBuilder
 from dsa_backend.vllm.internals import (
-    AttentionCGSupport,
-    AttentionMetadataBuilder,
     CommonAttentionMetadata,
     DeepseekSparseSWABackend,
     DeepseekV4IndexerBackend,
@@ -36,7 +35,7 @@ class CacheMetadata:
     num_prefill_tokens: int
 
 
-class CacheMetadataBuilder(AttentionMetadataBuilder):
+class CacheMetadataBuilder(RowsBuilder):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         config = self.vllm_config
@@ -47,12 +46,8 @@ class CacheMetadataBuilder(AttentionMetadataBuilder):
         self.supports_draft_decode_metadata_update = self._ratio == 1
         capacity = config.scheduler_config.max_num_batched_tokens
         k = config.model_config.hf_text_config.index_topk
-        self._rows = Rows(capacity, k, self.device, ratio=self._ratio)
+        self.rows = Rows(capacity, k, self.device, ratio=self._ratio)
         self._slots = torch.empty(capacity, dtype=torch.int64, device=self.device)
-
-    @classmethod
-    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
-        return AttentionCGSupport.UNIFORM_BATCH
 
     def build(
         self,
@@ -64,9 +59,9 @@ class CacheMetadataBuilder(AttentionMetadataBuilder):
         decodes, _, decode_tokens, prefill_tokens = split_decodes_and_prefills(
             batch, self.reorder_batch_threshold
         )
-        self._describe_rows(batch, decodes)
+        self.describe_rows(batch, decodes, batch.num_reqs)
         segments = tuple(
-            cut_segment(self._rows, self._page_size, batch, first, last, is_decode=is_decode)
+            cut_segment(self.rows, self._page_size, batch, first, last, is_decode=is_decode)
             for first, last, is_decode in ((0, decodes, True), (decodes, batch.num_reqs, False))
             if first < last
         )
@@ -80,24 +75,9 @@ class CacheMetadataBuilder(AttentionMetadataBuilder):
             num_prefill_tokens=prefill_tokens,
         )
 
-    def build_for_cudagraph_capture(
-        self, common_attn_metadata: CommonAttentionMetadata
-    ) -> CacheMetadata:
-        # The bound on the keys is frozen into the graph.
-        longest = self.vllm_config.model_config.max_model_len
-        return self.build(0, replace(common_attn_metadata, max_seq_len=longest))
-
     def update_draft_decode_metadata(self, metadata: CacheMetadata) -> None:
-        self._describe_rows(metadata.batch, metadata.batch.num_reqs)
-
-    def _describe_rows(self, batch: CommonAttentionMetadata, first_prefill: int) -> None:
-        self._rows.describe(
-            batch.query_start_loc,
-            batch.seq_lens[: batch.num_reqs],
-            batch.num_actual_tokens,
-            first_prefill,
-            batch.num_reqs,
-        )
+        batch = metadata.batch
+        self.describe_rows(batch, batch.num_reqs, batch.num_reqs)
 
     def _compressed_slots(self, batch: CommonAttentionMetadata) -> Tensor:
         return get_compressed_slot_mapping(
