@@ -287,7 +287,7 @@ def _select(
         "indexer_topk",
         q.device,
         implementation,
-        sm90=lambda: _sm90_obstacle(call, indices.shape[1]),
+        sm90=lambda: sm90.obstacle(call, indices.shape[1]),
         portable=lambda: dispatch.portable("indexer").obstacle(call),
     )
     _module(chosen).select(call, out)
@@ -319,12 +319,6 @@ def _score_all(
         portable=lambda: dispatch.portable("indexer").obstacle(call),
     )
     _module(chosen).score_all(call, out, lse)
-
-
-def _sm90_obstacle(call: IndexerCall, k: int) -> str | None:
-    if call.q_block_scales is not None:
-        return "the Hopper kernels do not take MXFP8"
-    return sm90.obstacle(call, k)
 
 
 def _module(implementation: str) -> ModuleType:

@@ -61,6 +61,8 @@ def top_k_obstacle(scores: Tensor, k: int) -> str | None:
 
 def obstacle(call: IndexerCall, k: int) -> str | None:
     q, keys = call.q, call.keys
+    if call.q_block_scales is not None:
+        return "the Hopper kernels do not take MXFP8"
     if q.dtype not in (torch.bfloat16, torch.float8_e4m3fn):
         return f"the queries are {q.dtype}, not BF16 or E4M3"
     if q.element_size() != keys.element_size() or keys.dtype == torch.float16:
