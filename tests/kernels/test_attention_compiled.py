@@ -1,14 +1,16 @@
 """The portable attention kernels compile for each GPU, fit it, and never depend on a length."""
 
 import re
+from itertools import product
 
 import pytest
 import torch
 
 from dsa_kernels import Window, paged_sparse_attention, sparse_attention
 from dsa_kernels.attention.portable import tiles
+from tests.kernels.compile_cases import integers, matrix
 from tests.kernels.determinism import deterministic_algorithms
-from tests.triton_host import CAPABILITIES, recorded
+from tests.triton_host import recorded
 
 # Each has the rows' type and width, the queries' width, and whether there is a window.
 FORMATS = {
@@ -37,16 +39,6 @@ USUAL_BACKWARD = [
 ]
 
 
-def matrix(usual, names, options):
-    cases = [(c, name, option) for c in CAPABILITIES for name in names for option in options]
-    rare = pytest.mark.rare_variant
-    return [pytest.param(*case, marks=() if case in usual else rare) for case in cases]
-
-
-def integers(*shape, skipped=0):
-    return torch.zeros(skipped + shape[0], *shape[1:], dtype=torch.int32)[skipped:]
-
-
 def decode(name, heads, *, tokens=1, k=2048, pages=4, table=(1, 16), skipped=0):
     dtype, width, query_width, has_window = FORMATS[name]
     cache, block_table = (
@@ -72,7 +64,9 @@ def train(name, *, tokens=1, k=2048, rows=64):
     out.backward(torch.empty_like(out))
 
 
-@pytest.mark.parametrize(("capability", "name", "heads"), matrix(USUAL_FORWARD, FORMATS, (16, 64)))
+@pytest.mark.parametrize(
+    ("capability", "name", "heads"), matrix(USUAL_FORWARD, *product(FORMATS, (16, 64)))
+)
 def test_forward_kernels_fit(capability, name, heads):
     with recorded(capability) as kernels:
         decode(name, heads)
@@ -91,7 +85,7 @@ def test_forward_kernels_fit(capability, name, heads):
 
 @pytest.mark.parametrize(
     ("capability", "name", "deterministic"),
-    matrix(USUAL_BACKWARD, ("bf16", "v4-bf16", "fp8"), (False, True)),
+    matrix(USUAL_BACKWARD, *product(("bf16", "v4-bf16", "fp8"), (False, True))),
 )
 def test_backward_kernels_fit(capability, name, deterministic):
     with recorded(capability) as kernels, deterministic_algorithms(deterministic):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from dsa_kernels import indexer_loss, indexer_scores, indexer_topk, paged_indexer_topk, top_k
+from tests.kernels.compile_cases import integers, matrix
 from tests.kernels.determinism import deterministic_algorithms
 from tests.kernels.indexer_problem import BF16, FP8
 from tests.triton_host import CAPABILITIES, recorded
@@ -16,17 +17,6 @@ from tests.triton_host.cards import CARDS, pretending
 DTYPES = {"fp8": FP8, "mxfp8": FP8, "bf16": BF16, "fp16": torch.float16}
 PORTABLE = {"implementation": "portable"}
 STATISTICS = {"return_scores": True, "return_softmax": True, "return_lse": True}
-
-
-def matrix(usual, *options):
-    """Each option on each card. All but the `usual` ones wait for --compile-all."""
-    cases = [(capability, *option) for capability in CAPABILITIES for option in options]
-    rare = pytest.mark.rare_variant
-    return [pytest.param(*case, marks=() if case in usual else rare) for case in cases]
-
-
-def integers(*shape, skipped=0):
-    return torch.zeros(skipped + shape[0], *shape[1:], dtype=torch.int32)[skipped:]
 
 
 def contiguous(name, heads, tokens=3, keys=300, skipped=0):
