@@ -39,3 +39,12 @@ def test_both_planar_caches_are_widened(target, k):
     problem = WindowProblem.random([0] * count, 33, k, 100, cache="planar", exponents=(-7, 9))
     problem.selected.q /= 1 << 16
     check(target, problem, "widen_planar", page=2, gap=560)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kernel"), [(8, "unite"), (16, "unite"), (32, "unite"), (33, "widen_planar")]
+)
+def test_planar_pages_need_no_window(target, heads, kernel):
+    count = target.sized(gpu=700, cpu=72)
+    problem = WindowProblem.random([0] * count, heads, 64, cache="planar").selected
+    check(target, problem, kernel)

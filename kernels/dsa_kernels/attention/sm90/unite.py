@@ -118,7 +118,8 @@ class Kernel:
 
 
 def _window_end(p: Attend, token: Int32) -> Int32:
-    return ptx.imax(memory.load(p.window_ends + Int64(token) * 4), 0)
+    """Planar pages take these variants even without a window."""
+    return ptx.imax(memory.load(p.window_ends + Int64(token) * 4, when=p.window_size > 0), 0)
 
 
 def _whose_windows_hold(position: Int32, ends: list[Int32], size: Int32) -> Int32:
