@@ -122,7 +122,7 @@ class IndexerInputs:
             slack = 2**-10 * (weights * q.norm(dim=1)).norm() * keys.norm(dim=1) * scales
             chosen = indices[row][indices[row] >= 0].long()
             best_dropped = (scores - slack).index_fill(0, chosen, -math.inf).max()
-            if (lead := float(best_dropped - (scores + slack)[chosen].min())) > 0:
+            if not (lead := float(best_dropped - (scores + slack)[chosen].min())) <= 0:
                 raise WrongResultError(
                     f"row {row} drops a key that leads a chosen one by {lead:.3g}"
                 )
