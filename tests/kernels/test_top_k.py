@@ -52,6 +52,8 @@ AWKWARD_ROWS = {
     "few values": lambda n: pick([-1.0, -0.0, 0.0, 2.0], n),
     "rising steps": lambda n: (torch.arange(n) // 1500).float(),
     "periodic peaks": lambda n: torch.randn(n) + 9 * (torch.arange(n) % 256 == 0),
+    "a peak in every 8": lambda n: torch.randn(n) + 9 * (torch.arange(n) % 8 == 3),
+    "a peak in every 64": lambda n: torch.randn(n) + 9 * (torch.arange(n) % 64 == 3),
     "periodic troughs": lambda n: torch.randn(n) - 9 * (torch.arange(n) % 4 == 0),
     "high in even columns": lambda n: torch.randn(n) + 9 * (torch.arange(n) % 2 == 0),
     "one burst": lambda n: torch.randn(n) + 9 * ((torch.arange(n) - n // 3).abs() < 1100),

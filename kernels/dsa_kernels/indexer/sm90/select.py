@@ -3,13 +3,16 @@
 The k best scores lie in the k best groups, where groups rank by their maximum and ties go to the
 lower index. So the block starts at the first level of the pyramid that fits its registers, keeps
 k entries, loads the 8k entries under them, and repeats down to the scores. A row of 128K keys
-costs two rounds over 16K values, and three quarters of its scores are never read. No step guesses,
-so rising, crowded or tied scores take the same route. The limit is the latency of the
-scattered reads and of the barriers between steps.
+costs two rounds over 16K values, and three quarters of its scores are never read. The limit is the
+latency of the scattered reads and of the barriers between steps.
+
+The first round is *hasty*: it cuts at a histogram's bin, and so may keep a few groups too few. That
+is still exact if k entries of the next round reach the cut, as they do unless hardly any group
+holds two. Otherwise the row starts again without haste.
 """
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dsa_kernels.indexer.sm90 import holding, threshold
 from dsa_kernels.indexer.sm90.holding import Held, Source
@@ -38,32 +41,45 @@ class Kernel:
         row = Int32(cute.arch.block_idx()[0])
         view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
         sync.follow_previous_kernel()
-        entries, level, count = pyramid_of(p.rows, row), Int32(0), view.spans * SPAN
+        kept = self.descend(p, shared, pyramid_of(p.rows, row), view.spans * SPAN)
+        self.write_indices(p, row, shared + KEPT, kept, view.origin)
+
+    @cute.jit
+    def descend(self, p: Select, shared: Int32, entries: Int64, count: Int32) -> Int32:
+        """List the best of `count` scores at KEPT, and return how many that is."""
+        level = Int32(0)
         while count > self.threads * PER_THREAD:
             above = entries + Int64(p.rows.width >> 3 * level) * 4
             if level > 0:  # the scorer wrote level 1
                 self.write_maxima(entries, count, above)
             entries, level, count = above, level + 1, ((count >> 3) + (GROUP - 1)) & -GROUP
 
-        top, kept = level, Int32(0)
+        top, top_entries, top_count = level, entries, count
+        kept, hasty = Int32(0), top > 0
         low, high = Float32(0), Float32(0)
         while level >= 0:
             parents = shared + KEPT + (~level & 1) * (MAX_K * 4)
             held = holding.read(Source(entries, parents, level < top), count)
             if level == top:
                 low, high = threshold.extremes(held, shared, self.threads)
-            cut = threshold.find_cut(held, low, high, p.k, shared, self.threads)
+            roughly = hasty & (level == top)
+            wanted = ptx.choose(roughly, ptx.imin(p.k + threshold.ROUGHNESS, MAX_K), p.k)
+            cut = threshold.find_cut(held, low, high, wanted, roughly, shared, self.threads)
             chosen = self.choose(held, cut, shared)
             earlier, kept = scan.sums(ptx.count_bits(chosen), shared + KEPT_TOTALS, self.threads)
             if held.any:
                 target = shared + KEPT + (level & 1) * (MAX_K * 4) + earlier * 4
                 holding.list_entries(held.source, chosen, target)
             sync.block()
-            # With k groups kept, k scores reach the cut. Otherwise nothing bounds them.
-            low = ptx.choose(kept == p.k, cut.value, -ptx.INF, "f")
-            level, count = level - 1, kept * GROUP
-            entries -= Int64(p.rows.width >> 3 * ptx.imax(level, 0)) * 4
-        self.write_indices(p, row, shared + KEPT, kept, view.origin)
+            if hasty & (level < top) & ~((kept == p.k) & (cut.value >= low)):
+                level, entries, count, hasty = top, top_entries, top_count, Boolean(False)
+            else:
+                hasty = roughly & (cut.ties == 0)
+                # With k groups kept, k scores reach the cut. Otherwise nothing bounds them.
+                low = ptx.choose(hasty | (kept >= p.k), cut.value, -ptx.INF, "f")
+                level, count = level - 1, kept * GROUP
+                entries -= Int64(p.rows.width >> 3 * ptx.imax(level, 0)) * 4
+        return kept
 
     @cute.jit
     def write_maxima(self, entries: Int64, count: Int32, above: Int64) -> None:

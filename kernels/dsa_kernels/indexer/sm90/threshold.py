@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, cute, range_constexpr
 
 from dsa_kernels.indexer.sm90 import holding
 from dsa_kernels.indexer.sm90.holding import Held
@@ -17,6 +17,7 @@ from dsa_kernels.sm90 import memory, ptx, scan, sync
 
 BINS = 2048
 FINALISTS = 256
+ROUGHNESS = 64  # the most values in the bin that a rough cut leaves out
 _ROUNDER = 2.0**23  # adding it leaves an integer in a float's low bits
 _ROUNDER_BITS = 0x4B000000
 
@@ -180,9 +181,18 @@ def _radix_cut(held: Held, low: Float32, k: Int32, shared: Int32, threads: Const
 
 @cute.jit
 def find_cut(
-    held: Held, low: Float32, high: Float32, k: Int32, shared: Int32, threads: Constexpr
+    held: Held,
+    low: Float32,
+    high: Float32,
+    k: Int32,
+    roughly: Boolean,
+    shared: Int32,
+    threads: Constexpr,
 ) -> Cut:
-    """No value exceeds `high`, and the cut is not below `low`."""
+    """No value exceeds `high`, and the cut is not below `low`.
+
+    `roughly` allows a cut at the edge of a bin, which keeps a few too few and is marked by no ties.
+    """
     spread, deciding = high - low, Bin(Int32(0), Int32(0), Int32(0))
     slope = ptx.reciprocal(spread) * (4 - BINS)  # two spare bins at each end absorb rounding
     offset = ptx.fma(-high, slope, _ROUNDER + 2)
@@ -190,8 +200,12 @@ def find_cut(
         if held.any:
             _count_evenly(held.values, slope, offset, shared)
         deciding = _deciding_bin(k, shared, threads)
+    edge = (_ROUNDER - offset + (Float32(deciding.number) - 0.75)) * (spread * (1 / (4 - BINS)))
+    is_above_bin = ptx.bits(ptx.fma(edge, slope, offset)) < _ROUNDER_BITS + deciding.number
     cut = Cut(Float32(0), Int32(0), Int32(0))
-    if (deciding.size > 0) & (deciding.size <= FINALISTS):
+    if roughly & (deciding.size > 0) & (deciding.size <= ROUGHNESS) & is_above_bin:
+        cut = Cut(edge, Int32(0), Int32(0))
+    elif (deciding.size > 0) & (deciding.size <= FINALISTS):
         cut = _rank_finalists(held, slope, offset, deciding, shared)
     else:
         cut = _radix_cut(held, low, k, shared, threads)
