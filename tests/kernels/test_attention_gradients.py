@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dsa_kernels import sparse_attention
+from dsa_kernels.attention.sm90 import gradients
 from tests.kernels.attention_problem import AttentionProblem
 from tests.kernels.compare import assert_within
 from tests.kernels.determinism import deterministic_algorithms
@@ -63,7 +64,9 @@ def test_gradients(target, cache, width, pair):
 
 @pytest.mark.small
 @pytest.mark.memcheck
-@pytest.mark.parametrize(("heads", "width"), [(5, 576), (64, 512), (72, 576), (128, 576)])
+@pytest.mark.parametrize(
+    ("heads", "width"), [(5, 576), (64, 512), (72, 576), (128, 576), (136, 512)]
+)
 def test_any_heads(target, heads, width):
     check_gradients(target, overlapping_lists(heads, cache="bf16", width=width))
 
@@ -90,6 +93,23 @@ def test_many_neighbours_with_few_heads(target, heads, width):
     problem.lengths.clamp_(max=72)
     problem.indices[9, 1], problem.indices[3, ::5] = problem.indices[9, 0], -1
     check_gradients(target, problem)
+
+
+@pytest.mark.small
+@pytest.mark.memcheck
+@pytest.mark.only("emulated", "sm90")
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("heads", "k"), [(16, 90), (64, 450), (130, 330)])
+def test_chunks_of_uneven_lists_pass_through_reused_buffers(
+    target, monkeypatch, heads, k, deterministic
+):
+    count = target.sized(gpu=299, cpu=7 if heads > 32 else 27)
+    monkeypatch.setattr(gradients, "MOST_UNITS", target.sized(gpu=20, cpu=2 + 2 * (heads > 128)))
+    problem = AttentionProblem.random([0] * count, heads, k, cache="bf16", pattern="shared")
+    problem.lengths, problem.sink = int32(torch.randint(k, (count,))), torch.randn(heads) + 4
+    problem.lengths[:2] = int32([k, 0])
+    with deterministic_algorithms(deterministic):
+        check_gradients(target, problem)
 
 
 @pytest.mark.small

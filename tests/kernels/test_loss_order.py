@@ -20,7 +20,9 @@ def test_the_unrounded_keys_gradient_has_the_same_bits_in_any_order(seeded, form
     def keys_grad(seed):
         total = torch.zeros(24, 128)
         with interpreted(seed=seed):
-            portable.indexer_backward(student, support, score_grad, total)
+            portable.indexer_backward(
+                student, support, score_grad, torch.empty_like(student.q), total
+            )
         return total
 
     if form == "sparse":  # or the orders would prove nothing

@@ -276,7 +276,8 @@ def _backward_op(
     has_work = indices.numel() > 0 and kv.numel() > 0 and out.numel() > 0
     chosen = _choose_backward(call, implementation) if has_work else "reference"
     with without_autocast(latent.device):
-        return _module(chosen).backward(call, out, lse, out_grad, lse_grad)
+        q_grad, kv_grad, sink_grad = _module(chosen).backward(call, out, lse, out_grad, lse_grad)
+    return q_grad, kv_grad.to(latent.dtype), sink_grad
 
 
 @_differentiable_op.register_fake
@@ -291,7 +292,7 @@ def _fake_gradients(
     (queries, heads), dtype = latent.shape[:2], checks.statistics_dtype(latent)
     return (
         latent.new_empty((queries, heads, _LATENT if rope is None else _LATENT + _ROPE)),
-        kv.new_empty((0,) if kv.dtype == torch.uint8 else kv.shape, dtype=dtype),
+        latent.new_empty((0,) if kv.dtype == torch.uint8 else kv.shape),
         kv.new_empty(heads, dtype=dtype),
     )
 
@@ -310,7 +311,7 @@ def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | No
     return (
         q_grad[:, :, :_LATENT],
         None if rope is None else q_grad[:, :, _LATENT:],
-        None if kv.dtype == torch.uint8 else kv_grad.to(kv.dtype),
+        None if kv.dtype == torch.uint8 else kv_grad,
         None,
         None,
         None,

@@ -72,9 +72,11 @@ def backward(
             target = target_of(steps.attention_scores(teacher[rows], part, kept[rows]), group)
             log_predicted = _log_softmax(steps.indexer_scores(student[rows], part))
             score_grad = _score_grad(log_predicted, target)
-        q_grad[rows], weights_grad[rows] = steps.indexer_backward(
-            student[rows], part, score_grad * loss_grad[rows, None], keys_grad
-        )
+        # Scaling the weights is the same as scaling the scores' gradient, and they are far fewer.
+        upstream = loss_grad[rows, None]
+        scaled = Student(student.q[rows], student.keys, student.weights[rows] * upstream)
+        unscaled = steps.indexer_backward(scaled, part, score_grad, q_grad[rows], keys_grad)
+        weights_grad[rows] = unscaled * upstream
     return q_grad, keys_grad.to(student.keys.dtype), weights_grad
 
 

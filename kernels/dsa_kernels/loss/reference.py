@@ -60,10 +60,10 @@ def indexer_scores(student: Student, support: Support) -> Tensor:
 
 
 def indexer_backward(
-    student: Student, support: Support, score_grad: Tensor, keys_grad: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Add to `keys_grad`, and return the gradients of the queries and weights, all unrounded."""
-    q_grad = keys_grad.new_zeros(student.q.shape)
+    student: Student, support: Support, score_grad: Tensor, q_grad: Tensor, keys_grad: Tensor
+) -> Tensor:
+    """Fill `q_grad`, add to the unrounded `keys_grad`, and return the weights' gradient."""
+    q_sums = keys_grad.new_zeros(student.q.shape)
     weights_grad = keys_grad.new_zeros(student.weights.shape)
     for tile in _tiles([student.q], student.keys, support):
         upstream = score_grad[tile.rows, None, tile.columns].masked_fill(tile.hidden, 0)
@@ -74,12 +74,13 @@ def indexer_backward(
         # Hidden queries and keys meet only zeros here, but 0 * NaN would still spread. A NaN that
         # is not hidden is in `product_grad` already.
         q, keys = tile.q.nan_to_num(), tile.keys.nan_to_num()
-        q_grad[tile.rows] += product_grad @ keys
+        q_sums[tile.rows] += product_grad @ keys
         if tile.positions is None:
             keys_grad[tile.columns] += product_grad.flatten(0, 1).T @ q.flatten(0, 1)
         else:
             keys_grad.index_add_(0, tile.positions.flatten(), (product_grad.mT @ q).flatten(0, 1))
-    return q_grad, weights_grad
+    q_grad.copy_(q_sums)
+    return weights_grad
 
 
 def _filled(q: Tensor, columns: int, value: float) -> Tensor:

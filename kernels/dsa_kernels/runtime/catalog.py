@@ -2,6 +2,7 @@
 
 import torch
 
+from dsa_kernels.attention.sm90 import gradients, grouping
 from dsa_kernels.attention.sm90 import launch as attention
 from dsa_kernels.indexer.sm90 import launch as indexer
 from dsa_kernels.loss.sm90 import launch as loss
@@ -12,12 +13,12 @@ _BOTH = (False, True)
 
 
 def variants() -> list[Variant]:
-    found = indexer.top_k_variants() + attention.backward_variants() + loss.variants()
+    found = indexer.top_k_variants() + gradients.variants() + loss.variants()
     for fp8 in _BOTH:
         for heads in indexer.HEAD_CLASSES:
             found += indexer.variants(heads, fp8)
         for rope, window in ((False, False), (True, False), (False, True)):
-            for heads in attention.HEAD_CLASSES:
+            for heads in grouping.HEAD_CLASSES:
                 found += attention.variants(heads, attention.Format(fp8, rope, window))
     return list(dict.fromkeys(found))
 

@@ -17,7 +17,8 @@ from filelock import FileLock
 ARCHITECTURE = "sm_90a"
 COMPILER = "nvidia-cutlass-dsl"
 _PACKAGE = Path(__file__).parents[1]
-_HOST_CODE = ("launch.py", "describe.py", "splitting.py", "sums.py")  # never compiled
+# These are never compiled.
+_HOST_CODE = ("launch.py", "describe.py", "gradients.py", "grouping.py", "splitting.py", "sums.py")
 _log = logging.getLogger(__name__)
 _compiled: list[str] = []
 

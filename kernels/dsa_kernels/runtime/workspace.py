@@ -1,5 +1,7 @@
 """Scratch memory for the GPU kernels."""
 
+import math
+
 import torch
 
 BYTES = 128 << 20
@@ -11,7 +13,15 @@ def borrow(device: torch.device) -> torch.Tensor:
     PyTorch's allocator makes this safe across streams and inside CUDA graphs. Every call asks
     for the same size, so the allocator hands back one cached block however the context grows.
     """
-    return torch.empty(BYTES, dtype=torch.uint8, device=device)
+    return allocate((BYTES,), torch.uint8, device)
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """As `torch.empty`, which in the deterministic mode would take time to fill the tensor."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return torch.empty(shape, dtype=dtype, device=device)
+    storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=device)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
 
 
 def reserve(device: torch.device) -> None:

@@ -20,15 +20,28 @@ class Target(NamedTuple):
     exists: Boolean
 
 
-def targets(
-    sums: Int64, width: int, table: Int32, warp: Int32, scale: Float32 | None
-) -> list[Target]:
+def _own_keys(warp: Int32) -> list[Int32]:
+    first = 16 * (warp & 3) + (ptx.lane() >> 3) * 2
+    return [first + offset for offset in (0, 1, 8, 9)]
+
+
+def own_rows(table: Int32, warp: Int32) -> list[Int32]:
     """The thread's four, from a table of 64 row numbers or -1."""
-    lane, size = ptx.lane(), 4 if scale is None else 8
-    first = sums + Int64((lane & 7) * (16 if scale is None else 8))
-    own = table + (16 * (warp & 3) + (lane >> 3) * 2) * 4
-    rows = [row for half in range(2) for row in memory.load_vector(own + 32 * half, "rr")]
+    pairs = _own_keys(warp)[::2]
+    return [row for key in pairs for row in memory.load_vector(table + 4 * key, "rr")]
+
+
+def targets(sums: Int64, width: int, rows: list[Int32], scale: Float32 | None) -> list[Target]:
+    size = 4 if scale is None else 8
+    first = sums + Int64((ptx.lane() & 7) * (16 if scale is None else 8))
     return [Target(first + Int64(row) * (size * width), row >= 0) for row in rows]
+
+
+def piece_targets(pieces: Int64, width: int, rows: list[Int32], warp: Int32) -> list[Target]:
+    """For `store`: each of the tile's keys has a BF16 row of its own in `pieces`."""
+    first = pieces + Int64((ptx.lane() & 7) * 16)
+    keys = zip(_own_keys(warp), rows, strict=True)
+    return [Target(first + Int64(key * 2 * width), row >= 0) for key, row in keys]
 
 
 def trade(total: Sequence[Float32]) -> list[Float32]:
@@ -52,6 +65,13 @@ def add(rows: Sequence[Target], block: int, traded: list[Float32], scale: Float3
         else:
             for place, value in enumerate(values):
                 memory.add_rounded(address + 8 * (column + 8 * place), value * scale, when=exists)
+
+
+def store(rows: Sequence[Target], block: int, traded: list[Float32]) -> None:
+    """Instead of adding. 16 bytes hold the four places from 4c, and then those from 32 + 4c."""
+    for index, (address, exists) in enumerate(rows):
+        pairs = [ptx.pack_bf16(*traded[8 * index + i :][:2]) for i in range(0, 8, 2)]
+        memory.store(address + 128 * block, *pairs, when=exists, streaming=True)
 
 
 def _choose_all(condition: Boolean, a: Sequence[Float32], b: Sequence[Float32]) -> list[Float32]:

@@ -99,6 +99,17 @@ def dot_products(rows: Int32, keys: Int32, blocks: int) -> list[Float32]:
     return wait(total)
 
 
+def start_dot_products(fragments: Sequence[Sequence[Int32]], keys: Int32) -> list[Float32]:
+    """As `dot_products`, for rows in registers. Does not wait."""
+    begin()
+    total: list[Float32] | int = 64
+    for step, fragment in enumerate(fragments):
+        total = multiply(total, fragment, descriptor(keys, step_offset(step)))
+    commit()
+    assert isinstance(total, list)
+    return total
+
+
 def row_of(total: Sequence[Float32], half: int) -> list[Float32]:
     """One of the two rows that a thread holds of an accumulator."""
     return [value for index, value in enumerate(total) if index >> 1 & 1 == half]

@@ -1,16 +1,14 @@
 """The gradients of sparse attention for one block of 64 query rows.
 
 A key costs 86 tensor-core cycles, but adding its 2,304 bytes of gradient to global memory costs
-about 135, so the rate of atomic additions is the limit. Queries with few heads therefore share
-united lists, so that a shared key is added to once, and one warpgroup does nothing but keep the
-additions flowing. The queries, the output's gradient and one tile fill shared memory.
+about 190: the additions fill the L2 cache's inputs, which are the limit. Queries with few heads
+therefore share united lists, so that a shared key is added to once, and one warpgroup does nothing
+but keep the additions flowing. The queries, the output's gradient and one tile fill shared memory.
 
 - The first warpgroup recomputes the probabilities, and the second their gradient. Each then adds
   to its channels of the queries' gradient, which frees the tile, and they gather the next.
-- The third computes and scatters the keys' gradient, which needs no keys. Meanwhile the others
-  take the next tile as far as their registers allow, and store it during its last additions.
-
-The keys' gradient is FP32 or fixed point, in the order of `scatter.py`.
+- The third computes and sends the keys' gradient, which needs no keys. The first takes a few of
+  those channels while the next tile arrives, and both go on as far as their registers allow.
 """
 
 import cutlass
@@ -18,6 +16,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from dsa_kernels.attention.sm90 import gather, lists
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
+from dsa_kernels.attention.sm90.key_gradients import Outlet, first_slot
 from dsa_kernels.attention.sm90.parameters import LATENT, ROPE, TILE, Attend, Backward
 from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
 from dsa_kernels.sm90 import memory, ptx, scatter, sync, wgmma
@@ -31,6 +30,7 @@ LOGIT_GRAD = WEIGHTS + BLOCK_BYTES
 TERMS = LOGIT_GRAD + BLOCK_BYTES  # four floats for each row; see `Backward`
 TARGETS = TERMS + TILE * 16  # each key's row of kv, or -1; for two tiles
 MASKS = TARGETS + 2 * TILE * 4
+HELPED_BLOCKS = 2  # of the keys' gradient, that the first warpgroup takes
 # Numbered barriers, each between two warpgroups.
 FIRST_TWO, PROBABILITIES_READY, GRADIENT_READY, GRADIENT_SPENT = 1, 2, 3, 4
 
@@ -41,9 +41,12 @@ class Kernel:
     resident_blocks = 1
     shared_bytes = MASKS + TILE
 
-    def __init__(self, rope: bool, queries: int, fixed: bool) -> None:
-        self.rope, self.queries, self.fixed = rope, queries, fixed
+    def __init__(self, rope: bool, queries: int, pieces: bool) -> None:
+        self.rope, self.queries = rope, queries
         self.blocks, self.width = LATENT_BLOCKS + rope, LATENT + ROPE * rope
+        # United lists leave the first warpgroup no registers to help with, and pieces no time.
+        self.own_blocks = self.blocks - HELPED_BLOCKS * (queries == 1 and not pieces)
+        self.outlet = Outlet(self.width, pieces)
 
     @cute.kernel
     def run(self, parameters: Backward) -> None:
@@ -68,13 +71,12 @@ class Kernel:
         entry = lists.read_entry(p, work, self.queries, warp, 0)
         self.copy_queries(parameters, work, shared, warp)
         work = settled(work)
-        self.start_tile(p, work, shared, warp, entry, 0)
+        self.start_tile(parameters, work, shared, warp, entry, 0)
 
         q_grad = [Float32(0)] * (32 * (self.blocks - 4 if group else 4))
         for tile in cutlass.range(work.tiles, unroll=1):
             entry = lists.read_entry(p, work, self.queries, warp, tile + 1)
             memory.wait_for_copies()
-            sync.publish_to_tensor_cores()
             sync.meet(FIRST_TWO, 256)
             if const_expr(group == 0):
                 self.write_probabilities(p, shared, warp, tile)
@@ -84,9 +86,24 @@ class Kernel:
             q_grad = _add_to_query_gradient(q_grad, shared, group)
             sync.meet(FIRST_TWO, 256)
             if tile + 1 < work.tiles:
-                self.start_tile(p, work, shared, warp, entry, tile + 1)
+                self.start_tile(parameters, work, shared, warp, entry, tile + 1)
+            if const_expr(group == 0):
+                self.help_with_keys(parameters, shared, warp, tile)
         memory.wait_for_copies()  # of a block without keys
         self.write_query_gradient(parameters, work, warp, group, q_grad)
+
+    def help_with_keys(self, parameters: Backward, shared: Int32, warp: Int32, tile: Int32) -> None:
+        for block in range(self.own_blocks, self.blocks):
+            total = wgmma.wait(_start_key_gradient(shared, block, TILE, None))
+            targets = self.targets(parameters, shared, warp, tile)
+            self.outlet.send(targets, block, scatter.trade(total))
+
+    def targets(
+        self, parameters: Backward, shared: Int32, warp: Int32, tile: Int32
+    ) -> list[scatter.Target]:
+        slot = first_slot(parameters, Int32(cute.arch.block_idx()[0]), tile)
+        rows = scatter.own_rows(_targets(shared, tile), warp)
+        return self.outlet.targets(parameters, slot, Int32(0), rows, warp)
 
     def copy_queries(self, parameters: Backward, work: Work, shared: Int32, warp: Int32) -> None:
         p, lane = parameters.call, ptx.lane()
@@ -108,13 +125,23 @@ class Kernel:
             memory.copy_or_clear_chunk(shared + TERMS + row * 16, terms, size, when=lane & 7 == 0)
 
     def start_tile(
-        self, p: Attend, work: Work, shared: Int32, warp: Int32, entry: list[Int32], tile: Int32
+        self,
+        parameters: Backward,
+        work: Work,
+        shared: Int32,
+        warp: Int32,
+        entry: list[Int32],
+        tile: Int32,
     ) -> None:
+        p, key, owns = parameters.call, 8 * warp + ptx.lane(), ptx.lane() < 8
         row = lists.locate(p, work, self.queries, warp, Int32(-1), entry, tile)
         source = lists.source_of(p, self.queries, row)
         lists.store_mask(shared + MASKS, warp, source.seen)
-        target = _targets(shared, tile) + (8 * warp + ptx.lane()) * 4
-        memory.store(target, ptx.choose(source.seen != 0, row.page, -1), when=ptx.lane() < 8)
+        target = ptx.choose(source.seen != 0, row.page, -1)
+        memory.store(_targets(shared, tile) + key * 4, target, when=owns)
+        if self.outlet.pieces:
+            slot = first_slot(parameters, work.list, tile) + Int64(key)
+            memory.store(parameters.targets + slot * 4, target, when=owns)
         gather.copy_rows(source, shared + KEYS, warp, None, fp8=False, rope=self.rope)
         memory.commit_copies()
 
@@ -157,20 +184,18 @@ class Kernel:
     @cute.jit
     def differentiate_keys(self, parameters: Backward, shared: Int32, warp: Int32) -> None:
         tiles = settled(find_work(parameters.call, self.queries)).tiles
-        scale = memory.load(parameters.sums_scale, "f") if const_expr(self.fixed) else None
         for tile in cutlass.range(tiles, unroll=1):
             sync.meet(GRADIENT_READY, 256)
             running = _start_key_gradient(shared, 0, TILE, None)
-            rows = _targets(shared, tile)
-            targets = scatter.targets(parameters.kv_grad, self.width, rows, warp, scale)
-            for block in cutlass.range_constexpr(self.blocks):
+            targets = self.targets(parameters, shared, warp, tile)
+            for block in cutlass.range_constexpr(self.own_blocks):
                 finished = wgmma.wait(running)
-                if const_expr(block + 1 == self.blocks):
+                if const_expr(block + 1 == self.own_blocks):
                     sync.pass_by(GRADIENT_SPENT, 256, when=tile + 1 < tiles)
                 traded = wgmma.pin(scatter.trade(finished))
-                if const_expr(block + 1 < self.blocks):
+                if const_expr(block + 1 < self.own_blocks):
                     running = _start_key_gradient(shared, block + 1, finished, tiles < 0)
-                scatter.add(targets, block, traded, scale)
+                self.outlet.send(targets, block, traded)
 
     def write_query_gradient(
         self, parameters: Backward, work: Work, warp: Int32, group: int, q_grad: list[Float32]

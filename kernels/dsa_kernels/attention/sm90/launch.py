@@ -1,48 +1,34 @@
 """Choose sparse attention's Hopper kernels by shape and launch them."""
 
 import functools
-import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsa_kernels.attention.bound import bound_on_kv_grad
 from dsa_kernels.attention.call import FP8_ROW_BYTES, AttentionCall
-from dsa_kernels.attention.sm90 import splitting
+from dsa_kernels.attention.sm90 import gradients, grouping, splitting
 from dsa_kernels.attention.sm90.describe import cache_obstacle, describe, is_planar
 from dsa_kernels.attention.sm90.parameters import (
     LATENT,
     ROPE,
-    TERM_ROWS,
     TILE,
-    UNITED_SLOTS,
     WIDENED_ROWS,
     Attend,
-    Backward,
     Cache,
     Merge,
-    Terms,
-    Unite,
     Widen,
 )
 from dsa_kernels.runtime import driver, workspace
 from dsa_kernels.runtime.compile_cache import Variant
-from dsa_kernels.runtime.layout import ceil_div, chunked, chunks, from_row
-from dsa_kernels.sm90.sums import FixedSums
+from dsa_kernels.runtime.layout import ceil_div
 
-HEAD_CLASSES = (8, 16, 32, 64)
 NARROW_HEADS = 16
 NARROW_TILES = 12  # with fewer, its slower start costs more than it saves
 MAX_WINDOW = 1 << 16  # eight united windows must fit the workspace many times
 
-_PER_TOKEN = (
-    "q_latent", "q_rope", "indices", "lengths", "requests", "window_ends", "out", "lse"
-)  # fmt: skip
 _MERGERS = {n: Variant.of("attention.sm90.merge", splits=n) for n in (4, 8, splitting.MOST_SPLITS)}
 _WIDENERS = {planar: Variant.of("attention.sm90.widen", planar=planar) for planar in (False, True)}
-_TERMS = Variant.of("attention.sm90.terms")
 
 
 class Format(NamedTuple):
@@ -55,18 +41,13 @@ class Format(NamedTuple):
 
 def variants(heads: int, rows: Format) -> list[Variant]:
     found = [_attender(rows, 1), *_MERGERS.values()]
-    if (queries := _queries_per_block(heads)) > 1:
-        found += [_uniter(queries, rows.window), _attender(rows, queries)]
+    if (queries := grouping.queries_per_block(heads)) > 1:
+        found += [grouping.uniter(queries, rows.window), _attender(rows, queries)]
     if rows.fp8 and heads > NARROW_HEADS:
         found += [_WIDENERS[rows.window], _attender(rows._replace(fp8=False), 1)]
     elif rows.fp8 and not rows.window:
         found.append(_narrow_attender(rows.rope, ceil_div(heads, 8) * 8))
     return found
-
-
-def backward_variants() -> list[Variant]:
-    options = itertools.product((False, True), map(_queries_per_block, HEAD_CLASSES), (False, True))
-    return [_TERMS, *itertools.starmap(_differentiator, options)]
 
 
 def obstacle(call: AttentionCall) -> str | None:
@@ -89,8 +70,8 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
     p = describe(call, out, lse)
     windowed = call.window is not None or is_planar(call.kv)
     rows = Format(call.kv.dtype == torch.uint8, call.q_rope is not None, windowed)
-    if (queries := _queries_to_unite(p)) > 1:
-        for _, united in _united_chunks(p, queries, windowed):
+    if (queries := grouping.queries_to_unite(p)) > 1:
+        for _, united in grouping.in_groups(p, queries, windowed, p.tokens):
             grid = ceil_div(united.tokens, queries), 1, 1
             driver.run(_attender(rows, queries), out.device, grid, united)
     elif rows.fp8 and _is_worth_widening(p, rows):
@@ -100,45 +81,14 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
         for first, size, splits in splitting.plan(
             p.tokens, p.heads, p.split_tiles, p.multiprocessors
         ):
-            _attend_singly(_some_tokens(p, first, size), rows, splits)
+            _attend_singly(grouping.some_tokens(p, first, size), rows, splits)
 
 
 def backward_obstacle(call: AttentionCall) -> str | None:
     return "the rows are FP8" if call.kv.dtype == torch.uint8 else None
 
 
-def backward(
-    call: AttentionCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the whole queries, of contiguous `kv` and of the sink."""
-    p, device = describe(call, out, lse), out.device
-    (tokens, heads), width = lse.shape, call.kv.shape[1]
-    out_grad, lse_grad = chunked(out_grad.contiguous()), lse_grad.contiguous()
-    terms, sink_parts = lse.new_empty(tokens, heads, 4), torch.empty_like(lse)
-    q_grad, fixed = out.new_empty(tokens, heads, width), None
-    if torch.are_deterministic_algorithms_enabled():
-        fixed = FixedSums.zeros(call.kv.shape, bound_on_kv_grad(call, lse, out_grad, lse_grad))
-    sums = fixed or (lse.new_zeros(call.kv.shape), None)
-    saved = Terms(
-        lse.numel(), heads, call.scale, p.sink, out, lse, out_grad, lse_grad, terms, sink_parts
-    )
-    driver.run(_TERMS, device, (ceil_div(lse.numel(), TERM_ROWS), 1, 1), saved)
-    queries = _queries_to_unite(p)
-    variant = _differentiator(p.q_rope is not None, queries, fixed is not None)
-    for first, part in _united_chunks(p, queries, False) if queries > 1 else [(0, p)]:
-        grid = ceil_div(part.tokens, queries) * ceil_div(heads, TILE), 1, 1
-        per_token = (from_row(tensor, first) for tensor in (out_grad, terms, q_grad))
-        driver.run(variant, device, grid, Backward._make((part, *per_token, *sums)))
-    kv_grad = sums[0] if fixed is None else fixed.as_floats()
-    in_order = kv_grad.view(-1, 4, 2, 2).transpose(1, 2).reshape(kv_grad.shape)
-    return q_grad, in_order, sink_parts.sum(0)
-
-
-def _some_tokens(p: Attend, first: int, count: int) -> Attend:
-    if count == p.tokens:
-        return p
-    moved: dict[str, Any] = {name: from_row(getattr(p, name), first) for name in _PER_TOKEN}
-    return p._replace(tokens=count, **moved)
+backward = gradients.backward
 
 
 def _attend_singly(p: Attend, rows: Format, splits: int) -> None:
@@ -157,33 +107,6 @@ def _attend_singly(p: Attend, rows: Format, splits: int) -> None:
     merger = next(variant for most, variant in _MERGERS.items() if splits <= most)
     merge = Merge(scratch, lses, splits, p.heads, p.sink, p.out, p.lse)
     driver.run(merger, device, (padded_heads, p.tokens, 1), merge)
-
-
-def _queries_to_unite(p: Attend) -> int:
-    """United lists pay off when they still fill the GPU and neighbours mostly share a request."""
-    queries = _queries_per_block(p.heads)
-    prefill = 2 * p.tokens >= queries * max(p.multiprocessors, 4 * p.cache.table_rows)
-    return queries if prefill and p.slots <= UNITED_SLOTS else 1
-
-
-def _united_chunks(p: Attend, queries: int, window: bool) -> Iterator[tuple[int, Attend]]:
-    """Yield a first token and the call for the tokens from it, with their lists united."""
-    device, slots = p.out.device, queries * (p.slots + p.window_size)
-    list_bytes, uniter = slots * 8, _uniter(queries, window)
-    scratch = workspace.borrow(device)
-    for first, size in chunks(p.tokens, workspace.BYTES // (list_bytes + 4) * queries, queries):
-        part = _some_tokens(p, first, size)
-        groups = ceil_div(size, queries)
-        lengths = scratch.data_ptr() + groups * list_bytes
-        driver.run(uniter, device, (groups, 1, 1), Unite(part, scratch, lengths))
-        united = part._replace(
-            indices=scratch,
-            indices_stride=list_bytes,
-            slots=slots,
-            lengths=lengths,
-            split_tiles=queries * p.split_tiles,
-        )
-        yield first, united
 
 
 def _caches_in_use(p: Attend) -> dict[str, Cache]:
@@ -222,25 +145,11 @@ def _widened(p: Attend, rows: Format) -> Attend:
     return p
 
 
-def _queries_per_block(heads: int) -> int:
-    return TILE // next((size for size in HEAD_CLASSES if heads <= size), TILE)
-
-
 @functools.cache
 def _attender(rows: Format, queries: int) -> Variant:
     return Variant.of("attention.sm90.attend", **rows._asdict(), queries=queries)
 
 
 @functools.cache
-def _uniter(queries: int, window: bool) -> Variant:
-    return Variant.of("attention.sm90.unite", window=window, queries=queries)
-
-
-@functools.cache
 def _narrow_attender(rope: bool, heads: int) -> Variant:
     return Variant.of("attention.sm90.narrow", rope=rope, heads=heads)
-
-
-@functools.cache
-def _differentiator(rope: bool, queries: int, fixed: bool) -> Variant:
-    return Variant.of("attention.sm90.backward", rope=rope, queries=queries, fixed=fixed)

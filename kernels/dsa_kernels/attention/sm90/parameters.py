@@ -10,10 +10,17 @@ ROPE = 64
 UNITED_SLOTS = 2048  # the longest lists that can be united
 WIDENED_ROWS = 8  # by one thread block
 TERM_ROWS = 8  # by one thread block
+HEAD_BLOCKS = 2  # in a unit of the wide backward pass
+FACTOR_BYTES = 2 * 2 * TILE * TILE  # of a tile, for one block of heads
 FP8_SCALES_AT = 512
 FP8_ROPE_AT = 528
 PLANAR_CODES = 448  # the FP8 channels of a planar row; 64 BF16 ones follow
 PLANAR_VALUE_BYTES = PLANAR_CODES + 2 * ROPE
+
+
+def channel_slices(rope: bool) -> int:
+    """How many thread blocks of `products.py` share a unit."""
+    return 3 if rope else 4
 
 
 class Cache(NamedTuple):
@@ -80,14 +87,33 @@ class Merge(NamedTuple):
 
 
 class Backward(NamedTuple):
+    """A *unit* is a list with the heads that add to its rows together: up to 64, or else 128."""
+
     call: Attend  # of contiguous BF16 rows
+    units: Int
     out_grad: Pointer
     # For each head: its base-2 LSE, the share of its softmax that the sink leaves to the keys, and
     # a and b such that a logit's gradient is probability * (a * dot(out_grad, value) - b).
     terms: Pointer
     q_grad: Pointer
+    kv_grad: Pointer  # FP32, in the order of `scatter.py`
+    # A unit has room for `call.split_tiles` tiles in each of these, where they are in use.
+    targets: Pointer  # each key's row of kv, or -1
+    pieces: Pointer  # each key's BF16 gradient, in the deterministic mode
+    factors: Pointer  # for each block of heads, two swizzled blocks of [head, key]
+
+
+class WideBackward(NamedTuple):
+    factored: Backward
+    multiplied: Backward  # factored by the launch before
+
+
+class Collect(NamedTuple):
+    pieces: Pointer
+    order: Pointer  # int64: the pieces, sorted by their target
+    bounds: Pointer  # [rows + 1]: where each row of kv starts in `order`
     kv_grad: Pointer
-    sums_scale: Pointer  # null unless `kv_grad` is in fixed point
+    width: Int
 
 
 class Terms(NamedTuple):

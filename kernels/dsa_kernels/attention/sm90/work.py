@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cutlass import Boolean, Int32, Int64, cute
 
 from dsa_kernels.attention.sm90 import rows
-from dsa_kernels.attention.sm90.parameters import TILE, Attend
+from dsa_kernels.attention.sm90.parameters import HEAD_BLOCKS, TILE, Attend
 from dsa_kernels.sm90 import ptx
 
 
@@ -47,6 +47,20 @@ def find_work(p: Attend, queries: int, ahead: Int32 | None = None, *, window: bo
     first_tile = split * p.split_tiles
     tiles = ptx.clamp(((length + (TILE - 1)) >> 6) - first_tile, p.split_tiles)
     return Work(index, index * queries, head, split, first_tile, tiles, length)
+
+
+def work_of_unit(p: Attend, unit: Int32, head_block: Int32) -> Work:
+    """For the wide backward pass. The list's length is not read."""
+    heads = TILE * HEAD_BLOCKS
+    per_token = (p.heads + (heads - 1)) // heads
+    token, zero = unit // per_token, Int32(0)
+    head = (unit - token * per_token) * heads + head_block * TILE
+    return Work(token, token, head, zero, zero, zero, zero)
+
+
+def with_length(p: Attend, work: Work) -> Work:
+    length = rows.row_length(p, work.list)
+    return work._replace(length=length, tiles=(length + (TILE - 1)) >> 6)
 
 
 def settled(work: Work) -> Work:

@@ -47,16 +47,17 @@ def indexer_scores(student: Student, support: Support) -> Tensor:
 
 
 def indexer_backward(
-    student: Student, support: Support, score_grad: Tensor, keys_grad: Tensor
-) -> tuple[Tensor, Tensor]:
+    student: Student, support: Support, score_grad: Tensor, q_grad: Tensor, keys_grad: Tensor
+) -> Tensor:
     rows, heads = student.weights.shape
     if support.is_empty:
-        return keys_grad.new_zeros(student.q.shape), keys_grad.new_zeros(rows, heads)
+        q_grad.zero_()
+        return keys_grad.new_zeros(rows, heads)
     q, keys, score_grad = chunked(student.q), chunked(student.keys), score_grad.contiguous()
     weights = student.weights.float().contiguous()
     indexer = backward.Indexer(q, q.stride(0), q.stride(1), keys, keys.stride(0), weights)
     splits = _splits(q, rows, support.columns // _LEAST_SPLIT_COLUMNS)
-    q_grad, weights_grad = (keys_grad.new_empty(splits, *x.shape) for x in (q, weights))
+    q_parts, weights_grad = (keys_grad.new_empty(splits, *x.shape) for x in (q, weights))
 
     sums, scale = None if support.indices is None else keys_grad, None
     if sums is not None and torch.are_deterministic_algorithms_enabled():
@@ -64,7 +65,7 @@ def indexer_backward(
         scale = fixed_point.scale_for(student.bound_on_keys_grad(score_grad))
     with torch.cuda.device_of(q):
         backward.dsa_query_gradients[rows, splits](
-            *(indexer, *_arguments(support, rows), score_grad, q_grad, weights_grad, sums, scale),
+            *(indexer, *_arguments(support, rows), score_grad, q_parts, weights_grad, sums, scale),
             HEADS=heads,
             PADDED_HEADS=dot_size(heads),
         )
@@ -72,7 +73,8 @@ def indexer_backward(
             keys_grad += _dense_keys_grad(indexer, support, score_grad)
         elif scale is not None:
             keys_grad += fixed_point.to_float(sums, scale)
-    return _total(q_grad), _total(weights_grad)
+    q_grad.copy_(_total(q_parts))
+    return _total(weights_grad)
 
 
 def _dense_keys_grad(indexer: backward.Indexer, support: Support, score_grad: Tensor) -> Tensor:

@@ -49,27 +49,27 @@ class Kernel:
         c, shared, warp = p.columns, memory.shared_base(), ptx.warp()
         token = Int32(cute.arch.block_idx()[0])
         _store_queries(p, shared, token)
+        sync.publish_to_tensor_cores()
         reach = columns.reach_of_block(c, token, Int32(1), shared + SCRATCH, self.threads)
         first, tiles = columns.tiles_of_split(reach)
         reach = reach._replace(end=ptx.imin(reach.end, (first + tiles) * TILE))
         scale = memory.load(p.sums_scale, "f") if const_expr(self.fixed) else None
         _start_tile(p, shared, *_read_tile(p, reach, token, first))
+        keys, score_grads = _read_tile(p, reach, token, first + 1)
 
         unweighted = [Float32(0)] * (DEPTH // 2)
         for tile in cutlass.range(first, first + tiles, unroll=1):
             memory.wait_for_copies()
-            sync.publish_to_tensor_cores()
             sync.block()
-            keys, score_grads = _read_tile(p, reach, token, tile + 1)
             unweighted = _add_passed_keys(shared, warp, unweighted)
-            targets = scatter.targets(p.keys_grad, DEPTH, shared + TARGETS, warp, scale)
+            rows = scatter.own_rows(shared + TARGETS, warp)
+            targets = scatter.targets(p.keys_grad, DEPTH, rows, scale)
             grads = _own_grads(shared, warp)
             sync.publish_to_tensor_cores()
             sync.block()
             _start_tile(p, shared, keys, score_grads)
-            for block in cutlass.range_constexpr(BLOCKS):
-                traded = scatter.trade(_key_gradients(shared, block, grads))
-                scatter.add(targets, block, traded, scale)
+            keys, score_grads = _read_tile(p, reach, token, tile + 2)  # ahead of the additions
+            _add_key_gradients(shared, grads, targets, scale)
         memory.wait_for_copies()
         sync.block()  # without tiles, nothing has yet ordered the stored queries
         _write_gradients(p, shared, warp, token, unweighted)
@@ -172,15 +172,19 @@ def _own_grads(shared: Int32, warp: Int32) -> list[Float32]:
     return [memory.load(first + 32 * half, "f") for half in range(2)]
 
 
-def _key_gradients(shared: Int32, block: int, grads: list[Float32]) -> list[Float32]:
-    wgmma.begin()
-    total: list[Float32] | int = TILE
-    for term in range(2):
-        weighted = shared + WEIGHTED + (term * BLOCKS + block) * BLOCK_BYTES
-        total = wgmma.add_block_product(total, shared + PASSES, weighted, transpose_a=True)
-    wgmma.commit()
-    assert isinstance(total, list)
-    return wgmma.rows_scaled(wgmma.wait(total), grads)
+def _add_key_gradients(
+    shared: Int32, grads: list[Float32], targets: list[scatter.Target], scale: Float32 | None
+) -> None:
+    for block in range(BLOCKS):
+        wgmma.begin()
+        total: list[Float32] | int = TILE
+        for term in range(2):
+            weighted = shared + WEIGHTED + (term * BLOCKS + block) * BLOCK_BYTES
+            total = wgmma.add_block_product(total, shared + PASSES, weighted, transpose_a=True)
+        wgmma.commit()
+        assert isinstance(total, list)
+        scaled = wgmma.rows_scaled(wgmma.wait(total), grads)
+        scatter.add(targets, block, scatter.trade(scaled), scale)
 
 
 def _write_gradients(
@@ -191,19 +195,21 @@ def _write_gradients(
     words = [memory.load_matrices(wgmma.fragment_address(shared + QUERIES, warp, s)) for s in steps]
     q = [value for step in words for word in step for value in ptx.unpack_bf16(word)]
     before = Int64(cute.arch.block_idx()[1]) * Int64(p.columns.tokens)
+    is_whole = Int32(cute.arch.grid_dim()[1]) == 1
     for half in range(2):
         head, row = 16 * warp + 8 * half + (lane >> 2), wgmma.row_of(unweighted, half)
         flat, weight = (
             (before + Int64(token)) * Int64(p.heads) + Int64(head),
             _weight(p, token, head),
         )
-        address = p.q_grad + flat * (4 * DEPTH) + Int64((lane & 3) * 8)
+        first, real = flat * DEPTH + Int64((lane & 3) * 2), head < p.heads
         for chunk in range(DEPTH // 8):
-            pair = [_times(u, weight) for u in row[2 * chunk :][:2]]
-            memory.store(address + 32 * chunk, *pair, when=head < p.heads)
+            pair, at = [_times(u, weight) for u in row[2 * chunk :][:2]], first + 8 * chunk
+            memory.store(p.q_grad + at * 2, ptx.pack_bf16(*pair), when=real & is_whole)
+            memory.store(p.q_grad + at * 4, *pair, when=real & ~is_whole)
         own = sum(_times(u, x) for u, x in zip(row, wgmma.row_of(q, half), strict=True))
         total = ptx.across_lanes(add, own, (1, 2))
-        memory.store(p.weights_grad + flat * 4, total, when=(head < p.heads) & (lane & 3 == 0))
+        memory.store(p.weights_grad + flat * 4, total, when=real & (lane & 3 == 0))
 
 
 def _times(u: Float32, factor: Float32) -> Float32:

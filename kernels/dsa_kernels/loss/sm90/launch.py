@@ -53,14 +53,16 @@ def indexer_scores(student: Student, support: Support) -> Tensor:
 
 
 def indexer_backward(
-    student: Student, support: Support, score_grad: Tensor, keys_grad: Tensor
-) -> tuple[Tensor, Tensor]:
+    student: Student, support: Support, score_grad: Tensor, q_grad: Tensor, keys_grad: Tensor
+) -> Tensor:
     q, keys, weights = chunked(student.q), chunked(student.keys), student.weights.float()
     if support.is_empty:
-        return keys_grad.new_zeros(q.shape), keys_grad.new_zeros(weights.shape)
+        q_grad.zero_()
+        return keys_grad.new_zeros(weights.shape)
     (tokens, heads), device = weights.shape, q.device
     splits = _splits(tokens, _RESIDENT_BACKWARD_BLOCKS * driver.multiprocessors(device), support)
-    q_grad, weights_grad = (keys_grad.new_empty(splits, *x.shape) for x in (q, weights))
+    q_parts = q_grad if splits == 1 else keys_grad.new_empty(splits, *q.shape)
+    weights_grad = keys_grad.new_empty(splits, *weights.shape)
     fixed = None
     if torch.are_deterministic_algorithms_enabled():
         fixed = FixedSums.zeros(keys_grad.shape, student.bound_on_keys_grad(score_grad))
@@ -68,13 +70,16 @@ def indexer_backward(
         _describe(support),
         q, *strides(q, 2), heads,
         keys, *strides(keys, 1),
-        weights.contiguous(), score_grad.contiguous(), q_grad, weights_grad,
+        weights.contiguous(), score_grad.contiguous(), q_parts, weights_grad,
         *(fixed or (keys_grad, None)),
     ))  # fmt: skip
     driver.run(_BACKWARD[fixed is not None], device, (tokens, splits, 1), parameters)
     if fixed is not None:
         keys_grad += fixed.as_floats()
-    return (q_grad[0], weights_grad[0]) if splits == 1 else (q_grad.sum(0), weights_grad.sum(0))
+    if splits == 1:
+        return weights_grad[0]
+    q_grad.copy_(q_parts.sum(0))
+    return weights_grad.sum(0)
 
 
 def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor | None) -> Tensor:

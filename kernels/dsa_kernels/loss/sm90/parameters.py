@@ -47,7 +47,7 @@ class Backward(NamedTuple):
     key_stride: Long
     weights: Pointer
     score_grad: Pointer  # [tokens, columns]
-    q_grad: Pointer  # [splits, tokens, heads, DEPTH]
+    q_grad: Pointer  # [splits, tokens, heads, DEPTH]: FP32, or BF16 with one split
     weights_grad: Pointer  # [splits, tokens, heads]
     keys_grad: Pointer
     sums_scale: Pointer  # null unless `keys_grad` is in fixed point

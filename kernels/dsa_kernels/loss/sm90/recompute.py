@@ -148,7 +148,7 @@ class Kernel:
             sync.wait(shared + self.full_at + place.stage * 8, place.parity)
             if const_expr(self.warps == 8):
                 sync.meet(TURNS + group, 256, when=index + group > 0)
-            dots = _start_products(q, shared + place.stage * self.tile_bytes)
+            dots = wgmma.start_dot_products(q, shared + place.stage * self.tile_bytes)
             if const_expr(self.warps == 8):
                 sync.pass_by(TURNS + 1 - group, 256, when=index + group < work.tiles)
             dots = wgmma.wait(dots)
@@ -207,16 +207,6 @@ def _query_of(p: Recompute, first: Int32, warp: Int32, row: Int32) -> tuple[Int6
     token, head = first + query, (warp - (query << p.warps_shift)) * 16 + row
     real = (token < p.columns.tokens) & (head < p.heads)
     return Int64(ptx.choose(real, token, 0)), Int64(ptx.choose(real, head, 0)), real
-
-
-def _start_products(q: list[list[Int32]], tile: Int32) -> list[Float32]:
-    wgmma.begin()
-    dots: list[Float32] | int = TILE
-    for step, fragment in enumerate(q):
-        dots = wgmma.multiply(dots, fragment, wgmma.descriptor(tile, wgmma.step_offset(step)))
-    wgmma.commit()
-    assert isinstance(dots, list)
-    return dots
 
 
 def _masked(dots: list[Float32], counts: list[Boolean]) -> list[Float32]:

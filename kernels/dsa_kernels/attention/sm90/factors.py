@@ -1,0 +1,184 @@
+"""The backward pass's first half: 64 heads' probabilities, and their logits' gradients.
+
+A warp keeps 8 heads in registers, their queries stacked on their outputs' gradients. One product
+then gives a thread both the logit and the probability's gradient of its keys, so warps exchange
+nothing, and shared memory is free for three tiles. Two warpgroups take turns at the tensor cores,
+which are the limit, at 36 cycles a key.
+
+Keys are stored in the order that gives each thread 16 adjacent bytes.
+"""
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from dsa_kernels.attention.sm90 import gather, lists
+from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
+from dsa_kernels.attention.sm90.key_gradients import first_slot
+from dsa_kernels.attention.sm90.parameters import (
+    FACTOR_BYTES,
+    HEAD_BLOCKS,
+    LATENT,
+    TILE,
+    Attend,
+    Backward,
+)
+from dsa_kernels.attention.sm90.work import Work, query_of, settled, with_length, work_of_unit
+from dsa_kernels.sm90 import memory, ptx, ring, sync, wgmma
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+
+STAGES = 3
+MASKS = STAGES * TILE_BYTES
+FULL = MASKS + STAGES * TILE
+EMPTY = FULL + STAGES * 8
+TURNS = 1  # two numbered barriers
+
+
+class Factors:
+    shared_bytes = EMPTY + STAGES * 8
+
+    def __init__(self, rope: bool) -> None:
+        self.rope = rope
+
+    @cute.jit
+    def run(self, chunk: Backward, index: Int32) -> None:
+        shared, thread, warp = memory.shared_base(), ptx.thread(), ptx.warp()
+        sync.initialise(shared + FULL + thread * 8, 128 + 4, when=thread < STAGES)
+        sync.initialise(shared + EMPTY + thread * 8, 8, when=thread < STAGES)
+        sync.block()
+        unit, head_block = index // HEAD_BLOCKS, index % HEAD_BLOCKS
+        work = with_length(chunk.call, work_of_unit(chunk.call, unit, head_block))
+        if warp < 8:
+            sync.set_registers(224, grow=True)
+            block = first_slot(chunk, unit, Int32(0)) // TILE * HEAD_BLOCKS + Int64(head_block)
+            out = chunk.factors + block * FACTOR_BYTES
+            self.differentiate(chunk, work, shared, warp, out)
+        else:
+            sync.set_registers(56, grow=False)
+            self.load(chunk, settled(work), shared, warp - 8, unit, head_block)
+
+    @cute.jit
+    def load(
+        self,
+        chunk: Backward,
+        work: Work,
+        shared: Int32,
+        warp: Int32,
+        unit: Int32,
+        head_block: Int32,
+    ) -> None:
+        targets, place = chunk.targets + first_slot(chunk, unit, Int32(0)) * 4, ring.start()
+        entries = self.read_entries(chunk.call, work, warp, Int32(0))
+        for tile in cutlass.range(work.tiles, unroll=1):
+            upcoming = self.read_entries(chunk.call, work, warp, tile + 1)
+            sync.wait(shared + EMPTY + place.stage * 8, place.parity)
+            found = self.start_tile(chunk.call, work, shared, warp, entries, tile, place.stage)
+            sync.arrive_after_copies(shared + FULL + place.stage * 8)
+            sync.warp()
+            sync.arrive(shared + FULL + place.stage * 8, when=ptx.lane() == 0)
+            address = targets + Int64((tile * TILE + _stored_place(16 * warp + ptx.lane())) * 4)
+            memory.store(address, found, when=(ptx.lane() < 16) & (head_block == 0))
+            place, entries = ring.advance(place, STAGES), upcoming
+        memory.commit_copies()
+        memory.wait_for_copies()
+
+    def read_entries(self, p: Attend, work: Work, warp: Int32, tile: Int32) -> list[list[Int32]]:
+        """Each of the four warps does the work of two of those in `lists.py`."""
+        return [lists.read_entry(p, work, 1, 2 * warp + i, tile) for i in (0, 1)]
+
+    def start_tile(
+        self,
+        p: Attend,
+        work: Work,
+        shared: Int32,
+        warp: Int32,
+        entries: list[list[Int32]],
+        tile: Int32,
+        stage: Int32,
+    ) -> Int32:
+        """Lane i gets the row of kv behind the warp's key i, or -1."""
+        keys, found = shared + stage * TILE_BYTES, []
+        for half, entry in enumerate(entries):
+            row = lists.locate(p, work, 1, 2 * warp + half, Int32(-1), entry, tile)
+            source = lists.source_of(p, 1, row)
+            lists.store_mask(shared + MASKS + stage * TILE, 2 * warp + half, source.seen)
+            gather.copy_rows(source, keys, 2 * warp + half, None, fp8=False, rope=self.rope)
+            found.append(ptx.choose(source.seen != 0, row.page, -1))
+        return ptx.choose(ptx.lane() < 8, *found)
+
+    @cute.jit
+    def differentiate(
+        self, chunk: Backward, work: Work, shared: Int32, warp: Int32, out: Int64
+    ) -> None:
+        p, lane, group = chunk.call, ptx.lane(), warp >> 2
+        row = 8 * warp + (lane >> 2)
+        token, head, real = query_of(p, work, 1, row)
+        terms_at = chunk.terms + (token * Int64(p.heads) + head) * 16
+        terms = memory.load_vector(terms_at, "ffff", when=real)
+        operands = self.take_operands(chunk, work, shared, warp)
+        tiles, place = settled(work).tiles, ring.start()
+        offsets = [Int64(memory.swizzled(row, 4 * half + (lane & 3))) for half in range(2)]
+        for tile in cutlass.range(tiles, unroll=1):
+            sync.wait(shared + FULL + place.stage * 8, place.parity)
+            sync.meet(TURNS + group, 256, when=tile + group > 0)
+            dots = wgmma.start_dot_products(operands, shared + place.stage * TILE_BYTES)
+            sync.pass_by(TURNS + 1 - group, 256, when=tile + group < tiles)
+            seen = lists.read_mask(shared + MASKS + place.stage * TILE, warp, 1)
+            dots = wgmma.wait(dots)
+            sync.warp()
+            sync.arrive(shared + EMPTY + place.stage * 8, when=lane == 0)
+            _write_factors(p, dots, seen, terms, [out + at for at in offsets])
+            out += HEAD_BLOCKS * FACTOR_BYTES
+            place = ring.advance(place, STAGES)
+
+    def take_operands(
+        self, chunk: Backward, work: Work, shared: Int32, warp: Int32
+    ) -> list[list[Int32]]:
+        """They pass through the last two stages, which are then handed to the loader."""
+        p, lane = chunk.call, ptx.lane()
+        staged, column = shared + (1 + (warp >> 2)) * TILE_BYTES, Int64((lane & 7) * 16)
+        sync.arrive(shared + EMPTY, when=lane == 0)
+        for half in range(2):
+            row = 4 * half + (lane >> 3)
+            token, head, real = query_of(p, work, 1, 8 * warp + row)
+            size = ptx.choose(real, 16, 0)
+            upper = staged + memory.swizzled(16 * (warp & 3) + row, lane & 7)
+            lower = upper + 8 * ROW_BYTES
+            latent = p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
+            upstream = chunk.out_grad + (token * Int64(p.heads) + head) * (2 * LATENT)
+            for block in range(LATENT_BLOCKS):
+                for target, source in ((upper, latent + column), (lower, upstream + column)):
+                    at = target + block * BLOCK_BYTES
+                    memory.copy_or_clear_chunk(at, source + block * ROW_BYTES, size)
+            if self.rope:
+                rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
+                memory.copy_or_clear_chunk(upper + ROPE_BLOCK, rope + column, size)
+                memory.store(lower + ROPE_BLOCK, 0, 0, 0, 0)
+        memory.commit_copies()
+        memory.wait_for_copies()
+        sync.warp()
+        steps = range(4 * (LATENT_BLOCKS + self.rope))
+        fragments = [memory.load_matrices(wgmma.fragment_address(staged, warp, s)) for s in steps]
+        sync.warp()
+        sync.arrive(shared + EMPTY + lane * 8, when=(lane > 0) & (lane < STAGES))
+        return fragments
+
+
+def _stored_place(key: Int32) -> Int32:
+    """Within each half of a tile, key 8a + 2c + e is stored at 8c + 2a + e."""
+    return key & 33 | (key & 6) << 2 | (key & 24) >> 2
+
+
+def _write_factors(
+    p: Attend, dots: list[Float32], seen: Int32, terms: list[Float32], halves: list[Int64]
+) -> None:
+    lse, share, slope, baseline = terms
+    logit_grads, weights = [], []
+    for key, (logit, dot) in enumerate(zip(*(wgmma.row_of(dots, i) for i in (0, 1)), strict=True)):
+        counts = seen & Int32(1) << key % 4 * 8 + key // 4 != 0
+        probability = ptx.exp2(ptx.fma(logit, p.scale_log2, -lse))
+        logit_grads.append(ptx.choose(counts, probability * ptx.fma(dot, slope, -baseline), 0, "f"))
+        weights.append(ptx.choose(counts, probability * share, 0, "f"))
+    for block, values in enumerate((logit_grads, weights)):
+        pairs = [ptx.pack_bf16(*values[first:][:2]) for first in range(0, 16, 2)]
+        for half, address in enumerate(halves):
+            memory.store(address + block * BLOCK_BYTES, *pairs[4 * half :][:4], streaming=True)

@@ -1,0 +1,67 @@
+"""Cut a call into chunks of queries, and let neighbours with few heads share a list."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from dsa_kernels.attention.sm90.parameters import TILE, UNITED_SLOTS, Attend, Unite
+from dsa_kernels.runtime import driver, workspace
+from dsa_kernels.runtime.compile_cache import Variant
+from dsa_kernels.runtime.layout import ceil_div, chunks, from_row
+
+HEAD_CLASSES = (8, 16, 32, 64)
+
+_PER_TOKEN = (
+    "q_latent", "q_rope", "indices", "lengths", "requests", "window_ends", "out", "lse"
+)  # fmt: skip
+
+
+def some_tokens(p: Attend, first: int, count: int) -> Attend:
+    if count == p.tokens:
+        return p
+    moved: dict[str, Any] = {name: from_row(getattr(p, name), first) for name in _PER_TOKEN}
+    return p._replace(tokens=count, **moved)
+
+
+def queries_per_block(heads: int) -> int:
+    return TILE // next((size for size in HEAD_CLASSES if heads <= size), TILE)
+
+
+def queries_to_unite(p: Attend) -> int:
+    """United lists pay off when they still fill the GPU and neighbours mostly share a request."""
+    queries = queries_per_block(p.heads)
+    prefill = 2 * p.tokens >= queries * max(p.multiprocessors, 4 * p.cache.table_rows)
+    return queries if prefill and p.slots <= UNITED_SLOTS else 1
+
+
+def in_groups(
+    p: Attend, queries: int, window: bool, most_lists: int, step: int = 1
+) -> Iterator[tuple[int, Attend]]:
+    """Yield a first token and the call for a chunk from it, with one list for each `queries`.
+
+    Chunks start at a multiple of `step` lists. United lists last until the next is asked for.
+    """
+    if queries == 1:
+        for first, size in chunks(p.tokens, most_lists, step):
+            yield first, some_tokens(p, first, size)
+        return
+    device, slots = p.out.device, queries * (p.slots + p.window_size)
+    list_bytes, scratch = slots * 8, workspace.borrow(device)
+    fitting = min(workspace.BYTES // (list_bytes + 4), most_lists)
+    for first, size in chunks(p.tokens, fitting * queries, step * queries):
+        part, groups = some_tokens(p, first, size), ceil_div(size, queries)
+        lengths = scratch.data_ptr() + groups * list_bytes
+        driver.run(uniter(queries, window), device, (groups, 1, 1), Unite(part, scratch, lengths))
+        united = part._replace(
+            indices=scratch,
+            indices_stride=list_bytes,
+            slots=slots,
+            lengths=lengths,
+            split_tiles=queries * p.split_tiles,
+        )
+        yield first, united
+
+
+@functools.cache
+def uniter(queries: int, window: bool) -> Variant:
+    return Variant.of("attention.sm90.unite", window=window, queries=queries)

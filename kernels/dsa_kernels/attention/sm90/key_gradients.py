@@ -1,0 +1,34 @@
+"""Where the backward kernels send the keys' gradient: into `kv_grad`, or into pieces."""
+
+from typing import NamedTuple
+
+from cutlass import Float32, Int32, Int64
+
+from dsa_kernels.attention.sm90.parameters import TILE, Backward
+from dsa_kernels.sm90 import scatter
+
+
+def first_slot(p: Backward, unit: Int32, tile: Int32) -> Int64:
+    """Of a tile, in `targets` and `pieces`."""
+    return (Int64(unit) * Int64(p.call.split_tiles) + Int64(tile)) * TILE
+
+
+class Outlet(NamedTuple):
+    width: int
+    pieces: bool
+
+    def targets(
+        self, p: Backward, slot: Int64, first_block: Int32, rows: list[Int32], warp: Int32
+    ) -> list[scatter.Target]:
+        """For the channels from `first_block` on."""
+        channel = Int64(first_block) * 64
+        if self.pieces:
+            pieces = p.pieces + (slot * self.width + channel) * 2
+            return scatter.piece_targets(pieces, self.width, rows, warp)
+        return scatter.targets(p.kv_grad + channel * 4, self.width, rows, None)
+
+    def send(self, targets: list[scatter.Target], block: int, traded: list[Float32]) -> None:
+        if self.pieces:
+            scatter.store(targets, block, traded)
+        else:
+            scatter.add(targets, block, traded, None)
