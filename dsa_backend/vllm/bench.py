@@ -1,7 +1,10 @@
 """Times vLLM with the `DSA` backend beside stock vLLM: `python -m dsa_backend.vllm.bench [CASE]`.
 
 A prefill case is the wall-clock time of one prompt, and a decode case that of one step. Each engine
-has a process of its own. They start together, as far as memory allows, and are timed in turns.
+has a process of its own. They start together and are timed in turns, as far as memory allows.
+
+vLLM's scheduler takes longer over a decode step than the GPU does over 8 small layers, which hides
+the backend. So decode has DeepSeek-V3.2's 61 layers, or as many as the GPU can hold the cache of.
 """
 
 import contextlib
@@ -14,7 +17,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -25,7 +28,7 @@ import dsa_kv_cache
 
 __all__ = ["CASES", "measure", "measure_many"]
 
-_LAYERS = 8
+_FEWEST_LAYERS, _REAL_LAYERS = 8, 61
 _VOCABULARY = 1024
 _MODEL = {
     "architectures": ["DeepseekV32ForCausalLM"],
@@ -34,8 +37,7 @@ _MODEL = {
     "vocab_size": _VOCABULARY,
     "hidden_size": 1024,
     "intermediate_size": 2048,
-    "num_hidden_layers": _LAYERS,
-    "first_k_dense_replace": _LAYERS,
+    "first_k_dense_replace": _REAL_LAYERS,
     "max_position_embeddings": 163840,
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
@@ -57,16 +59,22 @@ class _Engine:
     fp8: bool
     batch: int
     context: int
+    layers: int = _REAL_LAYERS
 
     @property
     def cache_bytes(self) -> int:
-        token_bytes = _LAYERS * (132 + (656 if self.fp8 else 1152))
+        token_bytes = self.layers * (132 + (656 if self.fp8 else 1152))
         return (self.batch * (self.context + _NEW_TOKENS) + 4096) * token_bytes
 
     @property
     def gpu_bytes(self) -> int:
         """Weights, activations and the process's own share are a generous estimate."""
-        return self.cache_bytes + (3 << 30) + self.heads * (48 << 20)
+        return self.cache_bytes + (3 << 30) + self.heads * (48 << 20) + self.layers * (96 << 20)
+
+    def fitted(self, free_bytes: int) -> "_Engine":
+        depths = (replace(self, layers=n) for n in range(self.layers, _FEWEST_LAYERS, -1))
+        fitting = (engine for engine in depths if engine.gpu_bytes <= 0.9 * free_bytes)
+        return next(fitting, replace(self, layers=_FEWEST_LAYERS))
 
 
 @dataclass(frozen=True)
@@ -78,8 +86,8 @@ class _Case:
 
 _SMALL = _Engine(heads=16, fp8=False, batch=1, context=32768)
 _CASES = {
-    "engine_prefill/bf16/h128/128k": _Case(_Engine(128, False, 1, 131072), 131072, rounds=2),
-    "engine_prefill/bf16/h16/1k": _Case(_SMALL, 1024, rounds=60),
+    "engine_prefill/bf16/h128/128k": _Case(_Engine(128, False, 1, 131072, 8), 131072, rounds=2),
+    "engine_prefill/bf16/h16/1k": _Case(_SMALL, 1024, rounds=30),
     "engine_decode/fp8/h16/b128/32k": _Case(_Engine(16, True, 128, 32768), None, rounds=7),
     "engine_decode/bf16/h16/b1/32k": _Case(_SMALL, None, rounds=11),
 }
@@ -102,33 +110,33 @@ def _measurements(case_names: Sequence[str]) -> Iterator[tuple[str, tuple[float,
         raise ValueError(f"unknown case {unknown[0]!r}; choose from {', '.join(CASES)}")
     if not torch.cuda.is_available():
         raise RuntimeError("the engine benchmarks need a GPU")
-    engines = list(dict.fromkeys(_CASES[name].engine for name in case_names))
-    failures = []
+    free_bytes, failures = torch.cuda.mem_get_info()[0], []
+    engine_of = {name: _CASES[name].engine.fitted(free_bytes) for name in case_names}
     with contextlib.ExitStack() as stack:
         pairs = {
             engine: [stack.enter_context(_Worker(engine, backend)) for backend in ("DSA", None)]
-            for engine in engines
+            for engine in dict.fromkeys(engine_of.values())
         }
-        for wave in _waves(engines, torch.cuda.mem_get_info()[0]):
-            workers = [worker for engine in wave for worker in pairs[engine]]
-            for worker in workers:
-                worker.start()
-            for worker in workers:
-                worker.wait_until_started()
-            for name in case_names:
-                if (case := _CASES[name]).engine in wave:
-                    try:
-                        yield name, _time_in_turns(case, *pairs[case.engine])
-                    except RuntimeError as error:
-                        failures.append(f"{name}: {error}")
-            for worker in workers:
-                worker.close()
+        for wave in _waves(list(pairs), free_bytes):
+            times: dict[str, list[float]] = {n: [] for n in case_names if engine_of[n] in wave}
+            together = 2 * sum(engine.gpu_bytes for engine in wave) <= free_bytes
+            for sides in [slice(2)] if together else [slice(1), slice(1, 2)]:
+                with _running([worker for engine in wave for worker in pairs[engine][sides]]):
+                    for name, found in times.items():
+                        try:
+                            found += _time_in_turns(_CASES[name], pairs[engine_of[name]][sides])
+                        except RuntimeError as error:
+                            failures.append(f"{name}: {error}")
+            for name, found in times.items():
+                if len(found) == 2:
+                    print(f"{name} had {engine_of[name].layers} layers", file=sys.stderr)
+                    yield name, (found[0], found[1])
     if failures:
         raise RuntimeError("\n".join(failures))
 
 
 def _waves(engines: list[_Engine], free_bytes: int) -> list[list[_Engine]]:
-    """Group the engines so that each group's pairs fit on the GPU together."""
+    """Group the engines so that each group's pairs fit on the GPU together, or one is alone."""
     waves: list[list[_Engine]] = []
     for engine in sorted(engines, key=lambda engine: -engine.gpu_bytes):
         for wave in waves:
@@ -140,14 +148,24 @@ def _waves(engines: list[_Engine], free_bytes: int) -> list[list[_Engine]]:
     return waves
 
 
-def _time_in_turns(case: _Case, ours: "_Worker", stock: "_Worker") -> tuple[float, float]:
-    for worker in (ours, stock):
+@contextlib.contextmanager
+def _running(workers: list["_Worker"]) -> Iterator[None]:
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.wait_until_started()
+    yield
+    for worker in workers:
+        worker.close()
+
+
+def _time_in_turns(case: _Case, workers: list["_Worker"]) -> list[float]:
+    for worker in workers:
         worker.send("prepare", case.prompt)
-    for worker in (ours, stock):
+    for worker in workers:
         worker.receive()
-    rounds = [(ours.time(case), stock.time(case)) for _ in range(case.rounds)]
-    ours_us, stock_us = (statistics.median(times) for times in zip(*rounds, strict=True))
-    return ours_us, stock_us
+    rounds = [[worker.time(case) for worker in workers] for _ in range(case.rounds)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 class _Worker(contextlib.AbstractContextManager["_Worker"]):
@@ -222,10 +240,11 @@ class _Runner:
     def start(self) -> None:
         engine = self._engine
         heads = {"num_attention_heads": engine.heads, "num_key_value_heads": engine.heads}
+        config = _MODEL | heads | {"num_hidden_layers": engine.layers}
         # Prefilling a large batch would take longer than all the rest. This connector skips that.
         connector = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(_MODEL | heads))
+            Path(folder, "config.json").write_text(json.dumps(config))
             self._llm = self._create(
                 folder,
                 attention_backend=self._backend,
