@@ -20,7 +20,7 @@ MODELS = {
     "v32": ("deepseek_v32", {}),
     "glm": ("glm_moe_dsa", {}),
     "v4": ("deepseek_v4", {"hidden_size": 1024}),
-    "hunyuan": ("hy_v4", {}),
+    "hunyuan": ("hy_v4", {"index_n_heads": 32}),  # stock vLLM takes only 32 or 64
     "mistral": ("mistral_large4", {}),
 }
 NEW_TOKENS = 96
