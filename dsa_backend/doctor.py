@@ -72,7 +72,7 @@ def _portable_kernels(are_chosen: bool) -> Finding:
     # Triton builds its launcher when it first runs a kernel.
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return Finding(topic, f"{role}, but Triton needs gcc, clang or CC", is_fault=True)
-    return Finding(topic, f"{role}; they compile on first use, and are not yet tested on a GPU")
+    return Finding(topic, f"{role}; they compile on first use, and are tested only on an H200")
 
 
 def _kernel_cache() -> Finding:
