@@ -70,7 +70,7 @@ def _write_planar(
 
 # Triton reads the annotations: a plain `int` would cut a stride to 32 bits.
 @triton.jit(do_not_specialize=["num_slots"])
-def write_latent_kernel(
+def dsa_write_latent(
     pages: tl.tensor,
     latent: tl.tensor,
     rope: tl.tensor,
@@ -118,7 +118,7 @@ def write_latent_kernel(
 
 
 @triton.jit(do_not_specialize=["num_slots"])
-def write_index_keys_kernel(
+def dsa_write_index_keys(
     pages: tl.tensor,
     keys: tl.tensor,
     slots: tl.tensor,
@@ -152,7 +152,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
     num_pages, page_size, width = pages.shape
     rope_or_unread = latent if rope is None else rope
     with torch.cuda.device_of(pages):
-        write_latent_kernel[(len(slots),)](
+        dsa_write_latent[(len(slots),)](
             pages,
             latent,
             rope_or_unread,
@@ -174,7 +174,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
 def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
     num_pages, page_size, _ = pages.shape
     with torch.cuda.device_of(pages):
-        write_index_keys_kernel[(len(slots),)](
+        dsa_write_index_keys[(len(slots),)](
             pages,
             keys,
             slots,

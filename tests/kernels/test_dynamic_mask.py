@@ -59,6 +59,7 @@ def test_results_and_gradients_never_depend_on_dropped_keys(target, attend, kind
     check_both_directions(attend, oracle, poison_what_is_dropped(inputs | {"causal": causal}))
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize(
     ("heads", "width", "dtype", "options"),
     [
@@ -202,6 +203,7 @@ def dense_oracle(q, k, v, zoh, active_mask, causal=False, **options):
     return torch.stack(outs), torch.stack(lses).mT
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize(
     ("sizes", "bias_rows", "mask_type", "options"),
     [

@@ -39,6 +39,7 @@ def attend(target, arguments):
     return out, lse
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize(
     ("kind", "tokens", "sizes", "page", "options"),
     [
@@ -54,6 +55,7 @@ def test_pages_give_the_packed_result(target, kind, tokens, sizes, page, options
     assert_results(results, [x[tokens] for x in oracle(**inputs, **options)])
 
 
+@pytest.mark.memcheck
 def test_missing_requests_and_pages_hide_their_keys(target, monkeypatch):
     monkeypatch.setattr("dsa_kernels.dynamic_mask.paged._SCORE_BYTES", 2 * 48 * 4)  # two rows
     inputs = make_inputs([48], 20, dtype=torch.bfloat16)

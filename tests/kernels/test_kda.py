@@ -150,6 +150,7 @@ def decode_arguments(inputs, slots, pool_size, *, gap=0, dtype=torch.float32):
     return arguments | {"states": pool, "slots": int32(slots)}
 
 
+@pytest.mark.memcheck
 @without_hopper_kernels
 @pytest.mark.interpreted
 @every_option

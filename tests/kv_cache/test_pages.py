@@ -14,6 +14,7 @@ def _default_writers(monkeypatch):
     monkeypatch.delenv("DSA_IMPLEMENTATION", raising=False)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("device", DEVICES)
 def test_bytes_follow_the_format(name, device):
@@ -28,6 +29,7 @@ def test_any_page_size_and_fp32_inputs(name, seed, page_size):
     assert torch.equal(problem.write(dsa_kv_cache), problem.expected())
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("name", ["latent-fp8", "latent-planar", "index-fp8"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_pages_beyond_two_gibibytes(name, device):

@@ -23,6 +23,9 @@ def pretending(card, launch):
     """Send every Triton launch to `launch(kernel, grid, arguments, options)`."""
 
     def run(kernel, *arguments, grid, warmup, **options):
+        if kernel.fn.__module__.startswith(("dsa_kernels", "dsa_kv_cache")):
+            name = kernel.fn.__name__
+            assert name.startswith("dsa_"), f"memcheck's filter would pass over {name}"
         return launch(kernel, grid, arguments, options)
 
     with (

@@ -43,6 +43,12 @@ def test_each_specialisation_is_recorded_once():
     assert len(kernels) == 3
 
 
+def test_a_kernel_of_ours_needs_the_prefix_that_memcheck_looks_for(monkeypatch):
+    monkeypatch.setattr(product.fn, "__module__", "dsa_kernels.new")
+    with recorded(89), pytest.raises(AssertionError, match="would pass over product"):
+        product[(1,)](*matrices(16), 0, 16)
+
+
 def test_a_kernel_that_outgrows_shared_memory_is_refused():
     with recorded(89) as kernels:
         product[(1,)](*matrices(16), 0, 16)

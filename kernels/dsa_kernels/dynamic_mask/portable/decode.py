@@ -1,7 +1,7 @@
 """Decoding over pages: a block takes one query's group of heads and a share of its kept keys.
 
 Pages arrive as `(pointer, page stride, slot stride, head stride)`. Where several blocks share a
-query's keys, `merge` joins their results by their LSEs.
+query's keys, `dsa_mask_merge` joins their results by their LSEs.
 """
 
 import triton
@@ -15,7 +15,7 @@ MOST_SPLITS = tl.constexpr(32)
 
 
 @kernel(unaligned="table requests ends")
-def gather(
+def dsa_mask_gather(
     importance: tl.tuple, pages: tl.int32, table: tl.tensor, table_rows: tl.int32,
     table_stride: tl.int64, requests: tl.tensor, ends: tl.tensor, scores: tl.tensor,
     capacity: tl.int32,
@@ -37,7 +37,7 @@ def gather(
 
 
 @kernel(unaligned="table requests lse")
-def attend(
+def dsa_mask_decode(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, importance: tl.tuple, table: tl.tensor,
     table_stride: tl.int64, requests: tl.tensor, positions: tl.tensor, keep: tl.int32,
     rule: tl.tuple, out: tl.tensor, lse: tl.tensor,
@@ -79,7 +79,7 @@ def attend(
 
 
 @kernel(unaligned="lse")
-def merge(
+def dsa_mask_merge(
     partial_out: tl.tensor, partial_lse: tl.tensor, splits: tl.int32, out: tl.tensor,
     lse: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip

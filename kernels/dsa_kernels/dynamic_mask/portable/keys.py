@@ -14,7 +14,7 @@ _NEVER = tl.constexpr(2**31 - 1)
 
 
 @kernel(unaligned="")
-def key_gradients(
+def dsa_mask_key_gradients(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
     keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
     order: tl.tensor, out_grad: tl.tuple, peaks: tl.tensor, baselines: tl.tensor, tokens: tl.int64,

@@ -54,7 +54,7 @@ def obstacle(q: Tensor) -> str | None:
 def attend(call: MaskCall, out: Tensor, lse: Tensor) -> None:
     with torch.cuda.device_of(out):
         plan, tiles = make_plan(call), _tiling(call).forward
-        queries.attend[_query_blocks(call, plan, tiles)](
+        queries.dsa_mask_attend[_query_blocks(call, plan, tiles)](
             *_operands(call, plan), out, lse, **_sizes(call), SPAN=SPAN, **tiles._asdict()
         )
 
@@ -70,12 +70,12 @@ def backward(
     with torch.cuda.device_of(out):
         plan = make_plan(call)
         operands, upstream = _operands(call, plan), _strided(dense_rows(out_grad))
-        queries.query_gradients[_query_blocks(call, plan, tiling.query_gradients)](
+        queries.dsa_mask_query_gradients[_query_blocks(call, plan, tiling.query_gradients)](
             *operands, out.contiguous(), lse.contiguous(), upstream, lse_grad.contiguous(),
             q_grad, *statistics, **_sizes(call), SPAN=SPAN, **tiling.query_gradients._asdict(),
         )  # fmt: skip
         blocks = ceil_div(call.k.shape[0], tiling.key_gradients.KEYS) * call.k.shape[1]
-        keys.key_gradients[(blocks,)](
+        keys.dsa_mask_key_gradients[(blocks,)](
             *operands, keys_by_run(plan), upstream, *statistics, k_grad, v_grad, bias_grad,
             **_sizes(call), **tiling.key_gradients._asdict(),
         )  # fmt: skip
@@ -89,7 +89,7 @@ def gather_importance(call: PagedCall) -> Tensor:
     table, padded_heads = dense_rows(call.block_table), triton.next_power_of_2(key_heads)
     tile = max(16, _GATHERED_PER_BLOCK // padded_heads)
     with torch.cuda.device_of(scores):
-        decode.gather[(tokens * ceil_div(call.capacity, tile),)](
+        decode.dsa_mask_gather[(tokens * ceil_div(call.capacity, tile),)](
             (call.importance, *call.importance.stride()), pages, table, len(table), table.stride(0),
             call.requests.contiguous(), call.ends.contiguous(), scores, call.capacity,
             KEY_HEADS=key_heads, PADDED_HEADS=padded_heads, PAGE=page, KEYS=tile,
@@ -109,7 +109,7 @@ def attend_pages(call: PagedCall, positions: Tensor, out: Tensor, lse: Tensor) -
         parts = lse.new_empty(out.numel() * splits), lse.new_empty(lse.numel() * splits)
     table = dense_rows(call.block_table)
     with torch.cuda.device_of(out):
-        decode.attend[blocks, splits](
+        decode.dsa_mask_decode[blocks, splits](
             _strided(dense_rows(call.q)), _strided(call.k), _strided(call.v),
             (call.importance, *call.importance.stride()), table, table.stride(0),
             call.requests.contiguous(), positions, keep, (call.scale, call.softcap or None), *parts,
@@ -117,7 +117,7 @@ def attend_pages(call: PagedCall, positions: Tensor, out: Tensor, lse: Tensor) -
             KEYS=tile, num_stages=4,
         )  # fmt: skip
         if splits > 1:
-            decode.merge[(lse.numel(),)](*parts, splits, out, lse, **widths)
+            decode.dsa_mask_merge[(lse.numel(),)](*parts, splits, out, lse, **widths)
 
 
 def _tiling(call: MaskCall) -> Tiling:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.dynamic_mask.call import MaskCall
-from dsa_kernels.dynamic_mask.portable.select import select
+from dsa_kernels.dynamic_mask.portable.select import dsa_mask_select
 from dsa_kernels.runtime.layout import ceil_div
 
 SPAN = 128
@@ -41,7 +41,7 @@ def make_plan(call: MaskCall) -> Plan:
         lists = spans.new_empty((key_heads, tokens // SPAN * keep + tokens))
         walks = starts.new_zeros((key_heads, len(spans), 3))
         run_ends = ends[sequence].int().repeat(key_heads, 1)
-        select[len(spans), key_heads](
+        dsa_mask_select[len(spans), key_heads](
             importance, order.int(), tokens, keep, spans, lists, lists.stride(0), walks, run_ends,
             SPAN=SPAN, SCAN=_SCAN, num_warps=8,
         )  # fmt: skip

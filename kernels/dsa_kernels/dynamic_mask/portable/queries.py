@@ -14,7 +14,7 @@ from dsa_kernels.portable.jit import kernel
 
 
 @kernel(unaligned="")
-def attend(
+def dsa_mask_attend(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
     keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
     out: tl.tensor, lse: tl.tensor,
@@ -45,7 +45,7 @@ def attend(
 
 
 @kernel(unaligned="lse_grad")
-def query_gradients(
+def dsa_mask_query_gradients(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
     keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
     out: tl.tensor, lse: tl.tensor, out_grad: tl.tuple, lse_grad: tl.tensor,

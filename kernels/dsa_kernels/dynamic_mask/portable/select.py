@@ -15,7 +15,7 @@ _RIVALS = tl.constexpr(16)  # compared with a span of keys at a time
 
 
 @kernel(unaligned="")
-def select(
+def dsa_mask_select(
     importance: tl.tensor, order: tl.tensor, tokens: tl.int32, keep: tl.int32, spans: tl.tensor,
     lists: tl.tensor, list_stride: tl.int64, walks: tl.tensor, run_ends: tl.tensor,
     SPAN: tl.constexpr, SCAN: tl.constexpr,
