@@ -12,7 +12,7 @@ from tests.ranks import run_ranks
 
 CASES = [
     *itertools.product(["glm_moe_dsa"], ["warmup", "sparse"], [False, True]),
-    ("deepseek_v4", "sparse", True),
+    *itertools.product(["deepseek_v4"], ["warmup", "sparse"], [True]),
 ]
 EXAMPLES = stock.examples([21, 5, 14, 11])
 
