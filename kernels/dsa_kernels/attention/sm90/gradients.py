@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ from dsa_kernels.runtime.layout import ceil_div, chunked, chunks, from_row
 
 SCRATCH_BYTES = 2560 << 20  # for factors and pieces, unless one query needs more
 MOST_UNITS = 8192  # that use it at a time; keeps the wide kernel's arithmetic within 32 bits
+
+_Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # targets, pieces and factors
 
 _TERMS = Variant.of("attention.sm90.terms")
 _COLLECTOR = Variant.of("attention.sm90.collect")
@@ -69,38 +72,58 @@ def backward(
     return q_grad, kv_grad, sink_parts.sum(0)
 
 
+class _Needs(NamedTuple):
+    """The scratch memory of one unit."""
+
+    targets: int
+    piece_bytes: int
+    factor_bytes: int
+
+    @classmethod
+    def of(cls, p: Attend, queries: int, width: int) -> "_Needs":
+        is_wide, has_pieces = p.heads > TILE, torch.are_deterministic_algorithms_enabled()
+        slots = queries * p.split_tiles * TILE
+        return cls(
+            slots if is_wide or has_pieces else 0,
+            slots * 2 * width if has_pieces else 0,
+            slots * HEAD_BLOCKS * FACTOR_BYTES // TILE if is_wide else 0,
+        )
+
+    def most_units(self) -> int:
+        return min(SCRATCH_BYTES // (2 * self.factor_bytes + self.piece_bytes), MOST_UNITS)
+
+    def buffers(self, units: int, count: int, device: torch.device) -> list[_Buffers]:
+        """They share their pieces, which are collected after every launch."""
+
+        def allocate(size: int, dtype: torch.dtype = torch.uint8) -> Tensor | None:
+            return workspace.allocate((units, size), dtype, device) if size else None
+
+        pieces = allocate(self.piece_bytes)
+        return [
+            (allocate(self.targets, torch.int32), pieces, allocate(self.factor_bytes))
+            for _ in range(count)
+        ]
+
+
 def _chunks(
     p: Attend, queries: int, per_token: tuple[Tensor, ...], sums: Tensor
 ) -> Iterator[Backward]:
     """Neighbouring chunks of the wide kernel are in use together, so two buffers alternate."""
-    is_wide, has_pieces = p.heads > TILE, torch.are_deterministic_algorithms_enabled()
-    slots, per_list = queries * p.split_tiles * TILE, ceil_div(p.heads, HEAD_BLOCKS * TILE)
-    factor_bytes = slots * HEAD_BLOCKS * FACTOR_BYTES // TILE if is_wide else 0
-    piece_bytes = slots * 2 * sums.shape[1] if has_pieces else 0
-    lists = most = ceil_div(p.tokens, queries)
-    if is_wide or has_pieces:
-        most = max(
-            min(SCRATCH_BYTES // (2 * factor_bytes + piece_bytes), MOST_UNITS) // per_list, 1
-        )
+    needs, per_list = _Needs.of(p, queries, sums.shape[1]), ceil_div(p.heads, HEAD_BLOCKS * TILE)
+    lists = ceil_div(p.tokens, queries)
+    most = max(needs.most_units() // per_list, 1) if needs.targets else lists
     step = p.multiprocessors if p.multiprocessors <= most < lists else 1  # whole waves of blocks
-    _, lists = next(chunks(lists, most, step))
+    _, at_once = next(chunks(lists, most, step))
+    alternates = p.heads > TILE and at_once < lists
+    buffers = needs.buffers(at_once * per_list, 1 + alternates, sums.device)
 
-    def scratch(unit_size: int, dtype: torch.dtype = torch.uint8) -> Tensor | None:
-        size = lists * per_list, unit_size
-        return workspace.allocate(size, dtype, sums.device) if unit_size else None
-
-    pieces, alternates = scratch(piece_bytes), is_wide and lists * queries < p.tokens
-    buffers = [
-        (scratch(slots * (is_wide or has_pieces), torch.int32), pieces, scratch(factor_bytes))
-        for _ in range(1 + alternates)
-    ]
     groups = grouping.in_groups(p, queries, False, most, step)
     for (first, part), buffer in zip(groups, itertools.cycle(buffers)):
         units = ceil_div(part.tokens, queries) * per_list
         chunk = Backward._make(
             (part, units, *(from_row(x, first) for x in per_token), sums, *buffer)
         )
-        if has_pieces:
+        if needs.piece_bytes:
             chunk.targets.fill_(-1)  # for the tiles past a list's end
         yield chunk
 
