@@ -24,9 +24,10 @@ from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 from dsa_kernels.attention.sm90 import gather, lists, results, rows
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Source
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
-from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
+from dsa_kernels.attention.sm90.work import Work, find_work, latent_of, query_of, rope_of, settled
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.ring import Ring, advance
 
 STAGES = 3
 QUERY_TILE = (STAGES - 1) * TILE_BYTES  # the queries pass through the last stage
@@ -95,7 +96,7 @@ class Kernel:
             _store_factors(shared + FACTORS + stage * (TILE * 4), warp, factors)
             sums = _write_probabilities(p, scores, maxima, sums, shared + stage * TILE_BYTES, warp)
             previous = stage
-            stage, parity = _advance(stage, parity)
+            stage, parity = advance(Ring(stage, parity), STAGES)
         sync.publish_to_tensor_cores()
         sync.meet(SCORER, 128)
         sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (work.tiles > 0))
@@ -112,7 +113,7 @@ class Kernel:
             token, head, real = query_of(p, work, self.queries, row)
             size, column = ptx.choose(real, 16, 0), Int64((lane & 7) * 16)
             target = shared + memory.swizzled(row, lane & 7)
-            source = p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
+            source = latent_of(p, token, head)
             for block in range(LATENT_BLOCKS):
                 chunk = target + (QUERY_TILE + block * BLOCK_BYTES)
                 memory.copy_or_clear_chunk(chunk, source + column + block * ROW_BYTES, size)
@@ -120,7 +121,7 @@ class Kernel:
             last = source + column + (LATENT_BLOCKS - 1) * ROW_BYTES
             memory.copy_or_clear_chunk(tail, last, size, when=lane & 7 >= 6)
             if self.rope:
-                source = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
+                source = rope_of(p, token, head)
                 memory.copy_or_clear_chunk(target + QUERY_ROPE, source + column, size)
         memory.commit_copies()
         memory.wait_for_copies()
@@ -155,11 +156,11 @@ class Kernel:
         work = find_work(p, self.queries, ahead=p.multiprocessors)
         thread = ptx.thread()
         token, head, real = query_of(p, work, self.queries, thread >> 1)
-        source = p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
+        source = latent_of(p, token, head)
         for line in range(4):
             memory.prefetch(source + Int64((thread & 1) * 512) + line * 128, when=real)
         if self.rope:
-            source = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
+            source = rope_of(p, token, head)
             memory.prefetch(source, when=real)
         listed = (work.token < p.tokens) & (thread < 32) & (thread * 32 < p.slots)
         indices = p.indices + Int64(work.list) * p.indices_stride
@@ -202,7 +203,7 @@ class Kernel:
             total = wgmma.wait(total)
             sync.meet(SUMMERS, 256)
             self.start_tile(p, work, shared, warp, source, index + STAGES, stage)
-            stage, parity = _advance(stage, parity)
+            stage, parity = advance(Ring(stage, parity), STAGES)
         sync.meet(FINISHED, self.threads)
         shares = _load_factors(shared + FINAL_FACTORS, warp)
         results.write_output(p, work, self.queries, shared, warp, total, shares)
@@ -250,11 +251,6 @@ class Kernel:
                 sync.publish_to_tensor_cores()
                 sync.warp()
                 sync.arrive(shared + TILE_READY + stage * 8, when=ptx.lane() == 0)
-
-
-def _advance(stage: Int32, parity: Int32) -> tuple[Int32, Int32]:
-    wraps = stage == STAGES - 1
-    return ptx.choose(wraps, 0, stage + 1), ptx.choose(wraps, parity ^ 1, parity)
 
 
 @cute.jit

@@ -18,7 +18,15 @@ from dsa_kernels.attention.sm90 import gather, lists
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
 from dsa_kernels.attention.sm90.key_gradients import Outlet, first_slot
 from dsa_kernels.attention.sm90.parameters import LATENT, ROPE, TILE, Attend, Backward
-from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
+from dsa_kernels.attention.sm90.work import (
+    Work,
+    dense_row,
+    find_work,
+    latent_of,
+    query_of,
+    rope_of,
+    settled,
+)
 from dsa_kernels.sm90 import memory, ptx, scatter, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
@@ -111,15 +119,15 @@ class Kernel:
             row = 8 * warp + 4 * half + (lane >> 3)
             token, head, real = query_of(p, work, self.queries, row)
             size, column = ptx.choose(real, 16, 0), Int64((lane & 7) * 16)
-            target, flat = shared + memory.swizzled(row, lane & 7), token * Int64(p.heads) + head
-            latent = p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
+            target, flat = shared + memory.swizzled(row, lane & 7), dense_row(p, token, head)
+            latent = latent_of(p, token, head)
             upstream = parameters.out_grad + flat * (2 * LATENT)
             for block in range(LATENT_BLOCKS):
                 for at, source in ((QUERIES, latent), (OUT_GRAD, upstream)):
                     chunk = target + at + block * BLOCK_BYTES
                     memory.copy_or_clear_chunk(chunk, source + column + block * ROW_BYTES, size)
             if self.rope:
-                rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
+                rope = rope_of(p, token, head)
                 memory.copy_or_clear_chunk(target + QUERIES + ROPE_BLOCK, rope + column, size)
             terms = parameters.terms + flat * 16
             memory.copy_or_clear_chunk(shared + TERMS + row * 16, terms, size, when=lane & 7 == 0)
@@ -204,7 +212,7 @@ class Kernel:
         for half in range(2):
             row = 16 * (warp & 3) + 8 * half + (lane >> 2)
             token, head, real = query_of(p, work, self.queries, row)
-            address = parameters.q_grad + (token * Int64(p.heads) + head) * (2 * self.width)
+            address = parameters.q_grad + dense_row(p, token, head) * (2 * self.width)
             address += Int64(group * LATENT + (lane & 3) * 4)
             for chunk in range(len(q_grad) // 4):
                 pair = ptx.pack_bf16(*q_grad[4 * chunk + 2 * half :][:2])

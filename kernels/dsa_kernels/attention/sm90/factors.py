@@ -22,7 +22,16 @@ from dsa_kernels.attention.sm90.parameters import (
     Attend,
     Backward,
 )
-from dsa_kernels.attention.sm90.work import Work, query_of, settled, with_length, work_of_unit
+from dsa_kernels.attention.sm90.work import (
+    Work,
+    dense_row,
+    latent_of,
+    query_of,
+    rope_of,
+    settled,
+    with_length,
+    work_of_unit,
+)
 from dsa_kernels.sm90 import memory, ptx, ring, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
@@ -112,7 +121,7 @@ class Factors:
         p, lane, group = chunk.call, ptx.lane(), warp >> 2
         row = 8 * warp + (lane >> 2)
         token, head, real = query_of(p, work, 1, row)
-        terms_at = chunk.terms + (token * Int64(p.heads) + head) * 16
+        terms_at = chunk.terms + dense_row(p, token, head) * 16
         terms = memory.load_vector(terms_at, "ffff", when=real)
         operands = self.take_operands(chunk, work, shared, warp)
         tiles, place = settled(work).tiles, ring.start()
@@ -143,14 +152,14 @@ class Factors:
             size = ptx.choose(real, 16, 0)
             upper = staged + memory.swizzled(16 * (warp & 3) + row, lane & 7)
             lower = upper + 8 * ROW_BYTES
-            latent = p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
-            upstream = chunk.out_grad + (token * Int64(p.heads) + head) * (2 * LATENT)
+            latent = latent_of(p, token, head)
+            upstream = chunk.out_grad + dense_row(p, token, head) * (2 * LATENT)
             for block in range(LATENT_BLOCKS):
                 for target, source in ((upper, latent + column), (lower, upstream + column)):
                     at = target + block * BLOCK_BYTES
                     memory.copy_or_clear_chunk(at, source + block * ROW_BYTES, size)
             if self.rope:
-                rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
+                rope = rope_of(p, token, head)
                 memory.copy_or_clear_chunk(upper + ROPE_BLOCK, rope + column, size)
                 memory.store(lower + ROPE_BLOCK, 0, 0, 0, 0)
         memory.commit_copies()

@@ -21,7 +21,15 @@ from dsa_kernels.attention.sm90 import gather, results, rows
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, shifted_pair
 from dsa_kernels.attention.sm90.parameters import FP8_ROPE_AT, FP8_SCALES_AT, LATENT, TILE, Attend
 from dsa_kernels.attention.sm90.rows import Row
-from dsa_kernels.attention.sm90.work import Work, find_work, query_of, settled
+from dsa_kernels.attention.sm90.work import (
+    Work,
+    dense_row,
+    find_work,
+    latent_of,
+    query_of,
+    rope_of,
+    settled,
+)
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
 
@@ -139,11 +147,11 @@ class Kernel:
         """Sixteen latent channels of a head, and for eight threads of each a rotary chunk."""
         lane = ptx.lane()
         token, head, real = query_of(p, work, 1, row)
-        source = p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
+        source = latent_of(p, token, head)
         source += Int64(lane * 32)
         words = [w for at in (0, 16) for w in memory.load_vector(source + at, "rrrr", when=real)]
         if self.rope:
-            source = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
+            source = rope_of(p, token, head)
             words += memory.load_vector(source + Int64(lane * 16), "rrrr", when=real & (lane < 8))
         return words
 
@@ -317,7 +325,7 @@ class Kernel:
         values = [value * share for value in values]
 
         whole = p.partial_out == 0
-        final = p.out + (token * Int64(p.heads) + head) * (2 * LATENT) + Int64(step * 32)
+        final = p.out + dense_row(p, token, head) * (2 * LATENT) + Int64(step * 32)
         pairs = [ptx.pack_bf16(*values[i:][:2]) for i in range(0, 16, 2)]
         for half in range(2):
             memory.store(final + 16 * half, *pairs[4 * half :][:4], when=real & whole)

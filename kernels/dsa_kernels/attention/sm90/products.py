@@ -23,7 +23,14 @@ from dsa_kernels.attention.sm90.parameters import (
     Backward,
     channel_slices,
 )
-from dsa_kernels.attention.sm90.work import query_of, with_length, work_of_unit
+from dsa_kernels.attention.sm90.work import (
+    dense_row,
+    latent_of,
+    query_of,
+    rope_of,
+    with_length,
+    work_of_unit,
+)
 from dsa_kernels.sm90 import memory, ptx, scatter, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
@@ -100,9 +107,9 @@ class Products:
             for half in range(2):
                 row = 8 * warp + 4 * half + (lane >> 3)
                 token, head, real = query_of(p, work, 1, row)
-                latent = p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
-                upstream = chunk.out_grad + (token * Int64(p.heads) + head) * (2 * LATENT)
-                rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
+                latent = latent_of(p, token, head)
+                upstream = chunk.out_grad + dense_row(p, token, head) * (2 * LATENT)
+                rope = rope_of(p, token, head)
                 first = shared + 2 * head_block * self.slice_bytes + memory.swizzled(row, lane & 7)
                 for block in range(self.blocks):
                     target, offset = first + block * BLOCK_BYTES, column + block * ROW_BYTES
@@ -161,10 +168,8 @@ class Products:
 
     def fetch_factors(self, chunk: Backward, share: Share, shared: Int32, tile: Int32) -> None:
         stage, wanted = tile & (STAGES - 1), (ptx.thread() == 256) & (tile < share.tiles)
-        barrier, target = (
-            shared + self.full_at + stage * 8,
-            shared + self.factors_at + stage * STAGE_BYTES,
-        )
+        barrier = shared + self.full_at + stage * 8
+        target = shared + self.factors_at + stage * STAGE_BYTES
         sync.arrive_expecting(barrier, STAGE_BYTES + 2 * TARGET_BYTES, when=wanted)
         source = chunk.factors + first_slot(chunk, share.unit, tile) * (STAGE_BYTES // TILE)
         policy = READ_AGAIN if self.outlet.pieces else READ_ONCE
@@ -227,7 +232,7 @@ class Products:
         for part in range(4):
             row = 16 * warp + 4 * part + (lane >> 3)
             token, head, real = query_of(p, work, 1, row)
-            address = chunk.q_grad + (token * Int64(p.heads) + head) * (2 * self.width)
+            address = chunk.q_grad + dense_row(p, token, head) * (2 * self.width)
             address += Int64(share.first_block * ROW_BYTES + (lane & 7) * 16)
             for block in range(self.blocks):
                 source = staging + block * BLOCK_BYTES + memory.swizzled(row, lane & 7)

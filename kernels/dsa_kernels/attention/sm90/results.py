@@ -5,7 +5,7 @@ from operator import add
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from dsa_kernels.attention.sm90.parameters import LATENT, Attend
-from dsa_kernels.attention.sm90.work import Query, Work, query_of
+from dsa_kernels.attention.sm90.work import Query, Work, dense_row, query_of
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
@@ -28,7 +28,7 @@ def finish_row(
     token, head, real = query
     whole, lse_log2 = p.partial_out == 0, maximum + ptx.log2(total)
     sink = memory.load(p.sink + head * 4, "f", when=whole & (p.sink != 0), otherwise=-ptx.INF)
-    final = p.lse + (token * Int64(p.heads) + head) * 4
+    final = p.lse + dense_row(p, token, head) * 4
     memory.store(final, lse_log2 * ptx.LN_2, when=real & writes & whole)
     partial = p.partial_lse + partial_row(p, work, token, head) * 4
     memory.store(partial, lse_log2, when=real & writes & ~whole)
@@ -84,7 +84,7 @@ def _write_final(
     column = Int64((warp >> 2) * LATENT + lane * 16)
     for first in (first_row, first_row + 8):  # eight rows are adjacent heads of one token
         token, head, real = query_of(p, work, queries, first)
-        address = p.out + (token * Int64(p.heads) + head) * (2 * LATENT) + column
+        address = p.out + dense_row(p, token, head) * (2 * LATENT) + column
         heads_left = ptx.choose(real, p.heads - Int32(head), 0)
         source = staging + (lane >> 3) * BLOCK_BYTES + first * ROW_BYTES
         rows = [memory.load_vector(source + memory.swizzled(i, lane & 7), "rrrr") for i in range(8)]

@@ -74,3 +74,16 @@ def query_of(p: Attend, work: Work, queries: int, row: Int32) -> Query:
     head = work.head + (row & (TILE // queries - 1))
     real = (token < p.tokens) & (head < p.heads)
     return Query(Int64(ptx.choose(real, token, 0)), Int64(ptx.choose(real, head, 0)), real)
+
+
+def latent_of(p: Attend, token: Int64, head: Int64) -> Int64:
+    return p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
+
+
+def rope_of(p: Attend, token: Int64, head: Int64) -> Int64:
+    return p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
+
+
+def dense_row(p: Attend, token: Int64, head: Int64) -> Int64:
+    """The row in a contiguous [tokens, heads, ...] tensor."""
+    return token * Int64(p.heads) + head
