@@ -291,6 +291,18 @@ def test_a_workspace_for_three_rows_changes_no_bit(target, layout, monkeypatch):
     assert_same_selection("chunks", target.select(layout, 32, statistics=True), whole)
 
 
+@pytest.mark.only("emulated", "sm90")
+@small
+@pytest.mark.parametrize("heads", [32, 64])
+@pytest.mark.parametrize("fitting", [3, 50])
+def test_chunks_below_or_above_a_tile_change_no_bit(target, heads, fitting, monkeypatch):
+    problem = prefill((fitting + 7, fitting + 90), (2, 50), heads=heads, exact=False)
+    whole = target.select(problem.paged(), 32, statistics=True)
+    problem.check(whole, target)
+    monkeypatch.setattr(workspace, "BYTES", fitting * 19_000)  # a row of up to 4,096 keys
+    assert_same_selection("chunks", target.select(problem.paged(), 32, statistics=True), whole)
+
+
 @pytest.mark.only("interpreted")
 @interpreted
 @pytest.mark.parametrize("hint", [None, 1])
