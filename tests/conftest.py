@@ -88,6 +88,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu"):
+        torch.cuda.empty_cache()  # or each of xdist's workers keeps its largest test's memory
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
