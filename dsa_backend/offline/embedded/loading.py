@@ -42,6 +42,7 @@ def load_model(name: str, options: Options, device: torch.device) -> Any:
             name,
             revision=options.revision,
             trust_remote_code=False,
+            use_kernels=False,  # or transformers may swap in layers that it fetches from the Hub
             dtype=torch.float32 if options.dtype == "float32" else torch.bfloat16,
             output_loading_info=True,
         )

@@ -9,6 +9,8 @@ import torch
 import dsa_kernels
 from dsa_backend.offline import Generator, Sampling
 from dsa_backend.offline.embedded.engine import EmbeddedEngine
+from dsa_backend.offline.embedded.loading import load_model
+from dsa_backend.offline.embedded.options import Options
 from dsa_backend.offline.engine import Request
 from dsa_backend.offline.errors import InputError
 from dsa_backend.offline.small_model import build_model, save_checkpoint
@@ -173,3 +175,9 @@ def test_a_page_must_hold_whole_blocks(tmp_path):
     build_model("deepseek_v4", hidden_size=32).config.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="multiple of 128 for this model, not 64"):
         EmbeddedEngine(str(tmp_path), {"block_size": 64})
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "deepseek_v4", "kimi_linear"])
+def test_no_layer_is_replaced_by_code_from_the_hub(family, tmp_path):
+    folder = save_checkpoint(tmp_path, family, hidden_size=32)
+    assert not load_model(str(folder), Options(), torch.device("cpu")).use_kernels
