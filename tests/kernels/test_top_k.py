@@ -87,6 +87,30 @@ def test_awkward_distributions(target, width):
     assert not wrong_slots, f"wrong slots by row: {wrong_slots}"
 
 
+@pytest.mark.only("emulated", "sm90")
+@pytest.mark.parametrize("width", [pytest.param(20000, marks=[small, memcheck]), 32768, 200000])
+@pytest.mark.parametrize("resolution", [1e6, 300, 30, 5])
+@pytest.mark.parametrize("k", [512, K])
+def test_best_scores_in_any_number_of_groups(target, width, resolution, k):
+    """The selector guesses that number. From row to row, the best share their groups less."""
+    rows, group = target.sized(gpu=64, cpu=12), 8 if width <= 131072 else 64
+    leaders = torch.arange(width) % group == 3
+    scores = torch.randn(rows, width) + torch.linspace(0, 3, rows)[:, None] * leaders
+    check(target, (scores * resolution).round(), k=k)
+
+
+@small
+@pytest.mark.parametrize("tied_groups", [40, 200, 400])
+def test_ties_between_group_maxima_and_other_scores(target, tied_groups):
+    """A tie may lead a group that the first round drops, and come second in one that it keeps."""
+    peaks = torch.arange(1000, K, 50)[:, None]
+    ranks = torch.rand(len(peaks), 2500).argsort()
+    groups = torch.rand(*ranks.shape, 8) / 2
+    groups[..., 2] += 2 * (ranks < peaks)
+    groups[..., 5].masked_fill_(ranks < peaks + tied_groups, 1)
+    check(target, groups.flatten(1))
+
+
 @small
 def test_scores_that_crowd_one_histogram_bin(target):
     check(target, 1 + 0.245 * torch.rand(33, 16512))

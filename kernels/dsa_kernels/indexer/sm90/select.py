@@ -6,9 +6,9 @@ k entries, loads the 8k entries under them, and repeats down to the scores. A ro
 costs two rounds over 16K values, and three quarters of its scores are never read. The limit is the
 latency of the scattered reads and of the barriers between steps.
 
-The first round is *hasty*: it cuts at a histogram's bin, and so may keep a few groups too few. That
-is still exact if k entries of the next round reach the cut, as they do unless hardly any group
-holds two. Otherwise the row starts again without haste.
+The first round is *hasty*: it may keep fewer than k groups, since some hold two of the k best, and
+it cuts at a histogram's bin. That is still exact if k entries of the next round exceed the cut.
+They do unless the best avoid each other's groups, and then the row starts again without haste.
 """
 
 import cutlass
@@ -24,6 +24,15 @@ from dsa_kernels.sm90 import memory, ptx, scan, sync
 KEPT = threshold.SHARED_BYTES  # two lists: the level above, and the one being written
 TIE_TOTALS = KEPT + 2 * MAX_K * 4
 KEPT_TOTALS = TIE_TOTALS + scan.SHARED_BYTES
+SPARE_GROUPS = threshold.ROUGHNESS + 64  # chance has a standard deviation of at most 15 groups
+
+
+def _hasty_groups(k: Int32, groups: Int32) -> Int32:
+    """Enough groups for the k best entries if those fall at random. Clustered ones need fewer."""
+    missed = 1 - Float32(k) * ptx.reciprocal(Float32(groups * GROUP))
+    for _ in range(GROUP.bit_length() - 1):  # to the power of GROUP
+        missed *= missed
+    return ptx.imin(Int32(Float32(groups) * (1 - missed)) + SPARE_GROUPS, MAX_K)
 
 
 class Kernel:
@@ -63,18 +72,18 @@ class Kernel:
             if level == top:
                 low, high = threshold.extremes(held, shared, self.threads)
             roughly = hasty & (level == top)
-            wanted = ptx.choose(roughly, ptx.imin(p.k + threshold.ROUGHNESS, MAX_K), p.k)
-            cut = threshold.find_cut(held, low, high, wanted, roughly, shared, self.threads)
+            aim = ptx.choose(roughly, _hasty_groups(p.k, count), p.k)
+            cut = threshold.find_cut(held, low, high, p.k, aim, roughly, shared, self.threads)
             chosen = self.choose(held, cut, shared)
             earlier, kept = scan.sums(ptx.count_bits(chosen), shared + KEPT_TOTALS, self.threads)
             if held.any:
                 target = shared + KEPT + (level & 1) * (MAX_K * 4) + earlier * 4
                 holding.list_entries(held.source, chosen, target)
             sync.block()
-            if hasty & (level < top) & ~((kept == p.k) & (cut.value >= low)):
+            if hasty & (level < top) & ~((kept == p.k) & (cut.value > low)):
                 level, entries, count, hasty = top, top_entries, top_count, Boolean(False)
             else:
-                hasty = roughly & (cut.ties == 0)
+                hasty = roughly & (kept < p.k)
                 # With k groups kept, k scores reach the cut. Otherwise nothing bounds them.
                 low = ptx.choose(hasty | (kept >= p.k), cut.value, -ptx.INF, "f")
                 level, count = level - 1, kept * GROUP

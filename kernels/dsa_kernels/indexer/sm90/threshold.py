@@ -185,13 +185,15 @@ def find_cut(
     low: Float32,
     high: Float32,
     k: Int32,
+    aim: Int32,
     roughly: Boolean,
     shared: Int32,
     threads: Constexpr,
 ) -> Cut:
     """No value exceeds `high`, and the cut is not below `low`.
 
-    `roughly` allows a cut at the edge of a bin, which keeps a few too few and is marked by no ties.
+    The cut keeps `aim` values, or k if the histogram cannot separate them. `roughly` allows a cut
+    at the edge of a bin, which keeps a few less than `aim`.
     """
     spread, deciding = high - low, Bin(Int32(0), Int32(0), Int32(0))
     slope = ptx.reciprocal(spread) * (4 - BINS)  # two spare bins at each end absorb rounding
@@ -199,7 +201,7 @@ def find_cut(
     if (spread > 1e-30) & (spread < 1e30) & (offset > 1.0) & (offset < 2 * _ROUNDER):
         if held.any:
             _count_evenly(held.values, slope, offset, shared)
-        deciding = _deciding_bin(k, shared, threads)
+        deciding = _deciding_bin(aim, shared, threads)
     edge = (_ROUNDER - offset + (Float32(deciding.number) - 0.75)) * (spread * (1 / (4 - BINS)))
     is_above_bin = ptx.bits(ptx.fma(edge, slope, offset)) < _ROUNDER_BITS + deciding.number
     cut = Cut(Float32(0), Int32(0), Int32(0))
