@@ -26,25 +26,6 @@ _PLANAR_BYTES = tl.constexpr(formats.PLANAR_LATENT_BYTES)
 
 
 @triton.jit
-def _scale_for(largest: tl.tensor, MIN_SCALE: tl.constexpr) -> tl.tensor:
-    """The least power of two that brings `largest` down to 448, which is 1.75 * 2**8."""
-    bits = largest.to(tl.int32, bitcast=True)
-    # The addition carries into the exponent exactly when the significand exceeds 1.75.
-    exponent = tl.maximum(((bits + 0x1FFFFF) >> 23) - 8, 1)
-    return tl.maximum((exponent << 23).to(tl.float32, bitcast=True), MIN_SCALE)
-
-
-@triton.jit
-def _e4m3_bytes(values: tl.tensor, scales: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    scaled = tl.div_rn(values, scales)
-    if NATIVE:
-        codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    else:
-        codes = fp8.encode_e4m3(scaled)
-    return codes
-
-
-@triton.jit
 def _write_planar(
     page: tl.tensor,
     offset: tl.tensor,
@@ -55,9 +36,10 @@ def _write_planar(
     groups = tl.arange(0, _PLANAR_SCALE_BYTES)
     columns = groups[:, None] * _PLANAR_GROUP_SIZE + tl.arange(0, _PLANAR_GROUP_SIZE)[None, :]
     values = tl.load(latent + columns).to(tl.float32)
-    scales = _scale_for(tl.max(tl.abs(values), axis=1), _MIN_PLANAR_SCALE)
+    scales = fp8.scale_for(tl.max(tl.abs(values), axis=1), _MIN_PLANAR_SCALE)
     row = page + offset * _PLANAR_VALUE_BYTES
-    tl.store(row + columns, _e4m3_bytes(values, scales[:, None], NATIVE), columns < _PLANAR_CODES)
+    codes = fp8.to_e4m3(tl.div_rn(values, scales[:, None]), NATIVE)
+    tl.store(row + columns, codes, columns < _PLANAR_CODES)
     rope = (row + _PLANAR_CODES).to(tl.pointer_type(tl.bfloat16)) - _PLANAR_CODES
     tl.store(rope + columns, values, columns >= _PLANAR_CODES)
     exponents = tl.where(
@@ -107,8 +89,8 @@ def dsa_write_latent(
 
     if FP8:
         values = values.to(tl.float32)
-        scales = _scale_for(tl.max(tl.abs(values), axis=1), _MIN_LATENT_SCALE)
-        tl.store(row + columns, _e4m3_bytes(values, scales[:, None], NATIVE))
+        scales = fp8.scale_for(tl.max(tl.abs(values), axis=1), _MIN_LATENT_SCALE)
+        tl.store(row + columns, fp8.to_e4m3(tl.div_rn(values, scales[:, None]), NATIVE))
         tl.store((row + _SCALES_OFFSET).to(tl.pointer_type(tl.float32)) + groups, scales)
         tl.store((row + _ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16)) + rope_columns, tail)
     else:
@@ -141,8 +123,9 @@ def dsa_write_index_keys(
     values = tl.load(keys + token * key_stride + columns)
     if FP8:
         values = values.to(tl.float32)
-        scale = _scale_for(tl.max(tl.abs(values), axis=0), _MIN_INDEX_SCALE)
-        tl.store(page + offset * _INDEX_DIM + columns, _e4m3_bytes(values, scale, NATIVE))
+        scale = fp8.scale_for(tl.max(tl.abs(values), axis=0), _MIN_INDEX_SCALE)
+        codes = fp8.to_e4m3(tl.div_rn(values, scale), NATIVE)
+        tl.store(page + offset * _INDEX_DIM + columns, codes)
         tl.store((page + PAGE_SIZE * _INDEX_DIM).to(tl.pointer_type(tl.float32)) + offset, scale)
     else:
         tl.store(page + offset * _INDEX_DIM + columns, values)
@@ -166,7 +149,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
             WIDTH=width,
             HAS_ROPE=rope is not None,
             FP8=pages.dtype == torch.uint8,
-            NATIVE=_converts_exactly(pages),
+            NATIVE=gpu.describe(pages.device).rounds_to_fp8,
             num_warps=1,
         )
 
@@ -184,11 +167,6 @@ def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
             num_pages * page_size,
             PAGE_SIZE=page_size,
             FP8=pages.dtype == torch.uint8,
-            NATIVE=_converts_exactly(pages),
+            NATIVE=gpu.describe(pages.device).rounds_to_fp8,
             num_warps=1,
         )
-
-
-def _converts_exactly(pages: Tensor) -> bool:
-    """SM80 has no E4M3 type, and on SM89 Triton goes through FP16, which rounds twice."""
-    return gpu.describe(pages.device).capability >= 90

@@ -31,6 +31,21 @@ def encode_e4m3(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_e4m3(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """`encode_e4m3`, by the card's own instruction if `NATIVE`."""
+    return values.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if NATIVE else encode_e4m3(values)
+
+
+@triton.jit
+def scale_for(largest: tl.tensor, MIN_SCALE: tl.constexpr) -> tl.tensor:
+    """The least power of two that brings `largest` down to 448, which is 1.75 * 2**8."""
+    bits = largest.to(tl.int32, bitcast=True)
+    # The addition carries into the exponent exactly when the significand exceeds 1.75.
+    exponent = tl.maximum(((bits + 0x1FFFFF) >> 23) - 8, 1)
+    return tl.maximum((exponent << 23).to(tl.float32, bitcast=True), MIN_SCALE)
+
+
+@triton.jit
 def decode_e4m3_words(words: tl.tensor) -> tl.tensor:
     """FP16 `[rows, 4n]` from uint32 `[rows, n]`, with half the integer work of `decode_e4m3`."""
     even, odd = _decode_upper_bytes(words << 8), _decode_upper_bytes(words)

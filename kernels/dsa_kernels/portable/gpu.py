@@ -15,6 +15,11 @@ class Gpu(NamedTuple):
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def rounds_to_fp8(self) -> bool:
+        """On SM89 Triton converts through FP16, which rounds twice."""
+        return self.capability >= 90
+
 
 @functools.cache
 def describe(device: torch.device) -> Gpu:
