@@ -35,6 +35,7 @@ _COMMON = {
     "VllmConfig": "vllm.config",
     "eager_break_during_capture": "vllm.compilation.breakable_cudagraph",
     "extract_layer_index": "vllm.model_executor.models.utils",
+    "fused_q": _MODEL,
     "get_current_vllm_config": "vllm.config",
     "get_dcp_group": "vllm.distributed",
     "get_forward_context": "vllm.forward_context",
@@ -47,7 +48,7 @@ _COMMON = {
     "v32_indexer_layer": f"{_MODEL}:SparseAttnIndexer",
     "v32_uses_mx_scales": f"{_V32_KERNELS}:mqa_logits_use_mx_scales",
 }
-_V32_FP8_KERNELS = {"_fused_norm_rope_kernel": _V32_KERNELS, "_fused_q_kernel": _V32_KERNELS}
+_V32_FP8_KERNELS = {"_fused_norm_rope_kernel": _V32_KERNELS}
 _HUNYUAN_NAMES = {"hunyuan_indexer_layer": "vllm.models.hy_v4.nvidia.attention:SparseAttnIndexer"}
 _MISTRAL_NAMES = {
     "mistral_indexer_layer": "vllm.models.mistral.nvidia.indexer:SparseAttnIndexer",
@@ -96,6 +97,7 @@ _MEMBERS = {
 }
 # What the backend passes or receives by name.
 _PARAMETERS = {
+    "fused_q": "index_rope_interleave quantize_mqa",
     "get_compressed_slot_mapping": "num_tokens slot_mapping query_start_loc seq_lens block_table "
     "block_size compress_ratio out",
     "hunyuan_indexer_layer": "k_cache topk_indices_buffer",
@@ -112,6 +114,18 @@ _INDEXER_ARGUMENTS = {
     6: "weights",
     13: "topk_indices_buffer",
 }
+# And these to `fused_q`.
+_QUERY_ARGUMENTS = {
+    0: "positions",
+    1: "q_pe",
+    2: "q_pe_cos_sin_cache",
+    3: "index_q",
+    4: "index_q_cos_sin_cache",
+    7: "index_weights",
+    8: "index_weights_softmax_scale",
+    9: "index_weights_head_scale",
+}
+_POSITIONS = {"fused_q": _QUERY_ARGUMENTS, "sparse_attn_indexer": _INDEXER_ARGUMENTS}
 
 Hook = Callable[[Any], None]
 Predicate = Callable[[Any], bool]
@@ -216,6 +230,23 @@ def _install_indexer_dispatch() -> None:
 
 
 @functools.cache
+def replace_query_preparation(ours: Callable[..., Any], our_attention: type) -> None:
+    """Make models with `our_attention` call `ours`. Other engines in the process keep vLLM's."""
+    stock, get_step = __getattr__("fused_q"), _resolve("get_forward_context")
+
+    @functools.wraps(stock)
+    def dispatch(*arguments: Any, **options: Any) -> Any:
+        layers = get_step().no_compile_layers.values()
+        is_ours = any(isinstance(getattr(layer, "impl", None), our_attention) for layer in layers)
+        if not is_ours or options["quantize_mqa"]:  # a draft's own backend may want FP8 queries
+            return stock(*arguments, **options)
+        needed = (arguments[position] for position in _QUERY_ARGUMENTS)
+        return ours(*needed, options["index_rope_interleave"])
+
+    _rebind("fused_q", dispatch)
+
+
+@functools.cache
 def substitute(name: str, ours: Callable[..., Any], is_selected: Predicate) -> None:
     """Make models that select the backend build `ours` in place of `name`, with keywords only."""
     stock, get_config = __getattr__(name), _resolve("get_current_vllm_config")
@@ -290,7 +321,7 @@ def _missing_members(name: str) -> list[str]:
 
 
 def _moved_arguments(name: str) -> list[str]:
-    positions = _INDEXER_ARGUMENTS if name == "sparse_attn_indexer" else {}
+    positions = _POSITIONS.get(name, {})
     keywords = _PARAMETERS.get(name, "").split()
     if not positions and not keywords:
         return []

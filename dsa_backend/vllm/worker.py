@@ -24,10 +24,19 @@ def prepare(config: Any) -> None:
         internals.substitute("mistral_indexer_layer", IndexerLayer, support.is_selected)
         _adapt_writers("mistral", capability)
     else:
-        # vLLM's own layer is never called, but it insists on DeepGEMM and compiles FP8 kernels.
-        if capability != support.HOPPER or not internals.has_deep_gemm():
-            internals.substitute("v32_indexer_layer", IndexerLayer, support.is_selected)
-        _adapt_writers("v32", capability)
+        _prepare_v32(capability)
+
+
+def _prepare_v32(capability: int) -> None:
+    from dsa_backend.vllm.backend import Attention
+    from dsa_backend.vllm.indexer import IndexerLayer
+    from dsa_backend.vllm.queries import prepare_queries
+
+    # vLLM's own layer is never called, but it insists on DeepGEMM and compiles FP8 kernels.
+    if capability != support.HOPPER or not internals.has_deep_gemm():
+        internals.substitute("v32_indexer_layer", IndexerLayer, support.is_selected)
+    internals.replace_query_preparation(prepare_queries, Attention)
+    _adapt_writers("v32", capability)
 
 
 def _adapt_writers(model: str, capability: int) -> None:

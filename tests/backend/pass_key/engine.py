@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 
 import dsa_kv_cache
 from tests.backend.vllm import engine
-from tests.backend.vllm.cpu_math import rotate
+from tests.backend.vllm.cpu_math import quantise_queries, rotate
 
 
 class Engine(engine.Engine):
@@ -45,8 +45,9 @@ class Engine(engine.Engine):
 
     def _answer(self, prompts):
         if current_platform.is_cpu():
-            # Interpreting these two kernels takes seconds for each prompt.
+            # Interpreting these kernels takes seconds for each prompt.
             mock.patch("vllm.models.deepseek_v32.attention.fused_norm_rope", _write_keys).start()
+            mock.patch("vllm.models.deepseek_v32.attention.fused_q", _prepare_queries).start()
             mock.patch("vllm.models.deepseek_v32.nvidia.model.fused_embed_norm", _embed).start()
         return [output.outputs[0].text for output in self._complete(prompts)]
 
@@ -62,6 +63,17 @@ def _randomise_indexers(model):
     for name, weight in model.named_parameters():
         if ".indexer." in name and weight.ndim == 2:
             weight.normal_(std=0.05)
+
+
+def _prepare_queries(positions, q_rope, angles, index_q, index_angles, *rest, **options):
+    """vLLM's `fused_q` in PyTorch."""
+    q_rope = rotate(q_rope, angles[positions], interleaved=True).to(q_rope.dtype)
+    if index_q is None:
+        return None, None, q_rope
+    *_, weights, softmax_scale, head_scale = rest
+    front = rotate(index_q[..., :64], index_angles[positions], options["index_rope_interleave"])
+    index_q = torch.cat((front, index_q[..., 64:].float()), dim=-1)
+    return *quantise_queries(index_q, weights.float() * softmax_scale * head_scale), q_rope
 
 
 def _embed(tokens, table, chain_weight, eps):

@@ -18,8 +18,6 @@ from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
 from vllm.models.deepseek_v32.nvidia.mtp import DeepseekV32MTP
 from vllm.v1.worker.gpu_worker import Worker
 
-from tests.backend.vllm.cpu_math import quantise_queries, rotate
-
 # Given a class, vLLM starts no process to inspect it.
 ModelRegistry.register_model("DeepseekV3ForCausalLM", DeepseekV3ForCausalLM)
 ModelRegistry.register_model("DeepseekV32ForCausalLM", DeepseekV32ForCausalLM)
@@ -45,7 +43,7 @@ class InterpretedWorker(CPUWorker):
         load_stand_ins(self.model_config.architecture)
         self.parallel_config.disable_custom_all_reduce = True
         torch.cuda.is_current_stream_capturing = lambda: False
-        attention.fused_q = _prepare_queries
+        attention.fused_q = _announced("stock query kernel", attention.fused_q)
         attention.shard_q = _announced("token-sharded step", attention.shard_q)
         mla_attention.shard_q = _announced("token-sharded step", mla_attention.shard_q)
         impl = SparseMLACommonImpl
@@ -75,34 +73,9 @@ def _needs_deep_gemm(*arguments, **options):
 def _announced(name, function):
     """Show in the log which paths a run took."""
 
+    @functools.wraps(function)
     def announced(*arguments, **options):
         print(f"ran a {name}")
         return function(*arguments, **options)
 
     return announced
-
-
-def _prepare_queries(
-    positions,
-    q_rope,
-    angles,
-    index_q,
-    index_angles,
-    q_latent,
-    q_scale,
-    weights,
-    softmax_scale,
-    head_scale,
-    *,
-    has_indexer,
-    index_rope_interleave,
-    quantize_mqa,
-):
-    """vLLM's `fused_q` in PyTorch: with a program per head, it is too slow to interpret."""
-    assert not quantize_mqa
-    q_rope = rotate(q_rope, angles[positions], interleaved=True).to(q_rope.dtype)
-    if not has_indexer:
-        return None, None, q_rope
-    rotated = rotate(index_q[..., :64], index_angles[positions], index_rope_interleave)
-    index_q = torch.cat((rotated, index_q[..., 64:].float()), dim=-1)
-    return *quantise_queries(index_q, weights.float() * softmax_scale * head_scale), q_rope

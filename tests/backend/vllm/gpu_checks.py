@@ -46,7 +46,9 @@ TWO_DRAFTS = {"num_speculative_tokens": 2, "rejection_sample_method": "synthetic
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "synthetic_acceptance_rates": [0.8, 0.5]}
 MTP = {"method": "mtp", "synthetic_acceptance_rates": [1.0, 1.0]}
 
-STOCK_KERNEL = re.compile(r"mqa|top_?k|flash|sparse|indexer|convert_?req|upconvert", re.IGNORECASE)
+STOCK_KERNEL = re.compile(
+    r"mqa|top_?k|flash|sparse|indexer|convert_?req|upconvert|_fused_q_kernel", re.IGNORECASE
+)
 _OUR_KERNELS = {"sm90": ("dsa_indexer", "dsa_attention"), "portable": ("dsa_score", "attend")}
 
 

@@ -53,14 +53,6 @@ def v32_caches(cache_dtype):
     return q, keys, latents
 
 
-def v32_queries():
-    return v32.fused_q(
-        *(POSITIONS, draw(TOKENS, 2, 64), angles(), draw(TOKENS, 4, 128), angles()),
-        *(draw(TOKENS, 2, 512), torch.ones(1), draw(TOKENS, 4), 0.1, 0.2),
-        quantize_mqa=False,
-    )
-
-
 def mistral_keys():
     keys = empty_index_pages(2).fill_(0xA5)
     mistral.fused_indexer_k_norm_rope_cache_write(
@@ -85,7 +77,6 @@ def mistral_unscaled_queries():
 CALLS = {
     "v32_bf16_cache": functools.partial(v32_caches, torch.bfloat16),
     "v32_fp8_cache": functools.partial(v32_caches, torch.float8_e4m3fn),
-    "v32_queries": v32_queries,
     "mistral_keys": mistral_keys,
     "mistral_queries": functools.partial(mistral_queries, True),
     "mistral_queries_without_rope": functools.partial(mistral_queries, False),

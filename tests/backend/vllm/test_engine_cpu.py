@@ -222,6 +222,7 @@ def disagreements(job, phase, models, tolerance=1e-3, fp8_latents=False):
 def test_matches_transformers(runs, models, name):
     assert not disagreements(runs[name], "fresh", models)
     assert "DSA took over the indexer (16 heads) and sparse attention" in runs[name].log
+    assert "ran a stock query kernel" not in runs[name].log
 
 
 @pytest.mark.parametrize("name", FP8_RUNS)

@@ -193,7 +193,7 @@ def test_only_our_kernels_run_and_none_waits_for_the_gpu(fleet, name):
 def test_the_profile_would_show_stock_kernels(fleet, name):
     events = fleet.engines[f"{name}-stock"].result("profile")["events"]
     found = " ".join(event.lower() for event in events if STOCK_KERNEL.search(event))
-    assert "mqa_logits" in found
+    assert "mqa_logits" in found and "_fused_q_kernel" in found
     assert "flash" in found or "sparse_attn" in found
     assert not [event for event in events if "dsa_" in event]
 

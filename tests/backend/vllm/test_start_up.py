@@ -33,7 +33,7 @@ def test_rebuilt_fp8_kernels_compile_for_sm80_and_write_the_same_bytes(tmp_path)
     finally:
         process.stop()
     (report,) = [json.loads(x) for x in process.log.read_text().splitlines() if x.startswith("{")]
-    assert len(report) == 7
+    assert len(report) == 6
     for name, result in report.items():
         assert "fp8e4nv not supported" in result["stock_error"], name
         assert (result["error"], result["different_bytes"]) == (None, 0), name
