@@ -76,7 +76,8 @@ def _portable_kernels(are_chosen: bool) -> Finding:
 
 
 def _kernel_cache() -> Finding:
-    from dsa_kernels.runtime import catalog, compile_cache
+    from dsa_kernels import catalog
+    from dsa_kernels.jit import compile_cache
 
     variants = catalog.variants()
     cached = sum(map(compile_cache.is_cached, variants))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from dsa_backend.offline import InputError
 
 if TYPE_CHECKING:
-    from dsa_kernels.runtime.compile_cache import Variant
+    from dsa_kernels.jit.compile_cache import Variant
 
 # Each process holds its own copy of the compiler.
 _MOST_DEFAULT_JOBS = 16
@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.jobs < 1:
         raise InputError(f"--jobs must be at least 1, not {arguments.jobs}")
-    from dsa_kernels.runtime import catalog, compile_cache
+    from dsa_kernels import catalog
+    from dsa_kernels.jit import compile_cache
 
     variants = [variant for variant in catalog.variants() if arguments.only in variant.name]
     if not variants:
@@ -88,7 +89,7 @@ def _compile_all(variants: Sequence["Variant"], jobs: int) -> int:
 
 
 def _compile_one(variant: "Variant") -> str | None:
-    from dsa_kernels.runtime import compile_cache
+    from dsa_kernels.jit import compile_cache
 
     try:
         compile_cache.ensure(variant)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dsa_backend.bench.indexer import IndexerInputs
 from dsa_backend.bench.workload import PAGE, Call, Peer
-from dsa_kernels.runtime import driver
+from dsa_kernels.jit import driver
 
 _LOGITS_BYTES = 512 << 20  # vLLM's limit for one chunk of prefill
 _COOPERATIVE_ROWS = 64  # vLLM's limit for its cooperative selector

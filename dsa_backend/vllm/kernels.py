@@ -50,7 +50,8 @@ def take_over(device: torch.device, implementation: str, layer: Layer) -> None:
 
 
 def _preload_hopper_kernels(device: torch.device, layer: Layer) -> None:
-    from dsa_kernels.runtime import catalog, driver
+    from dsa_kernels import catalog
+    from dsa_kernels.jit import driver
 
     if obstacle := driver.obstacle(device):
         raise ValueError(f"The {NAME} attention backend cannot run here: {obstacle}")

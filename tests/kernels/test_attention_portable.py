@@ -12,7 +12,8 @@ import torch
 from dsa_kernels import sparse_attention
 from dsa_kernels.attention import ops
 from dsa_kernels.attention.call import AttentionCall
-from dsa_kernels.runtime import dispatch, driver, workspace
+from dsa_kernels.jit import driver
+from dsa_kernels.runtime import dispatch, workspace
 from tests.kernels.attention_problem import AttentionProblem, WindowProblem
 from tests.kernels.compare import assert_same
 from tests.kernels.determinism import deterministic_algorithms

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from dsa_kernels.runtime import driver
+from dsa_kernels.jit import driver
 from tests.kernels.attention_problem import WindowProblem
 from tests.kernels.pools import int32
 

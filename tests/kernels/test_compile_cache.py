@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from dsa_kernels.runtime import compile_cache
-from dsa_kernels.runtime.compile_cache import Variant
+from dsa_kernels.jit import compile_cache, sources
+from dsa_kernels.jit.compile_cache import Variant
 
 VARIANT = Variant.of("indexer.sm90.stage", element="f32")
 FETCH = f"""
 import json, sys
-from dsa_kernels.runtime.compile_cache import Variant, compilations, ensure
+from dsa_kernels.jit.compile_cache import Variant, compilations, ensure
 binary = ensure({VARIANT!r})
 print(json.dumps([compilations(), "cutlass" in sys.modules, binary.cubin.hex()]))
 """
@@ -83,3 +83,24 @@ def test_a_folder_that_cannot_be_written_only_costs_a_warning(folder, ensure, mo
     monkeypatch.setenv("DSA_CACHE_DIR", str(folder / "file" / "kernels"))
     assert ensure(VARIANT).cubin.startswith(b"\x7fELF")
     assert "Cannot keep compiled kernels" in caplog.text
+
+
+def test_the_digest_follows_imports_into_subfolders_and_nothing_else(tmp_path):
+    files = {
+        "op/sm90/forward/kernel.py": "from dsa_kernels.op.sm90 import part\nimport torch",
+        "op/sm90/part.py": "def f():\n    from dsa_kernels.formats import WIDTH",
+        "formats.py": "import dsa_kernels.shared.rule\nfrom dsa_kernels.sizes import TILE",
+        "shared/rule.py": "from dsa_kernels import formats",
+        "sizes/__init__.py": "TILE = 64",
+        "op/sm90/launch.py": "from dsa_kernels.op.sm90 import part",
+    }
+
+    def digest(changed):
+        root = tmp_path / str(changed).replace("/", "_")
+        for name, text in files.items():
+            path = root / "dsa_kernels" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text + "\nx = 1" * (name == changed))
+        return sources.digest("dsa_kernels.op.sm90.forward.kernel", root=root)
+
+    assert [name for name in files if digest(name) == digest(None)] == ["op/sm90/launch.py"]

@@ -9,7 +9,8 @@ import torch
 
 from dsa_backend import doctor
 from dsa_kernels import top_k
-from dsa_kernels.runtime import dispatch, driver
+from dsa_kernels.jit import driver
+from dsa_kernels.runtime import dispatch
 from tests.kernels.compare import assert_same
 from tests.kernels.indexer_problem import sorted_top_k
 from tests.kernels.pools import int32

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dsa_kernels import Selection, paged_indexer_topk, paged_sparse_attention, top_k
-from dsa_kernels.runtime import catalog, compile_cache
+from dsa_kernels import Selection, catalog, paged_indexer_topk, paged_sparse_attention, top_k
+from dsa_kernels.jit import compile_cache
 from tests.kernels.attention_problem import AttentionProblem
 from tests.kernels.compare import assert_same
 from tests.kernels.indexer_problem import FP8, IndexerProblem, sorted_top_k

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import triton
 
-from dsa_kernels.runtime import catalog, compile_cache
+from dsa_kernels import catalog
+from dsa_kernels.jit import compile_cache
 
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 MOST_SPILLED_BYTES = 64

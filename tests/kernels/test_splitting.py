@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from dsa_kernels.attention.sm90 import splitting
-from dsa_kernels.runtime import driver, workspace
+from dsa_kernels.jit import driver
+from dsa_kernels.runtime import workspace
 from tests.kernels.attention_problem import AttentionProblem
 from tests.kernels.pools import int32
 

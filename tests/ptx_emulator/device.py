@@ -87,7 +87,7 @@ def emulated_hopper(
     `multiprocessors` blocks are resident at a time. `seed` fixes the order of blocks and warps.
     A launch fails once it has used `time_limit` seconds of processor time.
     """
-    from dsa_kernels.runtime import driver
+    from dsa_kernels.jit import driver
 
     seeds, storages = random.Random(seed), _Storages()
 

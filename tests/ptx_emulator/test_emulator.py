@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dsa_kernels.runtime import driver
+from dsa_kernels.jit import driver
 from tests.ptx_emulator import EmulationError, emulated_hopper
 
 pytestmark = pytest.mark.usefixtures("seeded")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dsa_kernels.runtime import driver
+from dsa_kernels.jit import driver
 from tests.ptx_emulator import emulated_hopper
 
 triton = pytest.importorskip("triton")

@@ -1,1 +1,1 @@
-"""What the operators share: the choice of implementation, compiled kernels, scratch memory."""
+"""What the operators share: argument checks, the choice of implementation, scratch memory."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_kernels.runtime import driver
+from dsa_kernels.jit import driver
 
 __all__ = ["IMPLEMENTATIONS", "Choice", "UnavailableError", "explain"]
 

@@ -7,7 +7,7 @@ from cutlass import Int32
 from dsa_kernels.sm90.ptx import emit
 
 
-def follow_previous_kernel() -> None:
+def griddepcontrol_wait() -> None:
     """Must precede all global memory access: kernels start before their predecessor ends."""
     emit("griddepcontrol.wait;")
     emit("griddepcontrol.launch_dependents;")
@@ -21,12 +21,12 @@ def warp() -> None:
     emit("bar.warp.sync -1;")
 
 
-def meet(barrier: Int32, threads: int, *, when: Any = None) -> None:
-    """Wait until `threads` threads have met at, or passed, a numbered barrier."""
+def named_barrier_sync(barrier: Int32, threads: int, *, when: Any = None) -> None:
+    """Wait until `threads` threads have synchronised or arrived at a named barrier."""
     emit(f"bar.sync $0, {threads};", "", "r", barrier, when=when)
 
 
-def pass_by(barrier: Int32, threads: int, *, when: Any = None) -> None:
+def named_barrier_arrive(barrier: Int32, threads: int, *, when: Any = None) -> None:
     emit(f"bar.arrive $0, {threads};", "", "r", barrier, when=when)
 
 
@@ -59,7 +59,7 @@ def wait(barrier: Int32, parity: Int32) -> None:
     emit(text, "", "rr", barrier, parity)
 
 
-def publish_to_tensor_cores() -> None:
+def fence_proxy_async() -> None:
     """Order this thread's shared-memory stores before matrix instructions that read them."""
     emit("fence.proxy.async.shared::cta;")
 

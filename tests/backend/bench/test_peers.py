@@ -18,7 +18,7 @@ import torch
 from dsa_backend.bench import cases, indexer_peers
 from dsa_backend.bench.runner import OURS, Runner
 from dsa_kernels import indexer_topk, paged_indexer_topk, sparse_attention, top_k
-from dsa_kernels.runtime import driver
+from dsa_kernels.jit import driver
 from dsa_kv_cache import read_latent
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")

@@ -82,7 +82,7 @@ class Engine:
         }
 
     def compilations(self):
-        from dsa_kernels.runtime import compile_cache
+        from dsa_kernels.jit import compile_cache
 
         return {"ours": compile_cache.compilations(), "triton": list(self.late_triton_kernels)}
 

@@ -10,7 +10,7 @@ import torch
 from dsa_backend.vllm.kernels import take_over
 from dsa_backend.vllm.warm_up import Layer, launch_every_variant
 from dsa_kernels import Selection, Window, paged_indexer_topk, paged_sparse_attention
-from dsa_kernels.runtime import compile_cache, driver
+from dsa_kernels.jit import compile_cache, driver
 from tests.backend.vllm import jobs
 from tests.triton_host import CAPABILITIES, recorded
 

@@ -27,7 +27,7 @@ from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.work import Work, find_work, latent_of, query_of, rope_of, settled
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
-from dsa_kernels.sm90.ring import Ring, advance
+from dsa_kernels.sm90.pipeline import PipelineState, advance
 
 STAGES = 3
 QUERY_TILE = (STAGES - 1) * TILE_BYTES  # the queries pass through the last stage
@@ -61,7 +61,7 @@ class Kernel:
         sync.initialise(shared + TILE_READY + thread * 8, arrivals, when=thread < STAGES)
         sync.initialise(shared + PROBABILITIES_READY + thread * 8, 1, when=thread < STAGES)
         sync.block()
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         warp = ptx.warp()
         if warp < 4:
             sync.set_registers(184, grow=True)
@@ -82,9 +82,9 @@ class Kernel:
             scores = self.start_scores(q, shared, shared + stage * TILE_BYTES)
             seen = lists.read_mask(shared + MASKS + stage * TILE, warp, self.queries)
             complete = ptx.ballot(seen != lists.ALL_SEEN) == 0
-            sync.publish_to_tensor_cores()
+            sync.fence_proxy_async()
             wgmma.wait_for_groups(1)
-            sync.meet(SCORER, 128)  # every warp has finished reading the rotary block
+            sync.named_barrier_sync(SCORER, 128)  # every warp has finished reading the rotary block
             sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (tile > 0))
             scores = wgmma.wait(scores)
             if const_expr(self.queries > 1):
@@ -96,13 +96,13 @@ class Kernel:
             _store_factors(shared + FACTORS + stage * (TILE * 4), warp, factors)
             sums = _write_probabilities(p, scores, maxima, sums, shared + stage * TILE_BYTES, warp)
             previous = stage
-            stage, parity = advance(Ring(stage, parity), STAGES)
-        sync.publish_to_tensor_cores()
-        sync.meet(SCORER, 128)
+            stage, parity = advance(PipelineState(stage, parity), STAGES)
+        sync.fence_proxy_async()
+        sync.named_barrier_sync(SCORER, 128)
         sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (work.tiles > 0))
         shares = results.write_lse(p, work, self.queries, warp, maxima, sums)
         _store_factors(shared + FINAL_FACTORS, warp, shares)
-        sync.pass_by(FINISHED, self.threads)
+        sync.named_barrier_arrive(FINISHED, self.threads)
         self.prefetch_successor(p)
 
     def load_queries(self, p: Attend, work: Work, shared: Int32, warp: Int32) -> list[list[Int32]]:
@@ -125,14 +125,14 @@ class Kernel:
                 memory.copy_or_clear_chunk(target + QUERY_ROPE, source + column, size)
         memory.commit_copies()
         memory.wait_for_copies()
-        sync.publish_to_tensor_cores()
-        sync.meet(SCORER, 128)
+        sync.fence_proxy_async()
+        sync.named_barrier_sync(SCORER, 128)
         first = shared + QUERY_TILE + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
         fragments = [
             memory.load_matrices((first ^ (step % 4 << 5)) + step // 4 * BLOCK_BYTES)
             for step in range(4 * LATENT_BLOCKS - 1)
         ]
-        sync.pass_by(QUERIES_READ, self.threads)
+        sync.named_barrier_arrive(QUERIES_READ, self.threads)
         return fragments
 
     def start_scores(self, q: list[list[Int32]], shared: Int32, tile: Int32) -> list[Float32]:
@@ -181,7 +181,7 @@ class Kernel:
         for tile in range_constexpr(STAGES):
             if const_expr(tile == STAGES - 1):
                 self.finish_tile(work, shared, warp, 0, 0, 1)
-                sync.meet(QUERIES_READ, self.threads)
+                sync.named_barrier_sync(QUERIES_READ, self.threads)
             opening = lists.source_of(p, queries, located[tile], window)
             self.start_tile(p, work, shared, warp, opening, tile, tile)
         self.finish_tile(work, shared, warp, 1, 1, 1)
@@ -201,10 +201,10 @@ class Kernel:
             entry = lists.read_entry(p, work, queries, warp, index + STAGES + 2, window)
             self.finish_tile(work, shared, warp, index + STAGES - 1, before, 0)
             total = wgmma.wait(total)
-            sync.meet(SUMMERS, 256)
+            sync.named_barrier_sync(SUMMERS, 256)
             self.start_tile(p, work, shared, warp, source, index + STAGES, stage)
-            stage, parity = advance(Ring(stage, parity), STAGES)
-        sync.meet(FINISHED, self.threads)
+            stage, parity = advance(PipelineState(stage, parity), STAGES)
+        sync.named_barrier_sync(FINISHED, self.threads)
         shares = _load_factors(shared + FINAL_FACTORS, warp)
         results.write_output(p, work, self.queries, shared, warp, total, shares)
 
@@ -248,7 +248,7 @@ class Kernel:
             if tile < work.tiles:
                 memory.wait_for_copies(later)
                 gather.widen_rows(shared + stage * TILE_BYTES, warp, self.planar)
-                sync.publish_to_tensor_cores()
+                sync.fence_proxy_async()
                 sync.warp()
                 sync.arrive(shared + TILE_READY + stage * 8, when=ptx.lane() == 0)
 

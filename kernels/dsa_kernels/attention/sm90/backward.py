@@ -58,7 +58,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, parameters: Backward) -> None:
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         shared, warp = memory.shared_base(), ptx.warp()
         if warp < 4:
             sync.set_registers(192, grow=True)
@@ -85,14 +85,14 @@ class Kernel:
         for tile in cutlass.range(work.tiles, unroll=1):
             entry = lists.read_entry(p, work, self.queries, warp, tile + 1)
             memory.wait_for_copies()
-            sync.meet(FIRST_TWO, 256)
+            sync.named_barrier_sync(FIRST_TWO, 256)
             if const_expr(group == 0):
                 self.write_probabilities(p, shared, warp, tile)
             else:
                 self.write_logit_gradient(shared, warp)
-            sync.meet(FIRST_TWO, 256)
+            sync.named_barrier_sync(FIRST_TWO, 256)
             q_grad = _add_to_query_gradient(q_grad, shared, group)
-            sync.meet(FIRST_TWO, 256)
+            sync.named_barrier_sync(FIRST_TWO, 256)
             if tile + 1 < work.tiles:
                 self.start_tile(parameters, work, shared, warp, entry, tile + 1)
             if const_expr(group == 0):
@@ -165,13 +165,13 @@ class Kernel:
             plain.append(ptx.pack_bf16(*pair))
             weighted.append(ptx.pack_bf16(*(value * share for value in pair)))
         blocks = {LOGIT_GRAD: wgmma.pin(plain, "r"), WEIGHTS: wgmma.pin(weighted, "r")}
-        sync.meet(GRADIENT_SPENT, 256, when=tile > 0)
+        sync.named_barrier_sync(GRADIENT_SPENT, 256, when=tile > 0)
         for at, words in blocks.items():
             for step in range(4):
                 address = wgmma.fragment_address(shared + at, warp, step)
                 memory.store_matrices(address, words[4 * step :][:4])
-        sync.publish_to_tensor_cores()
-        sync.pass_by(PROBABILITIES_READY, 256)
+        sync.fence_proxy_async()
+        sync.named_barrier_arrive(PROBABILITIES_READY, 256)
 
     def write_logit_gradient(self, shared: Int32, warp: Int32) -> None:
         dots = wgmma.dot_products(shared + OUT_GRAD, shared + KEYS, LATENT_BLOCKS)
@@ -179,27 +179,27 @@ class Kernel:
         factors = wgmma.pin(
             [ptx.fma(d, terms[i >> 1 & 1][0], -terms[i >> 1 & 1][1]) for i, d in enumerate(dots)]
         )
-        sync.meet(PROBABILITIES_READY, 256)
+        sync.named_barrier_sync(PROBABILITIES_READY, 256)
         for step in range(4):
             address, pairs = wgmma.fragment_address(shared + LOGIT_GRAD, warp, step), []
             for index, word in enumerate(memory.load_matrices(address)):
                 (low, high), first = ptx.unpack_bf16(word), 8 * step + 2 * index
                 pairs.append(ptx.pack_bf16(low * factors[first], high * factors[first + 1]))
             memory.store_matrices(address, pairs)
-        sync.publish_to_tensor_cores()
-        sync.pass_by(GRADIENT_READY, 256)
+        sync.fence_proxy_async()
+        sync.named_barrier_arrive(GRADIENT_READY, 256)
 
     @cute.jit
     def differentiate_keys(self, parameters: Backward, shared: Int32, warp: Int32) -> None:
         tiles = settled(find_work(parameters.call, self.queries)).tiles
         for tile in cutlass.range(tiles, unroll=1):
-            sync.meet(GRADIENT_READY, 256)
+            sync.named_barrier_sync(GRADIENT_READY, 256)
             running = _start_key_gradient(shared, 0, TILE, None)
             targets = self.targets(parameters, shared, warp, tile)
             for block in cutlass.range_constexpr(self.own_blocks):
                 finished = wgmma.wait(running)
                 if const_expr(block + 1 == self.own_blocks):
-                    sync.pass_by(GRADIENT_SPENT, 256, when=tile + 1 < tiles)
+                    sync.named_barrier_arrive(GRADIENT_SPENT, 256, when=tile + 1 < tiles)
                 traded = wgmma.pin(scatter.trade(finished))
                 if const_expr(block + 1 < self.own_blocks):
                     running = _start_key_gradient(shared, block + 1, finished, tiles < 0)

@@ -21,7 +21,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Collect) -> None:
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         row, channel = Int64(cute.arch.block_idx()[0]), ptx.thread() * 8
         start, end = memory.load(p.bounds + row * 4), memory.load(p.bounds + row * 4 + 4)
         if (start < end) & (channel < p.width):

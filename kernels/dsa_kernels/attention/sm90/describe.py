@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dsa_kernels.attention.call import PLANAR_ROW_BYTES, AttentionCall
 from dsa_kernels.attention.sm90.parameters import PLANAR_VALUE_BYTES, TILE, Attend, Cache
-from dsa_kernels.runtime import driver
+from dsa_kernels.jit import driver
 from dsa_kernels.runtime.layout import (
     CHUNK_BYTES,
     ceil_div,

@@ -128,9 +128,9 @@ class Factors:
         offsets = [Int64(memory.swizzled(row, 4 * half + (lane & 3))) for half in range(2)]
         for tile in cutlass.range(tiles, unroll=1):
             sync.wait(shared + FULL + place.stage * 8, place.parity)
-            sync.meet(TURNS + group, 256, when=tile + group > 0)
+            sync.named_barrier_sync(TURNS + group, 256, when=tile + group > 0)
             dots = wgmma.start_dot_products(operands, shared + place.stage * TILE_BYTES)
-            sync.pass_by(TURNS + 1 - group, 256, when=tile + group < tiles)
+            sync.named_barrier_arrive(TURNS + 1 - group, 256, when=tile + group < tiles)
             seen = lists.read_mask(shared + MASKS + place.stage * TILE, warp, 1)
             dots = wgmma.wait(dots)
             sync.warp()

@@ -23,8 +23,9 @@ from dsa_kernels.attention.sm90.parameters import (
     WideBackward,
     channel_slices,
 )
-from dsa_kernels.runtime import driver, workspace
-from dsa_kernels.runtime.compile_cache import Variant
+from dsa_kernels.jit import driver
+from dsa_kernels.jit.compile_cache import Variant
+from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div, chunked, chunks, from_row
 
 SCRATCH_BYTES = 2560 << 20  # for factors and pieces, unless one query needs more

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsa_kernels.attention.sm90.parameters import TILE, UNITED_SLOTS, Attend, Unite
-from dsa_kernels.runtime import driver, workspace
-from dsa_kernels.runtime.compile_cache import Variant
+from dsa_kernels.jit import driver
+from dsa_kernels.jit.compile_cache import Variant
+from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div, chunks, from_row
 
 HEAD_CLASSES = (8, 16, 32, 64)

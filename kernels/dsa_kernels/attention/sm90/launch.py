@@ -19,8 +19,9 @@ from dsa_kernels.attention.sm90.parameters import (
     Merge,
     Widen,
 )
-from dsa_kernels.runtime import driver, workspace
-from dsa_kernels.runtime.compile_cache import Variant
+from dsa_kernels.jit import driver
+from dsa_kernels.jit.compile_cache import Variant
+from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div
 
 NARROW_HEADS = 16

@@ -25,7 +25,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Merge) -> None:
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         self.merge(p)
 
     def merge(self, p: Merge) -> None:

@@ -77,7 +77,7 @@ class Kernel:
         shared, warp, thread = memory.shared_base(), ptx.warp(), ptx.thread()
         sync.initialise(shared + self.full_at + thread * 8, 4, when=thread < self.turns + STAGES)
         sync.block()
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         if warp >= 4 * self.workers:
             sync.set_registers(32 if self.workers == 3 else 40, grow=False)
             self.load(p, shared, warp & 3)
@@ -121,8 +121,8 @@ class Kernel:
         queries = [self.read_queries(p, work, head) for head in heads]
         for i in cutlass.range_constexpr(len(heads)):
             self.store_queries(shared, heads[i], queries[i])
-        sync.publish_to_tensor_cores()
-        sync.meet(WORKERS, 128 * self.workers)
+        sync.fence_proxy_async()
+        sync.named_barrier_sync(WORKERS, 128 * self.workers)
 
         work, columns = settled(work), self.heads // 4  # the heads that a thread holds
         maxima, sums = [Float32(ptx.NO_MAXIMUM)] * columns, [Float32(0)] * columns
@@ -137,9 +137,9 @@ class Kernel:
             maxima, sums, total = self.softmax(shared, warp, tile, scores, maxima, sums, total)
             total = self.add_values(shared, warp, tile, total)
             taken += 1
-        sync.meet(WORKERS, 128 * self.workers)
+        sync.named_barrier_sync(WORKERS, 128 * self.workers)
         self.pool(shared, warp, maxima, sums, total)
-        sync.meet(WORKERS, 128 * self.workers)
+        sync.named_barrier_sync(WORKERS, 128 * self.workers)
         for piece in cutlass.range(ptx.thread(), 32 * self.heads, 128 * self.workers, unroll=1):
             self.write_results(p, work, shared, piece)
 
@@ -236,7 +236,7 @@ class Kernel:
             top = ptx.largest([s for i, s in enumerate(scores) if _column(i) == column])
             top = ptx.across_lanes(ptx.fmax, top, (4, 8, 16))
             memory.store(cell + (warp & 3) * 4, ptx.fmax(top, maxima[column]), when=lane < 4)
-        sync.meet(1 + (warp >> 2), 128)
+        sync.named_barrier_sync(1 + (warp >> 2), 128)
         new_maxima = [ptx.largest(memory.load_vector(cell, "ffff")) for cell in cells]
         factors = [ptx.exp2(old - new) for old, new in zip(maxima, new_maxima, strict=True)]
         weights = [ptx.exp2(s - new_maxima[_column(i)]) for i, s in enumerate(scores)]
@@ -258,9 +258,9 @@ class Kernel:
         target += memory.swizzled((lane >> 4) * 8 + (lane & 7), 2 * (warp & 3) + (lane >> 3 & 1))
         for first in range(0, len(pairs), 4):
             memory.store_matrices(target + first * 4 * ROW_BYTES, pairs[first:][:4], transpose=True)
-        sync.publish_to_tensor_cores()
+        sync.fence_proxy_async()
         total = [value * factors[_column(i % len(scores))] for i, value in enumerate(total)]
-        sync.meet(1 + (warp >> 2), 128)
+        sync.named_barrier_sync(1 + (warp >> 2), 128)
         return new_maxima, sums, total
 
     def add_values(

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dsa_kernels.sm90.parameters import Float, Int, Long, Pointer
+from dsa_kernels.jit.parameters import Float, Int, Long, Pointer
 
 TILE = 64  # keys in a tile, and query rows in a thread block
 LATENT = 512

@@ -71,7 +71,7 @@ class Products:
         sync.initialise(shared + self.full_at + thread * 8, 1, when=thread < STAGES)
         sync.initialise(shared + self.empty_at + thread * 8, 4, when=thread < STAGES)
         sync.initialise(shared + self.gathered_at + thread * 8, 128, when=thread < STAGES)
-        sync.publish_to_tensor_cores()
+        sync.fence_proxy_async()
         sync.block()
         work = with_length(chunk.call, work_of_unit(chunk.call, unit, Int32(0)))
         share = Share(unit, part * self.blocks, work.tiles)
@@ -123,8 +123,8 @@ class Products:
                     )
         memory.commit_copies()
         memory.wait_for_copies()
-        sync.publish_to_tensor_cores()
-        sync.meet(OF_KEYS, 256)
+        sync.fence_proxy_async()
+        sync.named_barrier_sync(OF_KEYS, 256)
 
     def key_gradient(self, shared: Int32, stage: Int32) -> list[Float32]:
         factors = shared + self.factors_at + stage * STAGE_BYTES
@@ -158,7 +158,7 @@ class Products:
             rows = memory.load_vector(following + own, "rrrr")
             sync.wait(shared + self.gathered_at + stage * 8, parity)
             totals = self.add_to_query_gradient(totals, shared, stage)
-            sync.meet(OF_QUERIES, 128)
+            sync.named_barrier_sync(OF_QUERIES, 128)
             self.gather_keys(chunk, share, shared, index + STAGES, rows)
             if warp == 0:
                 sync.wait(shared + self.empty_at + stage * 8, parity)

@@ -19,7 +19,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Terms) -> None:
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         _write_terms(p)
 
 

@@ -44,7 +44,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, parameters: Unite) -> None:
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         p, shared, group = parameters.call, memory.shared_base(), Int32(cute.arch.block_idx()[0])
         first = group * self.queries
         slots = p.slots + p.window_size if const_expr(self.window) else p.slots

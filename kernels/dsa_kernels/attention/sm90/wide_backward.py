@@ -27,7 +27,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: WideBackward) -> None:
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         block, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
         factoring = p.factored.units * HEAD_BLOCKS
         before = (block * factoring + blocks - 1) // blocks

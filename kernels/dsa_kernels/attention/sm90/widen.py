@@ -31,7 +31,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Widen) -> None:
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         self.widen_row(p)
 
     def widen_row(self, p: Widen) -> None:

@@ -18,8 +18,9 @@ from dsa_kernels.indexer.sm90.parameters import (
     Stage,
     Summarise,
 )
-from dsa_kernels.runtime import driver, workspace
-from dsa_kernels.runtime.compile_cache import Variant
+from dsa_kernels.jit import driver
+from dsa_kernels.jit.compile_cache import Variant
+from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import (
     ceil_div,
     chunked,

@@ -7,7 +7,7 @@ row's first key rounded down to a span; keys that the row does not see hold NaN.
 
 from typing import NamedTuple
 
-from dsa_kernels.sm90.parameters import Int, Long, Pointer
+from dsa_kernels.jit.parameters import Int, Long, Pointer
 
 DEPTH = 128  # channels of a key
 SPAN = 256  # keys that are scored together

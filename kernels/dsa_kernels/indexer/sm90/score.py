@@ -26,7 +26,7 @@ from dsa_kernels.indexer.sm90.rows import View, pyramid_of, store_group, view_of
 from dsa_kernels.indexer.sm90.schedule import Run, Share
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
-from dsa_kernels.sm90.ring import Ring, advance
+from dsa_kernels.sm90.pipeline import PipelineState, advance
 
 CHAINS = 4
 STAGE_BYTES = 4 * BLOCK_BYTES  # a span of FP8 keys, or half a span of BF16 keys
@@ -65,7 +65,7 @@ class Kernel:
         first = thread < self.stages
         sync.initialise(shared + self.full_at + thread * 8, 2 * 128, when=first)
         sync.initialise(shared + self.empty_at + thread * 8, 4 * self.warpgroups, when=first)
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         share = schedule.plan(p, shared + self.plan_at, self.threads)
         warp = ptx.warp()
         if warp < 4:
@@ -81,7 +81,7 @@ class Kernel:
     def visit_runs(
         self, p: Score, shared: Int32, share: Share, warp: Int32, visit: Constexpr
     ) -> None:
-        ring, tile = Ring(Int32(0), Int32(0)), share.first_tile
+        ring, tile = PipelineState(Int32(0), Int32(0)), share.first_tile
         row = tile * p.tile_rows
         while schedule.cost_before(shared + self.plan_at, tile) < share.end:
             stop = ptx.imin((tile + 1) * p.tile_rows, p.count)
@@ -92,7 +92,9 @@ class Kernel:
             tile += Int32(row == stop)
 
     @cute.jit
-    def load_run(self, p: Score, shared: Int32, warp: Int32, run: Run, ring: Ring) -> Ring:
+    def load_run(
+        self, p: Score, shared: Int32, warp: Int32, run: Run, ring: PipelineState
+    ) -> PipelineState:
         offset = (ptx.thread() >> 3) * LOADER_KEYS
         upcoming = _page_of(p, run, run.first_span * SPAN + offset)
         for span in cutlass.range(run.first_span, run.end_span, unroll=1):
@@ -146,15 +148,19 @@ class Kernel:
             memory.store(target, stand_in, when=~stored)
 
     @cute.jit
-    def score_run(self, p: Score, shared: Int32, warp: Int32, run: Run, ring: Ring) -> Ring:
+    def score_run(
+        self, p: Score, shared: Int32, warp: Int32, run: Run, ring: PipelineState
+    ) -> PipelineState:
         queries = shared + (warp >> 2) * self.query_bytes
-        sync.meet(1 + (warp >> 2), 128)  # the last run's queries are no longer being read
+        sync.named_barrier_sync(
+            1 + (warp >> 2), 128
+        )  # the last run's queries are no longer being read
         self.copy_queries(p, queries, warp, run)
         weights = self.read_weights(p, warp, run)
         view, pyramid = self.destination(p, warp, run)
         memory.wait_for_copies()
-        sync.publish_to_tensor_cores()
-        sync.meet(1 + (warp >> 2), 128)
+        sync.fence_proxy_async()
+        sync.named_barrier_sync(1 + (warp >> 2), 128)
         offset = (warp & 3) * 64 + (ptx.lane() >> 2) * GROUP
         for span in cutlass.range(run.first_span, run.end_span, unroll=1):
             scores, ring = self.score_span(p, shared, queries, weights, offset, ring)
@@ -205,8 +211,8 @@ class Kernel:
         queries: Int32,
         weights: list[Float32],
         offset: Int32,
-        ring: Ring,
-    ) -> tuple[list[Float32], Ring]:
+        ring: PipelineState,
+    ) -> tuple[list[Float32], PipelineState]:
         """The thread's query against its 8 keys."""
         chains: dict[tuple[int, int], Float32] = {}  # by key and chain
         products, chain_length = 4 // self.lines, self.heads // CHAINS

@@ -49,7 +49,7 @@ class Kernel:
         threshold.clear_histogram(shared, self.threads)
         row = Int32(cute.arch.block_idx()[0])
         view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         kept = self.descend(p, shared, pyramid_of(p.rows, row), view.spans * SPAN)
         self.write_indices(p, row, shared + KEPT, kept, view.origin)
 

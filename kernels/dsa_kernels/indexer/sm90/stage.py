@@ -21,7 +21,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Stage) -> None:
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         self.copy_group(p)
 
     def copy_group(self, p: Stage) -> None:

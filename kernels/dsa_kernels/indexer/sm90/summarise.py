@@ -25,7 +25,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Summarise) -> None:
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         row = Int32(cute.arch.block_idx()[0])
         view, pyramid = view_of(p.rows, row), pyramid_of(p.rows, row)
         maximum = _write_selected(p, row, view, pyramid)

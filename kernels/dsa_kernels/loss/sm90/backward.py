@@ -45,11 +45,11 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Backward) -> None:
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         c, shared, warp = p.columns, memory.shared_base(), ptx.warp()
         token = Int32(cute.arch.block_idx()[0])
         _store_queries(p, shared, token)
-        sync.publish_to_tensor_cores()
+        sync.fence_proxy_async()
         reach = columns.reach_of_block(c, token, Int32(1), shared + SCRATCH, self.threads)
         first, tiles = columns.tiles_of_split(reach)
         reach = reach._replace(end=ptx.imin(reach.end, (first + tiles) * TILE))
@@ -65,7 +65,7 @@ class Kernel:
             rows = scatter.own_rows(shared + TARGETS, warp)
             targets = scatter.targets(p.keys_grad, DEPTH, rows, scale)
             grads = _own_grads(shared, warp)
-            sync.publish_to_tensor_cores()
+            sync.fence_proxy_async()
             sync.block()
             _start_tile(p, shared, keys, score_grads)
             keys, score_grads = _read_tile(p, reach, token, tile + 2)  # ahead of the additions

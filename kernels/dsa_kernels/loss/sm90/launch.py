@@ -6,10 +6,10 @@ import math
 import torch
 from torch import Tensor
 
+from dsa_kernels.jit import driver
+from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.sm90.parameters import DEPTH, TILE, Backward, Columns, Recompute
-from dsa_kernels.runtime import driver
-from dsa_kernels.runtime.compile_cache import Variant
 from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows, strides
 from dsa_kernels.sm90.sums import FixedSums
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dsa_kernels.sm90.parameters import Float, Int, Long, Pointer
+from dsa_kernels.jit.parameters import Float, Int, Long, Pointer
 
 TILE = 64  # columns in a tile, and heads in a warpgroup
 DEPTH = 128

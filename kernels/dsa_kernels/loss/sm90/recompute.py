@@ -55,7 +55,7 @@ class Kernel:
         sync.initialise(shared + self.full_at + thread * 8, 128, when=thread < STAGES)
         sync.initialise(shared + self.empty_at + thread * 8, self.warps, when=thread < STAGES)
         sync.block()
-        sync.follow_previous_kernel()
+        sync.griddepcontrol_wait()
         queries = self.warps >> p.warps_shift
         token = Int32(cute.arch.block_idx()[0]) * queries
         if warp < self.warps:
@@ -147,10 +147,10 @@ class Kernel:
             keys = [columns.key_at(c, reach, column + odd) for odd in range(2)]
             sync.wait(shared + self.full_at + place.stage * 8, place.parity)
             if const_expr(self.warps == 8):
-                sync.meet(TURNS + group, 256, when=index + group > 0)
+                sync.named_barrier_sync(TURNS + group, 256, when=index + group > 0)
             dots = wgmma.start_dot_products(q, shared + place.stage * self.tile_bytes)
             if const_expr(self.warps == 8):
-                sync.pass_by(TURNS + 1 - group, 256, when=index + group < work.tiles)
+                sync.named_barrier_arrive(TURNS + 1 - group, 256, when=index + group < work.tiles)
             dots = wgmma.wait(dots)
             counts = [columns.exists(c, key) for key in keys]
             if const_expr(self.result == "lse"):

@@ -7,8 +7,8 @@ from typing import Any
 
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from dsa_kernels.runtime.compile_cache import ARCHITECTURE, Binary, Variant
-from dsa_kernels.sm90.parameters import filled, signature
+from dsa_kernels.jit.compile_cache import ARCHITECTURE, Binary, Variant
+from dsa_kernels.jit.parameters import filled, signature
 
 SHARED_LIMIT = 227 * 1024
 _TYPES = {"Q": Int64, "q": Int64, "i": Int32, "f": Float32}

@@ -5,9 +5,9 @@ import torch
 from dsa_kernels.attention.sm90 import gradients, grouping
 from dsa_kernels.attention.sm90 import launch as attention
 from dsa_kernels.indexer.sm90 import launch as indexer
+from dsa_kernels.jit import compile_cache, driver
+from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.loss.sm90 import launch as loss
-from dsa_kernels.runtime import compile_cache, driver
-from dsa_kernels.runtime.compile_cache import Variant
 
 _BOTH = (False, True)
 

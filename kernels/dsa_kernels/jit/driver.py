@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dsa_kernels.runtime.compile_cache import Binary, Variant, ensure
+from dsa_kernels.jit.compile_cache import Binary, Variant, ensure
 
 Argument = torch.Tensor | int | float | None
 

@@ -14,11 +14,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from dsa_kernels.jit import sources
+
 ARCHITECTURE = "sm_90a"
 COMPILER = "nvidia-cutlass-dsl"
-_PACKAGE = Path(__file__).parents[1]
-# These are never compiled.
-_HOST_CODE = ("launch.py", "describe.py", "gradients.py", "grouping.py", "splitting.py", "sums.py")
 _log = logging.getLogger(__name__)
 _compiled: list[str] = []
 
@@ -37,13 +36,13 @@ class Variant:
     @property
     def name(self) -> str:
         """The kernel's name in profiles."""
-        operator, _, kernel = self.module.split(".")
+        operator, _, *kernel = self.module.split(".")
         options = [
             name if value is True else value if isinstance(value, str) else f"{name}{value}"
             for name, value in self.options
             if value is not False
         ]
-        return "_".join(["dsa", operator, kernel, *options])
+        return "_".join(["dsa", operator, *kernel, *options])
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +99,7 @@ def _compile(variant: Variant) -> Binary:
             f"{variant.name} is not in {directory()} and {COMPILER} is not installed. "
             "Install it, or run `dsa-backend compile` elsewhere and copy that folder here."
         )
-    from dsa_kernels.sm90.compiler import compile_variant
+    from dsa_kernels.jit.compiler import compile_variant
 
     _log.info("Compiling %s", variant.name)
     _compiled.append(variant.name)
@@ -115,19 +114,9 @@ def _compiler_version() -> str | None:
         return None
 
 
-@functools.cache
-def _source_digest(operator: str) -> str:
-    """Covers the operator's kernels and the parts that all kernels share."""
-    digest = hashlib.sha256()
-    for folder in (_PACKAGE / "sm90", _PACKAGE / operator / "sm90"):
-        for source in sorted(folder.glob("*.py")):
-            if source.name not in _HOST_CODE:
-                digest.update(source.read_bytes())
-    return digest.hexdigest()
-
-
 def _path(variant: Variant) -> Path:
-    key = repr((variant, _source_digest(variant.module.partition(".")[0]), ARCHITECTURE))
+    source = sources.digest(f"dsa_kernels.{variant.module}", "dsa_kernels.jit.compiler")
+    key = repr((variant, source, ARCHITECTURE))
     stem = f"{variant.name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     version = _compiler_version()
     if version is None:  # an image without the compiler takes what any version left

@@ -1,0 +1,1 @@
+"""Compile the Hopper kernels, keep them on disk, and load and launch them."""
