@@ -13,7 +13,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-_RELEASE = "0.35"
+_RELEASES = ("0.35", "0.36")
+_NEEDED = "vLLM " + " or ".join(_RELEASES)
 
 _SPARSE_MLA = "vllm.model_executor.layers.attention.sparse_mla_attention"
 _MODEL = "vllm.models.deepseek_v32.attention"
@@ -145,9 +146,9 @@ def __getattr__(name: str) -> Any:
 def check_release() -> None:
     import vllm
 
-    if vllm.__version__.split(".")[:2] != _RELEASE.split("."):
+    if ".".join(vllm.__version__.split(".")[:2]) not in _RELEASES:
         raise ValueError(
-            f"The DSA attention backend needs vLLM {_RELEASE}, but {vllm.__version__} is installed"
+            f"The DSA attention backend needs {_NEEDED}, but {vllm.__version__} is installed"
         )
 
 
@@ -184,7 +185,7 @@ def register_backend(name: str, class_path: str, check_config: Hook, prepare_wor
         member = registry.AttentionBackendEnum.register(name, class_path)
     except (ImportError, AttributeError) as error:
         # Raising here would stop engines that select another backend too.
-        logger.warning("The %s attention backend needs vLLM %s: %s", name, _RELEASE, error)
+        logger.warning("The %s attention backend needs %s: %s", name, _NEEDED, error)
         return
 
     @functools.wraps(verify_config)

@@ -130,7 +130,7 @@ REFUSED = {
         "lacks vllm.models.deepseek_v4.nvidia.model._select_dsv4_attn_cls",
     ),
     "hunyuan_context": (HUNYUAN | CONTEXT_PARALLEL, "HYV4ForCausalLM with --decode-context"),
-    "release": ({"patches": {"vllm.__version__": "0.36.1"}}, "needs vLLM 0.35, but 0.36.1"),
+    "release": ({"patches": {"vllm.__version__": "0.37.1"}}, "vLLM 0.35 or 0.36, but 0.37.1"),
     "internals": (
         {"patches": {"vllm.models.deepseek_v32.attention.sparse_attn_indexer": None}},
         "lacks vllm.models.deepseek_v32.attention.sparse_attn_indexer",
