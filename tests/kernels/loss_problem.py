@@ -29,12 +29,25 @@ class LossProblem:
 
     @classmethod
     def random(
-        cls, form, counts, *, keys=None, heads=8, index_heads=32, width=576, dtype=torch.bfloat16
+        cls,
+        form,
+        counts,
+        *,
+        keys=None,
+        heads=8,
+        kv_heads=None,
+        index_heads=32,
+        width=576,
+        dtype=torch.bfloat16,
     ):
-        """Query t has `counts[t]` keys: overlapping lists if "sparse", else ranges."""
+        """Query t has `counts[t]` keys: overlapping lists if "sparse", else ranges.
+
+        With `kv_heads` the teacher is grouped-query attention.
+        """
         counts, queries, most = int32(counts), len(counts), max(counts)
         keys = keys or most + 40
-        shapes = [(queries, index_heads, 128), (keys, 128), (queries, heads, width), (keys, width)]
+        kv_shape = (keys, width) if kv_heads is None else (keys, kv_heads, width)
+        shapes = [(queries, index_heads, 128), (keys, 128), (queries, heads, width), kv_shape]
         # Eighths multiply and add exactly, so no rounding decides which side of the ReLU is taken.
         index_q, index_keys, q, kv = ((torch.randn(s) * 8).round().div(8).to(dtype) for s in shapes)
         weights = torch.randn(queries, index_heads) * (index_heads * 128) ** -0.5
@@ -70,14 +83,19 @@ class LossProblem:
         loss.backward(self.upstream.to(loss.dtype))
         return loss.detach(), *(arguments[name].grad for name in STUDENT)
 
+    def logits(self):
+        """Attention's, in FP64: [H, T, N]."""
+        kv = self.kv.double().view(len(self.kv), -1, self.kv.shape[-1])
+        q = self.q.double().unflatten(1, (kv.shape[1], -1))
+        return self.scale * torch.einsum("tghd,ngd->ghtn", q, kv).flatten(0, 1)
+
     def oracle(self):
         student = [getattr(self, name).double().clone().requires_grad_() for name in STUDENT]
         index_q, index_keys, weights = student
         times = self.multiplicity()
         used = times.any(1)
         bias = times.log().where(used[:, None], 0)
-        logits = self.scale * torch.einsum("thd,nd->htn", self.q.double(), self.kv.double())
-        target = (logits + bias).softmax(2).mean(0)
+        target = (self.logits() + bias).softmax(2).mean(0)
         products = torch.einsum("thd,nd->thn", index_q, index_keys)
         scores = torch.einsum("th,thn->tn", weights, products.relu())
         log_predicted = (scores + bias).log_softmax(1).where(times > 0, 0)

@@ -61,13 +61,17 @@ class Student:
 
 @dataclass(frozen=True, slots=True)
 class Teacher:
-    """Attention's inputs."""
+    """Attention's inputs: latent, or grouped-query."""
 
-    q_latent: Tensor  # [T, heads, 512]
+    q: Tensor  # [T, heads, 512] or [T, heads, D]
     q_rope: Tensor | None  # [T, heads, 64]
-    kv: Tensor  # [N, width]
+    kv: Tensor  # [N, width] or [N, G, D]
     scale: float
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.kv.ndim == 3
 
     def __getitem__(self, rows: slice) -> "Teacher":
         rope = None if self.q_rope is None else self.q_rope[rows]
-        return Teacher(self.q_latent[rows], rope, self.kv, self.scale)
+        return Teacher(self.q[rows], rope, self.kv, self.scale)

@@ -36,7 +36,7 @@ def forward(
     softmax: Tensor | None,
     group: "dist.ProcessGroup | None",
 ) -> tuple[Tensor, Tensor]:
-    loss, kept = outputs(student.q, teacher.q_latent.shape[1], support.indices)
+    loss, kept = outputs(student.q, teacher.q.shape[1], support.indices)
     for rows in _chunks(student, support):
         part = support[rows]
         row_lse = steps.attention_lse(teacher[rows], part) if lse is None else lse[rows]

@@ -15,6 +15,7 @@ from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
 
 _INDEX_WIDTH = 128
+_HEAD_WIDTHS = (64, 128, 256)
 _STEPS = {"reference": reference, "sm90": sm90}
 
 
@@ -43,7 +44,8 @@ def indexer_loss(
     Args:
         index_q, index_keys, weights: [T, heads, 128], [N, 128] and [T, heads], as in
             `indexer_topk`, but not FP8.
-        q, kv, scale: as in `sparse_attention`, but not FP8.
+        q, kv, scale: as in `sparse_attention`, but not FP8; or the `q` [T, H, D], `k` [N, G, D]
+            and `scale` of `gqa_sparse_attention`.
         indices: int32 [T, K]. Entries outside `[0, N)` are skipped; duplicates count twice.
         starts, ends: int32 [T], clamped to `[0, N]`.
         lse: [T, H], attention's LSE over the same keys. It saves a pass over them.
@@ -58,23 +60,46 @@ def indexer_loss(
     checks.tensor("index_keys", index_keys, (None, _INDEX_WIDTH), (index_q.dtype,), device)
     checks.tensor("weights", weights, (queries, index_heads), checks.FLOATS, device)
 
-    latent, rope = split_queries(q)
-    checks.tensor("q", latent, (queries, None, None), checks.FLOATS, device)
-    checks.at_least("the number of attention heads", latent.shape[1], 1)
-    width = latent.shape[2] + (0 if rope is None else rope.shape[2])
-    checks.tensor("kv", kv, (index_keys.shape[0], width), (latent.dtype,), device)
+    q, rope = _check_teacher(q, kv, queries, index_keys.shape[0], device)
     if not isinstance(scale, float | int | torch.SymFloat):
         raise TypeError(f"scale must be a float, not {type(scale).__name__}")
     if lse is not None:
-        checks.tensor("lse", lse, latent.shape[:2], (checks.statistics_dtype(latent),), device)
+        checks.tensor("lse", lse, q.shape[:2], (checks.statistics_dtype(q),), device)
     _check_support(index_q, indices, starts, ends, softmax)
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup, not {type(group).__name__}")
 
-    constants = (None if x is None else x.detach() for x in (latent, rope, kv, lse, softmax))
+    constants = (None if x is None else x.detach() for x in (q, rope, kv, lse, softmax))
     # An operator's schema cannot hold a process group, so it goes by name.
     options = (float(scale), None if group is None else group.group_name, implementation)
     return _loss_op(index_q, index_keys, weights, indices, starts, ends, *constants, *options)[0]
+
+
+def _check_teacher(
+    q: Queries, kv: Tensor, queries: int, keys: int, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """Return the queries, with the RoPE part of latent ones apart."""
+    if isinstance(q, Tensor) and isinstance(kv, Tensor) and _is_grouped(q, kv):
+        rope = None
+        checks.tensor("q", q, (queries, None, None), checks.FLOATS, device)
+        _, heads, width = q.shape
+        if width not in _HEAD_WIDTHS:
+            raise ValueError(f"q must be 64, 128 or 256 wide to go with kv [N, G, D], not {width}")
+        checks.tensor("kv", kv, (keys, None, width), (q.dtype,), device)
+        checks.at_least("the number of KV heads", kv.shape[1], 1)
+        if heads % kv.shape[1]:
+            raise ValueError(f"kv's {kv.shape[1]} heads must divide q's {heads}")
+    else:
+        q, rope = split_queries(q)
+        checks.tensor("q", q, (queries, None, None), checks.FLOATS, device)
+        width = q.shape[2] + (0 if rope is None else rope.shape[2])
+        checks.tensor("kv", kv, (keys, width), (q.dtype,), device)
+    checks.at_least("the number of attention heads", q.shape[1], 1)
+    return q, rope
+
+
+def _is_grouped(q: Tensor, kv: Tensor) -> bool:
+    return kv.ndim == 3 or (q.ndim == 3 and q.shape[2] in _HEAD_WIDTHS)
 
 
 def _check_support(
@@ -126,7 +151,7 @@ def _loss_op(
     indices: Tensor | None,
     starts: Tensor | None,
     ends: Tensor | None,
-    latent: Tensor,
+    q: Tensor,
     rope: Tensor | None,
     kv: Tensor,
     lse: Tensor | None,
@@ -135,7 +160,7 @@ def _loss_op(
     group: str | None,
     implementation: str | None,
 ) -> tuple[Tensor, Tensor]:
-    student, teacher = Student(index_q, index_keys, weights), Teacher(latent, rope, kv, scale)
+    student, teacher = Student(index_q, index_keys, weights), Teacher(q, rope, kv, scale)
     support = Support(len(index_keys), indices, starts, ends)
     steps = choose_steps(student, teacher, implementation)
     with without_autocast(index_q.device):
@@ -152,7 +177,7 @@ def _backward_op(
     indices: Tensor | None,
     starts: Tensor | None,
     ends: Tensor | None,
-    latent: Tensor | None,
+    q: Tensor | None,
     rope: Tensor | None,
     kv: Tensor | None,
     kept: Tensor,
@@ -162,7 +187,7 @@ def _backward_op(
     implementation: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     student = Student(index_q, index_keys, weights)
-    teacher = None if latent is None or kv is None else Teacher(latent, rope, kv, scale)
+    teacher = None if q is None or kv is None else Teacher(q, rope, kv, scale)
     support = Support(len(index_keys), indices, starts, ends)
     steps = choose_steps(student, teacher, implementation)
     with without_autocast(index_q.device):
@@ -173,8 +198,8 @@ def _backward_op(
 
 @_loss_op.register_fake
 def _fake_results(*inputs: Any) -> tuple[Tensor, Tensor]:
-    index_q, _, _, indices, _, _, latent, *_ = inputs
-    return divergence.outputs(index_q, latent.shape[1], indices)
+    index_q, _, _, indices, _, _, q, *_ = inputs
+    return divergence.outputs(index_q, q.shape[1], indices)
 
 
 @_backward_op.register_fake

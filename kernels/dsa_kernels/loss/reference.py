@@ -34,18 +34,19 @@ class _Tile(NamedTuple):
 
 def attention_lse(teacher: Teacher, support: Support) -> Tensor:
     """Each head's log-sum-exp over the support: [T, heads]."""
-    lse = _filled(teacher.q_latent, teacher.q_latent.shape[1], -math.inf)
-    for tile in _teacher_tiles(teacher, support):
-        lse[tile.rows] = lse[tile.rows].logaddexp(tile.products(-math.inf).logsumexp(2))
+    lse = _filled(teacher.q, teacher.q.shape[1], -math.inf)
+    for heads, tile in _teacher_tiles(teacher, support):
+        part = lse[tile.rows, heads]
+        part.copy_(part.logaddexp(tile.products(-math.inf).logsumexp(2)))
     return lse
 
 
 def attention_scores(teacher: Teacher, support: Support, lse: Tensor) -> Tensor:
     """The attention probabilities, summed over heads: [T, columns], 0 outside the support."""
-    scores = _filled(teacher.q_latent, support.columns, 0)
-    for tile in _teacher_tiles(teacher, support):
-        summed = (tile.q @ tile.keys.mT).sub_(lse[tile.rows, :, None]).exp_().sum(1)
-        scores[tile.rows, tile.columns] = summed.masked_fill_(tile.hidden[:, 0], 0)
+    scores = _filled(teacher.q, support.columns, 0)
+    for heads, tile in _teacher_tiles(teacher, support):
+        summed = (tile.q @ tile.keys.mT).sub_(lse[tile.rows, heads, None]).exp_().sum(1)
+        scores[tile.rows, tile.columns] += summed.masked_fill_(tile.hidden[:, 0], 0)
     return scores
 
 
@@ -87,9 +88,15 @@ def _filled(q: Tensor, columns: int, value: float) -> Tensor:
     return q.new_full((len(q), columns), value, dtype=checks.statistics_dtype(q))
 
 
-def _teacher_tiles(teacher: Teacher, support: Support) -> Iterator[_Tile]:
-    parts = [part for part in (teacher.q_latent, teacher.q_rope) if part is not None]
-    return _tiles(parts, teacher.kv, support, teacher.scale)
+def _teacher_tiles(teacher: Teacher, support: Support) -> Iterator[tuple[slice, _Tile]]:
+    """The tiles of each KV head, with the query heads that share it. Latent rows are one head."""
+    kv_heads = teacher.kv.unbind(1) if teacher.is_grouped else [teacher.kv]
+    size = teacher.q.shape[1] // len(kv_heads)
+    for group, keys in enumerate(kv_heads):
+        heads = slice(group * size, (group + 1) * size)
+        parts = [part[:, heads] for part in (teacher.q, teacher.q_rope) if part is not None]
+        for tile in _tiles(parts, keys, support, teacher.scale):
+            yield heads, tile
 
 
 def _tiles(

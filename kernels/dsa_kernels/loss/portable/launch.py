@@ -25,10 +25,12 @@ def obstacle(student: Student, teacher: Teacher | None) -> str | None:
         return found
     if teacher is None:
         return None
+    if teacher.is_grouped:
+        return "the teacher is grouped-query attention"
     if teacher.kv.dtype not in (torch.bfloat16, torch.float16):
         return f"attention's queries and rows are {teacher.kv.dtype}, not BF16 or FP16"
-    if teacher.q_latent.shape[1] > _LANES:
-        return f"{teacher.q_latent.shape[1]} attention heads; at most {_LANES} fit"
+    if teacher.q.shape[1] > _LANES:
+        return f"{teacher.q.shape[1]} attention heads; at most {_LANES} fit"
     return None
 
 
@@ -94,7 +96,7 @@ def _dense_keys_grad(indexer: backward.Indexer, support: Support, score_grad: Te
 
 
 def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor | None) -> Tensor:
-    q, keys = chunked(operands.q_latent), chunked(operands.kv)
+    q, keys = chunked(operands.q), chunked(operands.kv)
     tail = None if operands.q_rope is None else chunked(operands.q_rope)
     rows, heads, _ = q.shape
     padded = dot_size(heads)

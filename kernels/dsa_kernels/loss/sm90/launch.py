@@ -29,10 +29,12 @@ def obstacle(student: Student, teacher: Teacher | None) -> str | None:
         return found
     if teacher is None:
         return None
+    if teacher.is_grouped:
+        return "the teacher is grouped-query attention"
     if teacher.kv.dtype != torch.bfloat16:
         return f"attention's queries and rows are {teacher.kv.dtype}, not BF16"
-    if teacher.q_latent.shape[1] > 2 * TILE:
-        return f"{teacher.q_latent.shape[1]} attention heads; at most {2 * TILE} fit"
+    if teacher.q.shape[1] > 2 * TILE:
+        return f"{teacher.q.shape[1]} attention heads; at most {2 * TILE} fit"
     if not teacher.scale > 0:
         return f"the scale, {teacher.scale}, is not positive"
     return None
@@ -83,7 +85,7 @@ def indexer_backward(
 
 
 def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor | None) -> Tensor:
-    q, keys, device = chunked(operands.q_latent), chunked(operands.kv), operands.kv.device
+    q, keys, device = chunked(operands.q), chunked(operands.kv), operands.kv.device
     rope = None if operands.q_rope is None else chunked(operands.q_rope)
     tokens, heads, _ = q.shape
     if support.indices is None:
