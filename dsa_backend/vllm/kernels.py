@@ -53,8 +53,8 @@ def _preload_hopper_kernels(device: torch.device, layer: Layer) -> None:
     from dsa_kernels import catalog
     from dsa_kernels.jit import driver
 
-    if obstacle := driver.obstacle(device):
-        raise ValueError(f"The {NAME} attention backend cannot run here: {obstacle}")
+    if (verdict := driver.can_implement(device)) is not True:
+        raise ValueError(f"The {NAME} attention backend cannot run here: {verdict.reason}")
     catalog.preload(
         device,
         index_heads=layer.index_heads,

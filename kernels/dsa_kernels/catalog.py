@@ -34,7 +34,7 @@ def preload(
     window: bool = False,
 ) -> None:
     """Compile or read, and load, all that one model can launch, so that serving never waits."""
-    if driver.obstacle(device) is not None or device.type != "cuda":
+    if not driver.can_implement(device) or device.type != "cuda":
         return
     needed = indexer.variants(index_heads, index_dtype == torch.float8_e4m3fn)
     needed += attention.variants(attention_heads, attention.Format(fp8_cache, rope, window))

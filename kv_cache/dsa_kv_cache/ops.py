@@ -98,12 +98,12 @@ def _writers(device: torch.device) -> ModuleType:
 @functools.cache
 def _gpu_writers(device: torch.device) -> ModuleType:
     if importlib.util.find_spec("triton") is None:
-        obstacle = "Triton is not installed"
+        reason = "Triton is not installed"
     elif torch.cuda.get_device_capability(device) < (8, 0):
-        obstacle = "the GPU's compute capability is below 8.0"
+        reason = "the GPU's compute capability is below 8.0"
     else:
         return importlib.import_module("dsa_kv_cache.portable")
-    logger.warning("Writing cache pages on %s with the PyTorch reference: %s", device, obstacle)
+    logger.warning("Writing cache pages on %s with the PyTorch reference: %s", device, reason)
     return reference
 
 

@@ -154,8 +154,8 @@ def test_nan_upstream_counts_only_for_queries_with_keys(deterministic):
 
 def test_calls_that_hopper_declines_fall_to_portable_and_then_the_reference(monkeypatch):
     monkeypatch.delenv("DSA_IMPLEMENTATION", raising=False)
-    monkeypatch.setattr(driver, "obstacle", lambda device: None)
-    monkeypatch.setattr(dispatch, "_triton_obstacle", lambda device: None)
+    monkeypatch.setattr(driver, "can_implement", lambda device: True)
+    monkeypatch.setattr(dispatch, "_triton_can_implement", lambda device: True)
     choose = dispatch.choose
     monkeypatch.setattr(dispatch, "choose", lambda op, _, *a, **k: choose(op, gpu, *a, **k))
     gpu = torch.device("cuda", 0)

@@ -11,6 +11,7 @@ from dsa_backend import doctor
 from dsa_kernels import top_k
 from dsa_kernels.jit import driver
 from dsa_kernels.runtime import dispatch
+from dsa_kernels.verdict import Unsupported
 from tests.kernels.compare import assert_same
 from tests.kernels.indexer_problem import sorted_top_k
 from tests.kernels.pools import int32
@@ -54,11 +55,11 @@ def test_the_environment_can_force_the_reference(monkeypatch):
 
 
 def test_each_reason_for_dropping_to_the_reference_is_logged_once(caplog, monkeypatch):
-    monkeypatch.setattr(driver, "obstacle", lambda device: None)
+    monkeypatch.setattr(driver, "can_implement", lambda device: True)
     with caplog.at_level(logging.WARNING, "dsa_kernels"):
         for _ in range(3):
             chosen = dispatch.choose(
-                "top_k", torch.device("cuda", 0), None, sm90=lambda: "k is large"
+                "top_k", torch.device("cuda", 0), None, sm90=lambda: Unsupported("k is large")
             )
             assert chosen == "reference"
     assert len(caplog.records) == 1
@@ -75,8 +76,10 @@ def install_gpu(monkeypatch):
             monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
 
-    monkeypatch.setattr(dispatch, "_triton_obstacle", dispatch._triton_obstacle.__wrapped__)
-    monkeypatch.setattr(driver, "obstacle", driver.obstacle.__wrapped__)
+    monkeypatch.setattr(
+        dispatch, "_triton_can_implement", dispatch._triton_can_implement.__wrapped__
+    )
+    monkeypatch.setattr(driver, "can_implement", driver.can_implement.__wrapped__)
     return install
 
 

@@ -113,7 +113,7 @@ def emulated_hopper(
         storages.watching(),
         mock.patch.multiple(
             driver,
-            obstacle=lambda device: None,
+            can_implement=lambda device: True,
             multiprocessors=lambda device: multiprocessors,
             launch=launch,
         ),

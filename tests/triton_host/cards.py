@@ -30,7 +30,7 @@ def pretending(card, launch):
 
     with (
         mock.patch.object(gpu, "describe", lambda device: card),
-        mock.patch.object(dispatch, "_triton_obstacle", lambda device: None),
+        mock.patch.object(dispatch, "_triton_can_implement", lambda device: True),
         mock.patch.object(JITFunction, "run", run),
     ):
         yield

@@ -216,8 +216,8 @@ def _choose(call: AttentionCall, implementation: str | None) -> str:
         "sparse_attention",
         call.q_latent.device,
         implementation,
-        sm90=lambda: sm90.obstacle(call),
-        portable=lambda: _module("portable").obstacle(call),
+        sm90=lambda: sm90.can_implement(call),
+        portable=lambda: _module("portable").can_implement(call),
     )
 
 
@@ -225,9 +225,9 @@ def _choose_backward(call: AttentionCall, implementation: str | None) -> str:
     """The forward pass's implementation if it can, else the next: it is too late to refuse."""
     if (forward := _choose(call, implementation)) == "reference":
         return forward
-    kernels = {"portable": lambda: _module("portable").backward_obstacle(call)}
+    kernels = {"portable": lambda: _module("portable").can_implement_backward(call)}
     if forward == "sm90":
-        kernels = {"sm90": lambda: sm90.backward_obstacle(call)} | kernels
+        kernels = {"sm90": lambda: sm90.can_implement_backward(call)} | kernels
     return dispatch.first_able("sparse_attention's backward", call.q_latent.device, **kernels)
 
 

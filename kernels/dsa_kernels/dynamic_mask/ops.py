@@ -17,6 +17,7 @@ from dsa_kernels.dynamic_mask.call import (
 from dsa_kernels.dynamic_mask.dropout import draw_seed
 from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
+from dsa_kernels.verdict import Verdict
 
 
 def dynamic_mask_attention(
@@ -116,10 +117,10 @@ def dense_dynamic_mask_attention(
 
 
 def choose(operator: str, q: Tensor, implementation: str | None) -> ModuleType:
-    def obstacle() -> str | None:
-        return dispatch.portable("dynamic_mask").obstacle(q)
+    def can_implement() -> Verdict:
+        return dispatch.portable("dynamic_mask").can_implement(q)
 
-    chosen = dispatch.choose(operator, q.device, implementation, portable=obstacle)
+    chosen = dispatch.choose(operator, q.device, implementation, portable=can_implement)
     return dispatch.portable("dynamic_mask") if chosen == "portable" else reference
 
 

@@ -248,8 +248,8 @@ def _top_k(scores: Tensor, lengths: Tensor, out: Tensor, implementation: str | N
         "top_k",
         scores.device,
         implementation,
-        sm90=lambda: sm90.top_k_obstacle(scores, out.shape[1]),
-        portable=lambda: dispatch.portable("indexer").top_k_obstacle(scores),
+        sm90=lambda: sm90.can_implement_top_k(scores, out.shape[1]),
+        portable=lambda: dispatch.portable("indexer").can_implement_top_k(scores),
     )
     _module(chosen).top_k(scores, lengths, out)
 
@@ -287,8 +287,8 @@ def _select(
         "indexer_topk",
         q.device,
         implementation,
-        sm90=lambda: sm90.obstacle(call, indices.shape[1]),
-        portable=lambda: dispatch.portable("indexer").obstacle(call),
+        sm90=lambda: sm90.can_implement(call, indices.shape[1]),
+        portable=lambda: dispatch.portable("indexer").can_implement(call),
     )
     _module(chosen).select(call, out)
 
@@ -316,7 +316,7 @@ def _score_all(
         "indexer_scores",
         q.device,
         implementation,
-        portable=lambda: dispatch.portable("indexer").obstacle(call),
+        portable=lambda: dispatch.portable("indexer").can_implement(call),
     )
     _module(chosen).score_all(call, out, lse)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from dsa_kernels.jit.compile_cache import Binary, Variant, ensure
+from dsa_kernels.verdict import Unsupported, Verdict
 
 Argument = torch.Tensor | int | float | None
 
@@ -17,20 +18,26 @@ _OLDEST_DRIVER = 13000  # the compiler writes CUDA 13 machine code
 
 
 @functools.cache
-def obstacle(device: torch.device) -> str | None:
-    """Why the Hopper kernels cannot run on `device`, or None if they can."""
+def can_implement(device: torch.device) -> Verdict:
+    """Whether the Hopper kernels can run on `device`."""
     if device.type != "cuda" or torch.version.cuda is None:
-        return f"the Hopper kernels need an NVIDIA GPU, and the tensors are on {device}"
+        return Unsupported(
+            f"the Hopper kernels need an NVIDIA GPU, and the tensors are on {device}"
+        )
     if (capability := torch.cuda.get_device_capability(device)) != (9, 0):
         name = torch.cuda.get_device_name(device)
-        return f"{name} has compute capability {capability[0]}.{capability[1]}, not Hopper's 9.0"
+        return Unsupported(
+            f"{name} has compute capability {capability[0]}.{capability[1]}, not Hopper's 9.0"
+        )
     try:
         version = _checked(_cuda().cuDriverGetVersion())
     except ImportError:
-        return "the cuda-bindings package is not installed"
+        return Unsupported("the cuda-bindings package is not installed")
     if version < _OLDEST_DRIVER:
-        return f"the NVIDIA driver supports CUDA {version // 1000}, and the kernels need CUDA 13"
-    return None
+        return Unsupported(
+            f"the NVIDIA driver supports CUDA {version // 1000}, and the kernels need CUDA 13"
+        )
+    return True
 
 
 @functools.cache

@@ -176,7 +176,7 @@ def _scan(
     implementation: str | None,
 ) -> tuple[Tensor, Tensor | None]:
     choice = dispatch.choose(
-        "kda", call.q.device, implementation, portable=lambda: _portable().scan_obstacle(call)
+        "kda", call.q.device, implementation, portable=lambda: _portable().can_implement_scan(call)
     )
     if choice == "portable" and call.q.shape[0] > 0:
         return _portable().scan(call, cu_seqlens, initial_state, output_final_state)
@@ -210,7 +210,7 @@ def _decode(
         "kda_decode",
         q.device,
         implementation,
-        portable=lambda: _portable().decode_obstacle(call, states),
+        portable=lambda: _portable().can_implement_decode(call, states),
     )
     (_portable() if choice == "portable" else reference).decode(call, states, slots, out)
 

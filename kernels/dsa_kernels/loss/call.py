@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dsa_kernels.verdict import Unsupported, Verdict
+
 
 @dataclass(frozen=True, slots=True)
 class Support:
@@ -42,15 +44,17 @@ class Student:
     def __getitem__(self, rows: slice) -> "Student":
         return Student(self.q[rows], self.keys, self.weights[rows])
 
-    def obstacle(self, most_heads: int, most_keys: int) -> str | None:
-        """Why BF16 kernels with these limits cannot take the inputs, if they cannot."""
+    def can_implement(self, most_heads: int, most_keys: int) -> Verdict:
+        """Whether BF16 kernels with these limits can take the inputs."""
         if self.q.dtype != torch.bfloat16 or self.weights.dtype == torch.float64:
-            return f"the index queries are {self.q.dtype} and the weights {self.weights.dtype}"
+            return Unsupported(
+                f"the index queries are {self.q.dtype} and the weights {self.weights.dtype}"
+            )
         if self.q.shape[1] > most_heads:
-            return f"{self.q.shape[1]} index heads; at most {most_heads} fit"
+            return Unsupported(f"{self.q.shape[1]} index heads; at most {most_heads} fit")
         if len(self.keys) > most_keys:
-            return f"{len(self.keys)} keys, above {most_keys}"
-        return None
+            return Unsupported(f"{len(self.keys)} keys, above {most_keys}")
+        return True
 
     def bound_on_keys_grad(self, score_grad: Tensor) -> Tensor:
         """No sum of terms of the keys' gradient exceeds this. Rows of zeros hide their queries."""

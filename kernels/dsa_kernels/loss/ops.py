@@ -131,8 +131,8 @@ def choose_steps(
         "indexer_loss",
         student.q.device,
         implementation,
-        sm90=lambda: sm90.obstacle(student, teacher),
-        portable=lambda: dispatch.portable("loss").obstacle(student, teacher),
+        sm90=lambda: sm90.can_implement(student, teacher),
+        portable=lambda: dispatch.portable("loss").can_implement(student, teacher),
     )
     return dispatch.portable("loss") if chosen == "portable" else _STEPS[chosen]
 

@@ -1,12 +1,16 @@
-"""Argument checks. They look at shapes and types only, and format nothing unless they fail."""
+"""Argument checks. They never read a value, and format nothing unless they fail."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from dsa_kernels.runtime import overlap
+
 INT32 = (torch.int32,)
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+
+_MOST_PADDED = 1 << 20
 
 
 def tensor(
@@ -46,6 +50,15 @@ def at_least(name: str, value: int, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
+def columns(name: str, value: int, least: int, keys: int) -> None:
+    """A result may have more columns than there are keys, but not gigabytes of padding."""
+    at_least(name, value, least)
+    if value > _MOST_PADDED and value > keys:
+        raise ValueError(
+            f"{name} must be at most {_MOST_PADDED} or the number of keys, {keys}, not {value}"
+        )
+
+
 def output(
     name: str,
     given: Tensor | None,
@@ -66,6 +79,28 @@ def output(
     if (shape[1] > 1 and given.stride(1) != 1) or given.stride(0) < shape[1]:
         raise ValueError(f"{name} needs contiguous, separate rows, not strides {given.stride()}")
     return given
+
+
+def disjoint(outputs: dict[str, Tensor | None], **inputs: Tensor | None) -> None:
+    """Raise if an output shares a byte with an input, another output or itself.
+
+    A trace has no addresses, so call this inside the `torch.library` operator, which runs eagerly.
+    """
+    if torch.compiler.is_compiling():
+        return
+    written: list[tuple[str, Tensor, int, int]] = []
+    for is_output, tensors in ((True, outputs), (False, inputs)):
+        for name, value in tensors.items():
+            if value is None:
+                continue
+            start, end = overlap.bounds(value)
+            for other_name, other, other_start, other_end in written:
+                if start < other_end and other_start < end and overlap.shares_bytes(value, other):
+                    raise ValueError(f"{other_name} overlaps {name}; give it memory of its own")
+            if is_output and not value.is_meta:
+                if overlap.repeats_bytes(value):
+                    raise ValueError(f"{name} overlaps itself, with strides {value.stride()}")
+                written.append((name, value, start, end))
 
 
 def page_table(block_table: Tensor, requests: Tensor, queries: int, device: torch.device) -> None:

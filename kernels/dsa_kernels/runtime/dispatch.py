@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.jit import driver
+from dsa_kernels.verdict import Unsupported, Verdict
 
 __all__ = ["IMPLEMENTATIONS", "Choice", "UnavailableError", "explain"]
 
 IMPLEMENTATIONS = ("reference", "portable", "sm90")
 ENVIRONMENT_VARIABLE = "DSA_IMPLEMENTATION"
 
-Obstacle = Callable[[], str | None]
+CanImplement = Callable[[], Verdict]
 
 _logger = logging.getLogger("dsa_kernels")
 _logged: set[tuple[str, str]] = set()
@@ -41,46 +42,46 @@ def explain(device: torch.device | str, implementation: str | None = None) -> Ch
     device = torch.device(device)
     asked = _asked(implementation)
     if asked is not None:
-        choose("the operators", device, implementation, sm90=lambda: None, portable=lambda: None)
+        choose("the operators", device, implementation, sm90=lambda: True, portable=lambda: True)
         return Choice(asked, f"{_source(implementation)} asks for it")
     if device.type != "cuda":
         return Choice("reference", f"the kernels need an NVIDIA GPU, not {device.type}")
-    if (obstacle := driver.obstacle(device)) is None:
+    if (hopper := driver.can_implement(device)) is True:
         return Choice("sm90", f"{torch.cuda.get_device_name(device)} is a Hopper GPU")
-    if (second := _triton_obstacle(device)) is None:
-        return Choice("portable", obstacle)
-    return Choice("reference", f"{obstacle}; {second}")
+    if (triton := _triton_can_implement(device)) is True:
+        return Choice("portable", hopper.reason)
+    return Choice("reference", f"{hopper.reason}; {triton.reason}")
 
 
 def choose(
-    operator: str, device: torch.device, implementation: str | None, **kernels: Obstacle
+    operator: str, device: torch.device, implementation: str | None, **kernels: CanImplement
 ) -> str:
     """Name the implementation to run.
 
     `kernels` has the operator's GPU implementations by name, the fastest first. Each is a function
-    that says why it cannot take these arguments, and is called only on a device that suits it.
+    that says whether it can take these arguments, and is called only on a device that suits it.
     """
     asked = _asked(implementation)
     if asked == "reference" or (asked is None and device.type != "cuda"):
         return "reference"
     if asked is not None:
-        obstacle = _obstacle(asked, device, kernels)
-        if obstacle is None:
+        if (verdict := _can_implement(asked, device, kernels)) is True:
             return asked
         raise UnavailableError(
-            f"{_source(implementation)} asks for {asked}, which cannot run {operator}: {obstacle}"
+            f"{_source(implementation)} asks for {asked}, which cannot run {operator}: "
+            f"{verdict.reason}"
         )
     return first_able(operator, device, **kernels)
 
 
-def first_able(operator: str, device: torch.device, **kernels: Obstacle) -> str:
+def first_able(operator: str, device: torch.device, **kernels: CanImplement) -> str:
     """Name the first of `kernels` that can run, or else the reference, with a warning."""
-    obstacles = []
+    reasons = []
     for name in kernels:
-        if (obstacle := _obstacle(name, device, kernels)) is None:
+        if (verdict := _can_implement(name, device, kernels)) is True:
             return name
-        obstacles.append(obstacle)
-    warn_of_reference(operator, device, "; ".join(dict.fromkeys(obstacles)))
+        reasons.append(verdict.reason)
+    warn_of_reference(operator, device, "; ".join(dict.fromkeys(reasons)))
     return "reference"
 
 
@@ -90,10 +91,10 @@ def portable(operator: str) -> ModuleType:
     return importlib.import_module(f"dsa_kernels.{operator}.portable")
 
 
-def warn_of_reference(operator: str, device: torch.device, obstacle: str) -> None:
-    if (operator, obstacle) not in _logged:
-        _logged.add((operator, obstacle))
-        _logger.warning("%s runs its slow PyTorch reference on %s: %s", operator, device, obstacle)
+def warn_of_reference(operator: str, device: torch.device, reason: str) -> None:
+    if (operator, reason) not in _logged:
+        _logged.add((operator, reason))
+        _logger.warning("%s runs its slow PyTorch reference on %s: %s", operator, device, reason)
 
 
 def is_traced(tensor: Tensor) -> bool:
@@ -101,22 +102,24 @@ def is_traced(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or type(tensor) is not Tensor
 
 
-def _obstacle(name: str, device: torch.device, kernels: dict[str, Obstacle]) -> str | None:
+def _can_implement(name: str, device: torch.device, kernels: dict[str, CanImplement]) -> Verdict:
     if name not in kernels:
-        return "the operator has no such kernels"
-    unsuited = driver.obstacle if name == "sm90" else _triton_obstacle
-    return unsuited(device) or kernels[name]()
+        return Unsupported("the operator has no such kernels")
+    suits = driver.can_implement if name == "sm90" else _triton_can_implement
+    return suits(device) and kernels[name]()
 
 
 @functools.cache
-def _triton_obstacle(device: torch.device) -> str | None:
+def _triton_can_implement(device: torch.device) -> Verdict:
     if importlib.util.find_spec("triton") is None:
-        return "the triton package is not installed"
+        return Unsupported("the triton package is not installed")
     if device.type != "cuda" or torch.version.cuda is None:
-        return f"the portable kernels need an NVIDIA GPU, and the tensors are on {device}"
+        return Unsupported(
+            f"the portable kernels need an NVIDIA GPU, and the tensors are on {device}"
+        )
     if torch.cuda.get_device_capability(device) < (8, 0):
-        return "the portable kernels need compute capability 8.0 or later"
-    return None
+        return Unsupported("the portable kernels need compute capability 8.0 or later")
+    return True
 
 
 def _asked(implementation: str | None) -> str | None:

@@ -55,7 +55,7 @@ def test_no_step_needs_a_kernel_that_the_warm_up_missed(name, capability):
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_hopper_kernels_take_the_same_steps_with_what_was_preloaded(monkeypatch, name):
     loaded, launched, draw = set(), set(), random.Random(0)
-    monkeypatch.setattr(driver, "obstacle", lambda device: None)
+    monkeypatch.setattr(driver, "can_implement", lambda device: True)
     monkeypatch.setattr(driver, "multiprocessors", lambda device: 132)
     monkeypatch.setattr(compile_cache, "ensure", lambda variant: variant)
     monkeypatch.setattr(driver, "load", lambda variant, device: loaded.add(variant))

@@ -20,22 +20,23 @@ from dsa_kernels.runtime.layout import (
     is_chunked,
     strides,
 )
+from dsa_kernels.verdict import Unsupported, Verdict
 
 _LATENT, _PIECE, _SLOT_TILE = rows.LATENT.value, rows.PIECE.value, gradients.SLOT_TILE.value
 _GRID_ROWS = 65535
 _LONGEST_WINDOW = 1 << 30  # leaves int32 room to count its tiles
 
 
-def obstacle(call: AttentionCall) -> str | None:
+def can_implement(call: AttentionCall) -> Verdict:
     if call.q_latent.dtype != torch.bfloat16:
-        return f"the queries are {call.q_latent.dtype}, not BF16"
+        return Unsupported(f"the queries are {call.q_latent.dtype}, not BF16")
     for cache in [call.kv] if call.window is None else [call.kv, call.window.pages]:
         # The stride of a planar page's rows is nominal.
         if not is_chunked(cache[:, 0] if cache.shape[-1] == PLANAR_ROW_BYTES else cache):
-            return "the cache's rows are not dense and aligned to 16 bytes"
+            return Unsupported("the cache's rows are not dense and aligned to 16 bytes")
     if call.window is not None and call.window.size > _LONGEST_WINDOW:
-        return f"the window is longer than {_LONGEST_WINDOW}"
-    return None
+        return Unsupported(f"the window is longer than {_LONGEST_WINDOW}")
+    return True
 
 
 def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
@@ -66,9 +67,10 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
             )
 
 
-def backward_obstacle(call: AttentionCall) -> str | None:
-    too_long = _term_bytes(call) > workspace.BYTES
-    return obstacle(call) or ("one query's list outgrows the workspace" if too_long else None)
+def can_implement_backward(call: AttentionCall) -> Verdict:
+    if _term_bytes(call) > workspace.BYTES:
+        return Unsupported("one query's list outgrows the workspace")
+    return can_implement(call)
 
 
 def backward(

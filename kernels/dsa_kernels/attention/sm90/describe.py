@@ -17,6 +17,7 @@ from dsa_kernels.runtime.layout import (
     strides,
 )
 from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
+from dsa_kernels.verdict import Unsupported, Verdict
 
 _LARGEST_PAGE = 1 << 20  # keeps offsets within a page to 32 bits
 _NO_CACHE = Cache(None, 0, 0, 0, 0, None, 0, 0, 0)
@@ -26,15 +27,17 @@ def is_planar(pages: Tensor) -> bool:
     return pages.shape[-1] == PLANAR_ROW_BYTES
 
 
-def cache_obstacle(rows: Tensor, paged: bool) -> str | None:
+def can_read(rows: Tensor, paged: bool) -> Verdict:
     if is_planar(rows):
         if (rows.data_ptr() | rows.stride(0)) % CHUNK_BYTES:
-            return "the planar pages are not aligned to 16 bytes"
+            return Unsupported("the planar pages are not aligned to 16 bytes")
     elif not is_chunked(rows):
-        return "the cache's rows are not dense and aligned to 16 bytes"
+        return Unsupported("the cache's rows are not dense and aligned to 16 bytes")
     if paged and (rows.shape[1] & (rows.shape[1] - 1) or rows.shape[1] > _LARGEST_PAGE):
-        return f"the page size, {rows.shape[1]}, is not a power of two up to {_LARGEST_PAGE}"
-    return None
+        return Unsupported(
+            f"the page size, {rows.shape[1]}, is not a power of two up to {_LARGEST_PAGE}"
+        )
+    return True
 
 
 def describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:

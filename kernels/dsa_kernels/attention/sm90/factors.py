@@ -32,7 +32,7 @@ from dsa_kernels.attention.sm90.work import (
     with_length,
     work_of_unit,
 )
-from dsa_kernels.sm90 import memory, ptx, ring, sync, wgmma
+from dsa_kernels.sm90 import memory, pipeline, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
 STAGES = 3
@@ -75,7 +75,7 @@ class Factors:
         unit: Int32,
         head_block: Int32,
     ) -> None:
-        targets, place = chunk.targets + first_slot(chunk, unit, Int32(0)) * 4, ring.start()
+        targets, place = chunk.targets + first_slot(chunk, unit, Int32(0)) * 4, pipeline.start()
         entries = self.read_entries(chunk.call, work, warp, Int32(0))
         for tile in cutlass.range(work.tiles, unroll=1):
             upcoming = self.read_entries(chunk.call, work, warp, tile + 1)
@@ -86,7 +86,7 @@ class Factors:
             sync.arrive(shared + FULL + place.stage * 8, when=ptx.lane() == 0)
             address = targets + Int64((tile * TILE + _stored_place(16 * warp + ptx.lane())) * 4)
             memory.store(address, found, when=(ptx.lane() < 16) & (head_block == 0))
-            place, entries = ring.advance(place, STAGES), upcoming
+            place, entries = pipeline.advance(place, STAGES), upcoming
         memory.commit_copies()
         memory.wait_for_copies()
 
@@ -124,7 +124,7 @@ class Factors:
         terms_at = chunk.terms + dense_row(p, token, head) * 16
         terms = memory.load_vector(terms_at, "ffff", when=real)
         operands = self.take_operands(chunk, work, shared, warp)
-        tiles, place = settled(work).tiles, ring.start()
+        tiles, place = settled(work).tiles, pipeline.start()
         offsets = [Int64(memory.swizzled(row, 4 * half + (lane & 3))) for half in range(2)]
         for tile in cutlass.range(tiles, unroll=1):
             sync.wait(shared + FULL + place.stage * 8, place.parity)
@@ -137,7 +137,7 @@ class Factors:
             sync.arrive(shared + EMPTY + place.stage * 8, when=lane == 0)
             _write_factors(p, dots, seen, terms, [out + at for at in offsets])
             out += HEAD_BLOCKS * FACTOR_BYTES
-            place = ring.advance(place, STAGES)
+            place = pipeline.advance(place, STAGES)
 
     def take_operands(
         self, chunk: Backward, work: Work, shared: Int32, warp: Int32

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dsa_kernels.attention.call import FP8_ROW_BYTES, AttentionCall
 from dsa_kernels.attention.sm90 import gradients, grouping, splitting
-from dsa_kernels.attention.sm90.describe import cache_obstacle, describe, is_planar
+from dsa_kernels.attention.sm90.describe import can_read, describe, is_planar
 from dsa_kernels.attention.sm90.parameters import (
     LATENT,
     ROPE,
@@ -23,6 +23,7 @@ from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div
+from dsa_kernels.verdict import Unsupported, Verdict
 
 NARROW_HEADS = 16
 NARROW_TILES = 12  # with fewer, its slower start costs more than it saves
@@ -51,20 +52,22 @@ def variants(heads: int, rows: Format) -> list[Variant]:
     return found
 
 
-def obstacle(call: AttentionCall) -> str | None:
+def can_implement(call: AttentionCall) -> Verdict:
     q, kv = call.q_latent, call.kv
     if q.dtype != torch.bfloat16 or kv.dtype not in (torch.bfloat16, torch.uint8):
-        return f"the queries are {q.dtype} and the cache {kv.dtype}, not BF16 or FP8 pages"
+        return Unsupported(
+            f"the queries are {q.dtype} and the cache {kv.dtype}, not BF16 or FP8 pages"
+        )
     if not call.scale > 0:
-        return f"the scale, {call.scale}, is not positive"
+        return Unsupported(f"the scale, {call.scale}, is not positive")
     if (window := call.window) is not None:
         if call.q_rope is not None or kv.shape[2] == FP8_ROW_BYTES:
-            return "a window needs BF16 rows of 512 channels, or planar pages"
+            return Unsupported("a window needs BF16 rows of 512 channels, or planar pages")
         if window.size > MAX_WINDOW:
-            return f"the window has {window.size} positions, above {MAX_WINDOW}"
-        if found := cache_obstacle(window.pages, True):
-            return f"in the window, {found}"
-    return cache_obstacle(kv, call.block_table is not None)
+            return Unsupported(f"the window has {window.size} positions, above {MAX_WINDOW}")
+        if (verdict := can_read(window.pages, True)) is not True:
+            return Unsupported(f"in the window, {verdict.reason}")
+    return can_read(kv, call.block_table is not None)
 
 
 def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
@@ -85,8 +88,8 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
             _attend_singly(grouping.some_tokens(p, first, size), rows, splits)
 
 
-def backward_obstacle(call: AttentionCall) -> str | None:
-    return "the rows are FP8" if call.kv.dtype == torch.uint8 else None
+def can_implement_backward(call: AttentionCall) -> Verdict:
+    return call.kv.dtype != torch.uint8 or Unsupported("the rows are FP8")
 
 
 backward = gradients.backward

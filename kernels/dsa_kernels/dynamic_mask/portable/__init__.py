@@ -4,8 +4,8 @@ from dsa_kernels.dynamic_mask.portable.launch import (
     attend,
     attend_pages,
     backward,
+    can_implement,
     gather_importance,
-    obstacle,
 )
 
-__all__ = ["attend", "attend_pages", "backward", "gather_importance", "obstacle"]
+__all__ = ["attend", "attend_pages", "backward", "can_implement", "gather_importance"]

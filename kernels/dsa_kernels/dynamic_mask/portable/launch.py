@@ -12,6 +12,7 @@ from dsa_kernels.dynamic_mask.portable import decode, keys, queries
 from dsa_kernels.dynamic_mask.portable.plan import SPAN, Plan, keys_by_run, make_plan
 from dsa_kernels.portable import gpu
 from dsa_kernels.runtime.layout import ceil_div, dense_rows, dot_size
+from dsa_kernels.verdict import Unsupported, Verdict
 
 _WIDEST = 256
 _DECODE_ROWS = 16
@@ -43,12 +44,12 @@ _OTHERS = {
 }
 
 
-def obstacle(q: Tensor) -> str | None:
+def can_implement(q: Tensor) -> Verdict:
     if q.dtype not in (torch.bfloat16, torch.float16):
-        return f"the kernels take BF16 or FP16, not {q.dtype}"
+        return Unsupported(f"the kernels take BF16 or FP16, not {q.dtype}")
     if q.shape[2] > _WIDEST:
-        return f"the kernels take heads up to {_WIDEST} wide, not {q.shape[2]}"
-    return None
+        return Unsupported(f"the kernels take heads up to {_WIDEST} wide, not {q.shape[2]}")
+    return True
 
 
 def attend(call: MaskCall, out: Tensor, lse: Tensor) -> None:

@@ -1,5 +1,11 @@
 """The indexer in Triton, for GPUs without a tuned kernel. See docs/portable.md."""
 
-from dsa_kernels.indexer.portable.launch import obstacle, score_all, select, top_k, top_k_obstacle
+from dsa_kernels.indexer.portable.launch import (
+    can_implement,
+    can_implement_top_k,
+    score_all,
+    select,
+    top_k,
+)
 
-__all__ = ["obstacle", "score_all", "select", "top_k", "top_k_obstacle"]
+__all__ = ["can_implement", "can_implement_top_k", "score_all", "select", "top_k"]

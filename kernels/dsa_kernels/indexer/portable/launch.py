@@ -19,6 +19,7 @@ from dsa_kernels.runtime.layout import (
     dot_size,
     from_row,
 )
+from dsa_kernels.verdict import Unsupported, Verdict
 
 MAX_HEADS = 128
 MAX_KEYS = 31 << 20  # one row of scores has to fit the workspace
@@ -29,29 +30,29 @@ _PADDING = 4  # of the workspace's rows, for 16-byte loads
 _DEPTH, _TILE = widen.DEPTH.value, TILE.value
 
 
-def top_k_obstacle(scores: Tensor) -> str | None:
+def can_implement_top_k(scores: Tensor) -> Verdict:
     if scores.dtype not in _FLOATS:
-        return f"the scores are {scores.dtype}, not FP32, BF16 or FP16"
+        return Unsupported(f"the scores are {scores.dtype}, not FP32, BF16 or FP16")
     if scores.shape[1] > 1 and scores.stride(1) != 1:
-        return "the scores of a row are not adjacent"
+        return Unsupported("the scores of a row are not adjacent")
     if scores.shape[1] > 1 << 30:
-        return f"a row has {scores.shape[1]} scores, above {1 << 30}"
-    return None
+        return Unsupported(f"a row has {scores.shape[1]} scores, above {1 << 30}")
+    return True
 
 
-def obstacle(call: IndexerCall) -> str | None:
+def can_implement(call: IndexerCall) -> Verdict:
     q, keys = call.q, call.keys
     if q.dtype not in (_FP8, torch.bfloat16, torch.float16):
-        return f"the queries are {q.dtype}, not E4M3, BF16 or FP16"
+        return Unsupported(f"the queries are {q.dtype}, not E4M3, BF16 or FP16")
     if q.shape[1] > MAX_HEADS:
-        return f"{q.shape[1]} heads; at most {MAX_HEADS} fit"
+        return Unsupported(f"{q.shape[1]} heads; at most {MAX_HEADS} fit")
     if call.weights.dtype not in _FLOATS:
-        return f"the weights are {call.weights.dtype}, not FP32, BF16 or FP16"
+        return Unsupported(f"the weights are {call.weights.dtype}, not FP32, BF16 or FP16")
     if keys.dtype == torch.uint8 and (keys.data_ptr() | keys.stride(0)) % 4:
-        return "the scales in the FP8 pages are not aligned to 4 bytes"
+        return Unsupported("the scales in the FP8 pages are not aligned to 4 bytes")
     if call.max_keys > MAX_KEYS:
-        return f"a row may see {call.max_keys} keys, above {MAX_KEYS}"
-    return None
+        return Unsupported(f"a row may see {call.max_keys} keys, above {MAX_KEYS}")
+    return True
 
 
 def top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:

@@ -32,6 +32,7 @@ from dsa_kernels.runtime.layout import (
     strides,
 )
 from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
+from dsa_kernels.verdict import Unsupported, Verdict
 
 HEAD_CLASSES = (16, 32, 64)
 MAX_KEYS = 4 << 20  # keeps the schedule's arithmetic within 32 bits
@@ -54,41 +55,43 @@ def variants(heads: int, fp8: bool) -> list[Variant]:
     return [*scorers, *_SELECTORS.values(), _SUMMARISER]
 
 
-def top_k_obstacle(scores: Tensor, k: int) -> str | None:
+def can_implement_top_k(scores: Tensor, k: int) -> Verdict:
     if scores.dtype not in _ELEMENTS:
-        return f"the scores are {scores.dtype}, not FP32, BF16 or FP16"
-    return _size_obstacle(scores.shape[1], k)
+        return Unsupported(f"the scores are {scores.dtype}, not FP32, BF16 or FP16")
+    return _can_select(scores.shape[1], k)
 
 
-def obstacle(call: IndexerCall, k: int) -> str | None:
+def can_implement(call: IndexerCall, k: int) -> Verdict:
     q, keys = call.q, call.keys
     if call.q_block_scales is not None:
-        return "the Hopper kernels do not take MXFP8"
+        return Unsupported("the Hopper kernels do not take MXFP8")
     if q.dtype not in (torch.bfloat16, torch.float8_e4m3fn):
-        return f"the queries are {q.dtype}, not BF16 or E4M3"
+        return Unsupported(f"the queries are {q.dtype}, not BF16 or E4M3")
     if q.element_size() != keys.element_size() or keys.dtype == torch.float16:
-        return f"the queries are {q.dtype} and the keys {keys.dtype}"
+        return Unsupported(f"the queries are {q.dtype} and the keys {keys.dtype}")
     if q.shape[2] != DEPTH or q.shape[1] > HEAD_CLASSES[-1]:
-        return f"{q.shape[1]} heads of {q.shape[2]}; at most {HEAD_CLASSES[-1]} of {DEPTH} fit"
+        return Unsupported(
+            f"{q.shape[1]} heads of {q.shape[2]}; at most {HEAD_CLASSES[-1]} of {DEPTH} fit"
+        )
     if call.weights.dtype != torch.float32:
-        return f"the weights are {call.weights.dtype}, not FP32"
+        return Unsupported(f"the weights are {call.weights.dtype}, not FP32")
     if call.key_scales is not None and q.dtype == torch.bfloat16:
-        return "BF16 keys come with scales"
+        return Unsupported("BF16 keys come with scales")
     if call.block_table is not None:
         page = keys.shape[1]
         if page < SMALLEST_PAGE or page & (page - 1):
-            return f"the page size, {page}, is not a power of two from {SMALLEST_PAGE}"
+            return Unsupported(f"the page size, {page}, is not a power of two from {SMALLEST_PAGE}")
         if keys.stride()[1:] != (keys.shape[2], 1) or not is_chunked(keys[:, 0]):
-            return "the pages are not dense and aligned to 16 bytes"
-    return _size_obstacle(call.max_keys, k)
+            return Unsupported("the pages are not dense and aligned to 16 bytes")
+    return _can_select(call.max_keys, k)
 
 
-def _size_obstacle(keys: int, k: int) -> str | None:
+def _can_select(keys: int, k: int) -> Verdict:
     if k > MAX_K:
-        return f"k is {k}, above {MAX_K}"
+        return Unsupported(f"k is {k}, above {MAX_K}")
     if keys > MAX_KEYS:
-        return f"a row may see {keys} keys, above {MAX_KEYS}"
-    return None
+        return Unsupported(f"a row may see {keys} keys, above {MAX_KEYS}")
+    return True
 
 
 def top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:

@@ -12,19 +12,20 @@ from torch import Tensor
 
 from dsa_kernels.kda.call import KdaCall, read_boundaries
 from dsa_kernels.kda.reference import log_of_linear_gate
+from dsa_kernels.verdict import Unsupported, Verdict
 
 _WIDEST_KEY = 256
 _LEAST_FAST_BOUND = -5.0  # below it, inverting the decay of 16 tokens overflows FP32
 
 
-def scan_obstacle(call: KdaCall) -> str | None:
+def can_implement_scan(call: KdaCall) -> Verdict:
     if not _has_fla():
-        return "fla-core is not installed; the extra dsa-backend[kda] has it"
+        return Unsupported("fla-core is not installed; the extra dsa-backend[kda] has it")
     if call.q.dtype not in (torch.bfloat16, torch.float16):
-        return f"the kernels take BF16 or FP16, not {call.q.dtype}"
+        return Unsupported(f"the kernels take BF16 or FP16, not {call.q.dtype}")
     if call.q.shape[2] > _WIDEST_KEY:
-        return f"the kernels take keys up to {_WIDEST_KEY} wide, not {call.q.shape[2]}"
-    return None
+        return Unsupported(f"the kernels take keys up to {_WIDEST_KEY} wide, not {call.q.shape[2]}")
+    return True
 
 
 def scan(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dsa_kernels.kda.call import LEAST_LINEAR_GATE, NORM_EPSILON, KdaCall
 from dsa_kernels.runtime.layout import contiguous
+from dsa_kernels.verdict import Unsupported, Verdict
 
 _WIDEST_KEY = 512
 _COLUMNS = 32  # of FP32, a whole cache line
@@ -21,12 +22,12 @@ _LEAST_GATE = tl.constexpr(LEAST_LINEAR_GATE)
 _EPSILON = tl.constexpr(NORM_EPSILON)
 
 
-def decode_obstacle(call: KdaCall, states: Tensor) -> str | None:
+def can_implement_decode(call: KdaCall, states: Tensor) -> Verdict:
     if torch.float64 in (call.q.dtype, states.dtype):
-        return "the kernel does not compute in FP64"
+        return Unsupported("the kernel does not compute in FP64")
     if call.q.shape[2] > _WIDEST_KEY:
-        return f"the kernel takes keys up to {_WIDEST_KEY} wide, not {call.q.shape[2]}"
-    return None
+        return Unsupported(f"the kernel takes keys up to {_WIDEST_KEY} wide, not {call.q.shape[2]}")
+    return True
 
 
 def decode(call: KdaCall, states: Tensor, slots: Tensor, out: Tensor) -> None:

@@ -3,9 +3,15 @@
 from dsa_kernels.loss.portable.launch import (
     attention_lse,
     attention_scores,
+    can_implement,
     indexer_backward,
     indexer_scores,
-    obstacle,
 )
 
-__all__ = ["attention_lse", "attention_scores", "indexer_backward", "indexer_scores", "obstacle"]
+__all__ = [
+    "attention_lse",
+    "attention_scores",
+    "can_implement",
+    "indexer_backward",
+    "indexer_scores",
+]

@@ -11,6 +11,7 @@ from dsa_kernels.loss.portable import backward, recompute
 from dsa_kernels.portable import gpu
 from dsa_kernels.runtime import fixed_point
 from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows, dot_size
+from dsa_kernels.verdict import Unsupported, Verdict
 
 MAX_INDEX_HEADS = 64
 MAX_COLUMNS = 1 << 30
@@ -20,18 +21,18 @@ _BLOCKS_PER_MULTIPROCESSOR = 8  # four waves, so that the last, partial one cost
 _LEAST_SPLIT_COLUMNS = 512
 
 
-def obstacle(student: Student, teacher: Teacher | None) -> str | None:
-    if found := student.obstacle(MAX_INDEX_HEADS, MAX_COLUMNS):
-        return found
+def can_implement(student: Student, teacher: Teacher | None) -> Verdict:
+    if not (verdict := student.can_implement(MAX_INDEX_HEADS, MAX_COLUMNS)):
+        return verdict
     if teacher is None:
-        return None
+        return True
     if teacher.is_grouped:
-        return "the teacher is grouped-query attention"
+        return Unsupported("the teacher is grouped-query attention")
     if teacher.kv.dtype not in (torch.bfloat16, torch.float16):
-        return f"attention's queries and rows are {teacher.kv.dtype}, not BF16 or FP16"
+        return Unsupported(f"attention's queries and rows are {teacher.kv.dtype}, not BF16 or FP16")
     if teacher.q.shape[1] > _LANES:
-        return f"{teacher.q.shape[1]} attention heads; at most {_LANES} fit"
-    return None
+        return Unsupported(f"{teacher.q.shape[1]} attention heads; at most {_LANES} fit")
+    return True
 
 
 def attention_lse(teacher: Teacher, support: Support) -> Tensor:

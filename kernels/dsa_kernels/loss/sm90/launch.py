@@ -12,6 +12,7 @@ from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.sm90.parameters import DEPTH, TILE, Backward, Columns, Recompute
 from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows, strides
 from dsa_kernels.sm90.sums import FixedSums
+from dsa_kernels.verdict import Unsupported, Verdict
 
 MAX_COLUMNS = 1 << 26  # keeps the splits' arithmetic within 32 bits
 _LEAST_SPLIT_TILES = 16  # with fewer, loading the queries outweighs the products
@@ -24,20 +25,20 @@ def variants() -> list[Variant]:
     return [*(_recomputer(*kind, n) for kind in kinds for n in (1, 2)), *_BACKWARD.values()]
 
 
-def obstacle(student: Student, teacher: Teacher | None) -> str | None:
-    if found := student.obstacle(TILE, MAX_COLUMNS):
-        return found
+def can_implement(student: Student, teacher: Teacher | None) -> Verdict:
+    if not (verdict := student.can_implement(TILE, MAX_COLUMNS)):
+        return verdict
     if teacher is None:
-        return None
+        return True
     if teacher.is_grouped:
-        return "the teacher is grouped-query attention"
+        return Unsupported("the teacher is grouped-query attention")
     if teacher.kv.dtype != torch.bfloat16:
-        return f"attention's queries and rows are {teacher.kv.dtype}, not BF16"
+        return Unsupported(f"attention's queries and rows are {teacher.kv.dtype}, not BF16")
     if teacher.q.shape[1] > 2 * TILE:
-        return f"{teacher.q.shape[1]} attention heads; at most {2 * TILE} fit"
+        return Unsupported(f"{teacher.q.shape[1]} attention heads; at most {2 * TILE} fit")
     if not teacher.scale > 0:
-        return f"the scale, {teacher.scale}, is not positive"
-    return None
+        return Unsupported(f"the scale, {teacher.scale}, is not positive")
+    return True
 
 
 def attention_lse(teacher: Teacher, support: Support) -> Tensor:
