@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
 from dsa_backend import projections
 from dsa_backend.projections import Angles
-from dsa_kv_cache.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
+from dsa_kv_cache.formats import INDEX_DIM, LATENT_DIM
 
 __all__: list[str] = []
 
@@ -25,7 +26,7 @@ def find_indexer(attention: Any) -> Any:
 def rotary_angles(decoder: Any, positions: Tensor) -> dict[str, Angles]:
     """The tokens' angles, by each attention's `rope_layer_type`."""
     kinds = {layer.self_attn.rope_layer_type for layer in decoder.layers}
-    return {kind: projections.rotary_angles(decoder, positions, kind) for kind in kinds}
+    return {kind: _angles(decoder, positions, kind) for kind in kinds}
 
 
 def query_residual(attention: Any, hidden: Tensor) -> Tensor:
@@ -83,7 +84,7 @@ def compress(compressor: Any, terms: Tensor, positions: Tensor) -> Tensor:
         gates = torch.stack([earlier, gates[:, 1, :, width:]], 1)
         values = torch.stack([values[:, 0, :, :width], values[:, 1, :, width:]], 1)
     pooled = (values.flatten(1, 2) * gates.flatten(1, 2).softmax(1)).sum(1)
-    angles = projections.rotary_angles(compressor, positions, compressor.rope_layer_type)
+    angles = _angles(compressor, positions, "compress")
     return _rotate_end(compressor.kv_norm(pooled)[:, None], angles)[:, 0].to(terms.dtype)
 
 
@@ -94,6 +95,13 @@ def output(attention: Any, out: Tensor, angles: Angles) -> Tensor:
     return attention.o_b_proj(attention.o_a_proj(groups).flatten(1))
 
 
+def _angles(owner: Any, positions: Tensor, kind: str) -> Angles:
+    """Their layout differs between releases, so only the model's own rotation reads them."""
+    # The first argument only sets the type and device of the result.
+    cos, sin = owner.rotary_emb(positions[:0].float(), positions[None], kind)
+    return cos[0], sin[0]
+
+
 def _rotate_end(values: Tensor, angles: Angles) -> Tensor:
-    content, rope = values.split([values.shape[2] - ROPE_DIM, ROPE_DIM], 2)
-    return torch.cat([content, projections.rotate(rope, angles, interleaved=True)], 2)
+    """RoPE on the last channels of [T, heads, width], in FP32."""
+    return apply_rotary_pos_emb(values, *angles, unsqueeze_dim=1)

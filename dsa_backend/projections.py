@@ -28,7 +28,7 @@ _WIDTHS = {
     "kimi_linear": _LATENT_WIDTHS,
 }
 
-Angles = tuple[Tensor, Tensor]  # FP32 cosines and sines, [T, 1, 32]
+Angles = tuple[Tensor, Tensor]  # FP32 cosines and sines, a row for each token
 
 
 def config_obstacle(config: Any, user: str, model_types: Collection[str]) -> str | None:
@@ -41,9 +41,9 @@ def config_obstacle(config: Any, user: str, model_types: Collection[str]) -> str
     return None
 
 
-def rotary_angles(owner: Any, positions: Tensor, *layer_type: str) -> Angles:
+def rotary_angles(owner: Any, positions: Tensor) -> Angles:
     # The first argument only sets the type and device of the result.
-    cos, sin = owner.rotary_emb(positions[:0].float(), positions[None], *layer_type)
+    cos, sin = owner.rotary_emb(positions[:0].float(), positions[None])
     return cos[0, :, None, : ROPE_DIM // 2], sin[0, :, None, : ROPE_DIM // 2]
 
 

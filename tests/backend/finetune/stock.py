@@ -120,7 +120,7 @@ def recorded_selections(model):
 
 @contextlib.contextmanager
 def _recorded_divergences(model):
-    divergences = []
+    divergences, calls = [], []
 
     def record(module, args, kwargs, output):
         scores = _index_scores(module, kwargs["hidden_states"], *kwargs["position_embeddings"])
@@ -133,12 +133,13 @@ def _recorded_divergences(model):
         divergences.append((target.xlogy(target) - target * log_p).sum(1))
 
     def record_v4(module, args, kwargs, output):
-        indices, tokens = selections[-1][0], args[0].shape[1]
+        indices, tokens = selections[-1][0], output[0].shape[1]
         # transformers' weights are normalised over the window, the entries and the sink.
         summed = output[1][0].detach().float().sum(0)[:, tokens:]
         target = summed / summed.sum(1, keepdim=True).clamp(min=1e-30)
-        selected = (indices[:, :, None] == torch.arange(tokens // 4, device=indices.device)).any(1)
-        scores = _v4_index_scores(module, args[0], kwargs["position_ids"])
+        entries = torch.arange(summed.shape[1], device=indices.device)
+        selected = (indices[:, :, None] == entries).any(1)
+        scores = _v4_index_scores(module.compressor.indexer, *calls[-1])
         log_p = scores.masked_fill(~selected, -1e30).log_softmax(1).masked_fill(~selected, 0)
         divergences.append((target.xlogy(target) - target * log_p).sum(1))
 
@@ -148,17 +149,20 @@ def _recorded_divergences(model):
                 continue
             if getattr(module, "indexer", None) is not None:
                 hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
-            elif hasattr(getattr(module, "compressor", None), "indexer"):
+            elif indexer := getattr(getattr(module, "compressor", None), "indexer", None):
+                keep = indexer.register_forward_pre_hook(
+                    lambda _, *call: calls.append(call), with_kwargs=True
+                )
+                hooks.enter_context(keep)
                 hooks.enter_context(module.register_forward_hook(record_v4, with_kwargs=True))
         yield divergences
 
 
-def _v4_index_scores(attention, hidden, position_ids):
+def _v4_index_scores(indexer, args, kwargs):
     """Run transformers' indexer again, on detached inputs, and take the scores that it ranks."""
-    indexer, hidden, scores = attention.compressor.indexer, hidden.detach(), []
-    q_residual = attention.q_a_norm(attention.q_a_proj(hidden)).detach()
+    args, scores = [x.detach() if torch.is_tensor(x) else x for x in args], []
     with indexer.scorer.register_forward_hook(lambda _, __, out: scores.append(out[0])):
-        indexer.forward(hidden, q_residual, position_ids, None, attention.layer_idx)
+        indexer.forward(*args, **kwargs)
     return scores[0]
 
 

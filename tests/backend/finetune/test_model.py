@@ -217,7 +217,7 @@ def test_a_loss_of_your_own_can_include_the_indexers():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_indices_from_a_rollout_replace_the_selection(family):
-    examples, rollout = stock.examples([20, 20]), tiny_model(family)
+    examples, rollout = stock.examples([20, 20], seed=1), tiny_model(family)
     batch = stock.padded(examples)
     with torch.no_grad():
         oracle.select_the_lowest_scores(rollout)
