@@ -13,6 +13,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from dsa_kernels.runtime import checks
 from dsa_kv_cache import formats, reference
 
 logger = logging.getLogger(__name__)
@@ -71,11 +72,13 @@ def quantize_index_queries(q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+    checks.disjoint({"pages": pages}, latent=latent, rope=rope, slots=slots)
     if len(slots):
         _writers(pages.device).write_latent(pages, latent, rope, slots)
 
 
 def _write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
+    checks.disjoint({"pages": pages}, keys=keys, slots=slots)
     if len(slots):
         _writers(pages.device).write_index_keys(pages, keys, slots)
 

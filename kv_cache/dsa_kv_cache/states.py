@@ -83,6 +83,7 @@ def write_states(pool: Tensor, states: Tensor, slots: Tensor) -> None:
     _check(pool, slots)
     shape = (slots.shape[0], *pool.shape[1:])
     checks.tensor("states", states, shape, checks.FLOATS, pool.device)
+    checks.disjoint({"pool": pool}, states=states, slots=slots)
     state_slots.write(pool, states.detach(), slots)
 
 

@@ -5,7 +5,14 @@ import math
 import pytest
 import torch
 
-from dsa_kernels import Selection, causal_ranges, sparse_attention, top_k
+from dsa_kernels import (
+    Selection,
+    causal_ranges,
+    indexer_scores,
+    paged_sparse_attention,
+    sparse_attention,
+    top_k,
+)
 from tests.kernels.attention_problem import AttentionProblem, WindowProblem
 from tests.kernels.compare import assert_same
 from tests.kernels.indexer_problem import IndexerProblem
@@ -39,6 +46,9 @@ BAD_ARGUMENTS = [
     ("top_k", "lengths", lambda x: x[:1], r"lengths must have shape \[2\], not \[1\]"),
     ("top_k", "lengths", lambda x: x.to("meta"), "lengths is on meta, but .* on cpu"),
     ("top_k", "k", lambda _: 0, "k must be at least 1"),
+    ("top_k", "k", lambda _: 10**9, "k must be at most 1048576 or the number of keys, 9, not 1000"),
+    ("indexer/contiguous", "k", lambda _: 10**9, "k must be at most"),
+    ("indexer/paged", "k", lambda _: 10**30, "k must be at most"),
     ("top_k", "k", lambda _: 4.0, "k must be an int"),
     ("top_k", "out", lambda _: int32([[0] * 4]).expand(2, 4), "separate rows"),
     ("top_k", "out", lambda _: every_other(int32([[0] * 4] * 2)), "contiguous, separate rows"),
@@ -89,6 +99,16 @@ def test_a_bad_argument_is_named(call, name, spoil, message):
     operator, arguments = valid_call(call)
     with pytest.raises((TypeError, ValueError), match=message):
         operator(**arguments | {name: spoil(arguments.get(name))})
+
+
+def test_absurd_sizes_are_refused_by_name_or_cost_nothing():
+    with pytest.raises(ValueError, match="max_keys must be at most"):
+        indexer_scores(**IndexerProblem.random([9]).contiguous().arguments | {"max_keys": 10**9})
+    problem = WindowProblem.random(2, 4, 8, size=100, cache="bf16")
+    problem.ends = int32([100, 7])
+    arguments = problem.paged().arguments
+    arguments["window"] = arguments["window"]._replace(size=10**9)
+    problem.check(paged_sparse_attention(**arguments))
 
 
 def test_buffers_cannot_take_a_differentiable_result():

@@ -2,8 +2,11 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 
 import pytest
 
@@ -58,6 +61,32 @@ def test_damage_anywhere_in_an_entry_is_never_loaded(folder, ensure):
     path.write_bytes(stored[:100])
     assert ensure(VARIANT).cubin == whole.cubin
     assert compile_cache.is_cached(VARIANT)
+
+
+def test_an_entry_that_holds_a_cut_off_binary_is_rebuilt(folder, ensure):
+    """Its archive is sound, as when the compiler's own files were cut."""
+    whole = ensure(VARIANT)
+    (path,) = folder.glob("*.zip")
+    for field, last in ("ptx", whole.ptx.rindex("}")), ("cubin", len(whole.cubin) - 1):
+        for size in [*range(0, last, 61), last]:
+            compile_cache._write(path, replace(whole, **{field: getattr(whole, field)[:size]}))
+            assert not compile_cache.is_cached(VARIANT), f"{size} bytes of the {field}"
+    assert ensure(VARIANT).cubin == whole.cubin
+    assert compile_cache.is_cached(VARIANT)
+
+
+@pytest.mark.parametrize("limit", [0, 1024])
+def test_a_limit_on_file_sizes_is_an_error_and_stores_nothing(folder, ensure, monkeypatch, limit):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # or Python would cut its own cache
+    tempfile.gettempdir()  # which tries a write, once
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        with pytest.raises(RuntimeError, match="was cut off"):
+            ensure(VARIANT)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list(folder.glob("*.zip"))
 
 
 def test_options_and_compiler_version_are_part_of_the_key(folder, ensure, monkeypatch):

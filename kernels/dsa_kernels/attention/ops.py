@@ -194,6 +194,11 @@ def _attend(
     lse: Tensor,
     implementation: str | None,
 ) -> None:
+    rows = {"kv" if block_table is None else "pages": kv, "window.pages": window_pages}
+    tables = {"block_table": block_table, "window.block_table": window_table, "requests": requests}
+    lists = {"indices": indices, "lengths": lengths, "window.ends": window_ends}
+    queries = {"q": latent, "q[1]": rope, "sink": sink}
+    checks.disjoint({"out": out, "lse": lse}, **queries, **rows, **tables, **lists)
     window = None
     if window_pages is not None and window_table is not None and window_ends is not None:
         is_empty = window_size == 0 or window_pages.numel() == 0 or window_table.numel() == 0

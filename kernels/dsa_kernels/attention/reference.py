@@ -123,8 +123,15 @@ def _position_tiles(
             positions.masked_fill_(slots >= call.lengths[rows, None], -1)
         yield call.kv, call.block_table, positions
     if (window := call.window) is not None:
-        for slots in _slot_tiles(window.size, call.kv.device):
-            yield window.pages, window.block_table, slots - window.size + window.ends[rows, None]
+        ends = window.ends[rows, None].long()
+        starts = (ends - min(window.size, 1 << 31)).clamp(min=0)
+        capacity = window.block_table.shape[1] * window.pages.shape[1]
+        for slots in _slot_tiles(min(window.size, capacity), call.kv.device):
+            yield (
+                window.pages,
+                window.block_table,
+                (starts + slots).where(starts + slots < ends, -1),
+            )
 
 
 def _slot_tiles(count: int, device: torch.device) -> Iterator[Tensor]:

@@ -68,6 +68,8 @@ def dynamic_mask_attention(
     bias = importance.T.contiguous().to(checks.statistics_dtype(q))
     bias = bias.nan_to_num(-math.inf, math.inf, -math.inf)
     inputs = (q, k, v, bias, cu_seqlens, draw_seed(dropout, device), *options, implementation)
+    if not dispatch.is_traced(q):  # the operator sees only its copy, the bias
+        checks.disjoint({"out": out, "lse": lse}, importance=importance)
     return _run(inputs, out, lse)
 
 
@@ -164,6 +166,8 @@ def _bounds(cu_seqlens: Tensor, tokens: int) -> Tensor:
 
 def _attend(out: Tensor, lse: Tensor, *inputs: Any) -> None:
     call = _make_call(*inputs[:-1])
+    read = {"q": call.q, "k": call.k, "v": call.v, "cu_seqlens": inputs[4]}
+    checks.disjoint({"out": out, "lse": lse}, **read)
     if call.bias.numel() == 0:
         out.zero_()
         lse.fill_(-math.inf)

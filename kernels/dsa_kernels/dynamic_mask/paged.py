@@ -84,6 +84,8 @@ def _attend(
     lse: Tensor,
     implementation: str | None,
 ) -> None:
+    pages = {"k_pages": k, "v_pages": v, "importance_pages": importance, "block_table": block_table}
+    checks.disjoint({"out": out, "lse": lse}, q=q, **pages, requests=requests, ends=ends)
     if 0 in (q.numel(), k.numel(), block_table.numel()):
         out.zero_()
         lse.fill_(-math.inf)

@@ -15,6 +15,7 @@ from dsa_kernels.runtime import checks, dispatch
 _WIDTH = 128
 _FP8_BYTES_PER_KEY = _WIDTH + 4
 _QUERY_DTYPES = (torch.float8_e4m3fn, *checks.FLOATS)
+_SELECTION_NAMES = [f"out.{field}" for field in Selection._fields]
 
 
 def top_k(
@@ -39,7 +40,7 @@ def top_k(
     device = checks.leading("scores", scores, (None, None), checks.FLOATS)
     rows = scores.shape[0]
     checks.tensor("lengths", lengths, (rows,), checks.INT32, device)
-    checks.at_least("k", k, 1)
+    checks.columns("k", k, 1, scores.shape[1])
     out = checks.output("out", out, (rows, k), torch.int32, device, any_row_stride=True)
     if dispatch.is_traced(scores):
         _top_k_op(scores.detach(), lengths, out, implementation)
@@ -84,6 +85,7 @@ def indexer_topk(
     """
     _check_contiguous(q, keys, weights, starts, ends, key_scales)
     exponents = _exponents(q, keys, block_scales)
+    checks.columns("k", k, 1, keys.shape[0])
     max_keys = _bound(max_keys, keys.shape[0])
     out = _outputs(q, k, out, return_scores, return_softmax, return_lse)
     run = _select_op if dispatch.is_traced(q) else _select
@@ -120,7 +122,7 @@ def indexer_scores(
     _check_contiguous(q, keys, weights, starts, ends, key_scales)
     exponents = _exponents(q, keys, block_scales)
     columns = keys.shape[0] if max_keys is None else max_keys
-    checks.at_least("max_keys", columns, 0)
+    checks.columns("max_keys", columns, 0, keys.shape[0])
     out = checks.output("out", out, (q.shape[0], columns), checks.statistics_dtype(q), q.device)
     lse = checks.output("lse", lse, (q.shape[0],), out.dtype, q.device)
     run = _score_all_op if dispatch.is_traced(q) else _score_all
@@ -169,7 +171,9 @@ def paged_indexer_topk(
     checks.page_table(block_table, requests, q.shape[0], device)
     if tokens_per_request is not None:
         checks.at_least("tokens_per_request", tokens_per_request, 1)
-    max_keys = _bound(max_keys, block_table.shape[1] * pages.shape[1])
+    capacity = block_table.shape[1] * pages.shape[1]
+    checks.columns("k", k, 1, capacity)
+    max_keys = _bound(max_keys, capacity)
     out = _outputs(q, k, out, return_scores, return_softmax, return_lse)
     run = _select_op if dispatch.is_traced(q) else _select
     inputs = q, pages, weights, ends, max_keys, None, None, block_table, requests
@@ -221,7 +225,6 @@ def _bound(max_keys: int | None, existing: int) -> int:
 def _outputs(
     q: Tensor, k: int, out: Selection | None, scores: bool, softmax: bool, lse: bool
 ) -> Selection:
-    checks.at_least("k", k, 1)
     if out is not None and not isinstance(out, Selection):
         raise TypeError(f"out must be a Selection, not {type(out).__name__}")
     given = (None, None, None, None) if out is None else out
@@ -241,6 +244,7 @@ def _outputs(
 
 
 def _top_k(scores: Tensor, lengths: Tensor, out: Tensor, implementation: str | None) -> None:
+    checks.disjoint({"out": out}, scores=scores, lengths=lengths)
     if scores.numel() == 0:
         out.fill_(-1)
         return
@@ -274,15 +278,16 @@ def _select(
     key_block_scales: Tensor | None = None,
 ) -> None:
     out = Selection(indices, scores, softmax, lse)
+    paging = (block_table, requests, tokens_per_request)
+    exponents = (q_block_scales, key_block_scales)
+    call = IndexerCall(q, keys, weights, ends, max_keys, starts, key_scales, *paging, *exponents)
+    _check_overlap(call, dict(zip(_SELECTION_NAMES, out, strict=True)))
     no_keys = max_keys == 0 or keys.numel() == 0
     if no_keys or q.numel() == 0 or (block_table is not None and block_table.numel() == 0):
         for buffer, padding in zip(out, (-1, -math.inf, 0, -math.inf), strict=True):
             if buffer is not None:
                 buffer.fill_(padding)
         return
-    paging = (block_table, requests, tokens_per_request)
-    exponents = (q_block_scales, key_block_scales)
-    call = IndexerCall(q, keys, weights, ends, max_keys, starts, key_scales, *paging, *exponents)
     chosen = dispatch.choose(
         "indexer_topk",
         q.device,
@@ -306,12 +311,13 @@ def _score_all(
     lse: Tensor,
     implementation: str | None,
 ) -> None:
+    inputs = (q, keys, weights, ends, min(out.shape[1], len(keys)), starts, key_scales)
+    call = IndexerCall(*inputs, q_block_scales=q_block_scales, key_block_scales=key_block_scales)
+    _check_overlap(call, {"out": out, "lse": lse})
     out.fill_(-math.inf)
     if out.numel() == 0 or keys.numel() == 0:
         lse.fill_(-math.inf)
         return
-    inputs = (q, keys, weights, ends, min(out.shape[1], len(keys)), starts, key_scales)
-    call = IndexerCall(*inputs, q_block_scales=q_block_scales, key_block_scales=key_block_scales)
     chosen = dispatch.choose(
         "indexer_scores",
         q.device,
@@ -319,6 +325,15 @@ def _score_all(
         portable=lambda: dispatch.portable("indexer").can_implement(call),
     )
     _module(chosen).score_all(call, out, lse)
+
+
+def _check_overlap(call: IndexerCall, outputs: dict[str, Tensor | None]) -> None:
+    keys = {"keys" if call.block_table is None else "pages": call.keys}
+    scales = {"block_scales[0]": call.q_block_scales, "block_scales[1]": call.key_block_scales}
+    checks.disjoint(
+        outputs, q=call.q, weights=call.weights, key_scales=call.key_scales, **keys, **scales,
+        starts=call.starts, ends=call.ends, block_table=call.block_table, requests=call.requests,
+    )  # fmt: skip
 
 
 def _module(implementation: str) -> ModuleType:

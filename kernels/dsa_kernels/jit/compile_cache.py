@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import logging
 import os
+import struct
 import tempfile
 import zipfile
 import zlib
@@ -18,6 +19,8 @@ from dsa_kernels.jit import sources
 
 ARCHITECTURE = "sm_90a"
 COMPILER = "nvidia-cutlass-dsl"
+# Where the two tables that end an ELF file start, then each one's entry size and count.
+_ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
 _log = logging.getLogger(__name__)
 _compiled: list[str] = []
 
@@ -56,6 +59,14 @@ class Binary:
     ptx: str
     cubin: bytes
 
+    def is_whole(self) -> bool:
+        """The compiler returns its results through files, and does not notice a short write."""
+        if len(self.cubin) < _ELF_TABLES.size or not self.ptx.rstrip("\0\n").endswith("}"):
+            return False
+        segments, sections, *sizes = _ELF_TABLES.unpack_from(self.cubin)
+        end = max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+        return end <= len(self.cubin) and self.ptx.count("{") == self.ptx.count("}")
+
 
 def directory() -> Path:
     """Where compiled kernels are kept."""
@@ -89,7 +100,10 @@ def ensure(variant: Variant) -> Binary:
         if binary := _read(path):  # another rank held the lock and compiled it
             return binary
         binary = _compile(variant)
-        _write(path, binary)
+        try:
+            _write(path, binary)
+        except OSError as error:
+            _log.warning("Cannot keep compiled kernels in %s: %s", path.parent, error)
         return binary
 
 
@@ -103,7 +117,13 @@ def _compile(variant: Variant) -> Binary:
 
     _log.info("Compiling %s", variant.name)
     _compiled.append(variant.name)
-    return compile_variant(variant)
+    binary = compile_variant(variant)
+    if not binary.is_whole():
+        raise RuntimeError(
+            f"the compiler's output for {variant.name} was cut off; is {tempfile.gettempdir()} "
+            "full, or the size of files limited?"
+        )
+    return binary
 
 
 @functools.cache
@@ -127,9 +147,10 @@ def _path(variant: Variant) -> Path:
 def _read(path: Path) -> Binary | None:
     try:
         with zipfile.ZipFile(path) as archive:  # its checksums expose a damaged entry
-            return Binary(**json.loads(archive.read("kernel.json")), cubin=archive.read("cubin"))
+            binary = Binary(**json.loads(archive.read("kernel.json")), cubin=archive.read("cubin"))
     except (OSError, EOFError, KeyError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error):
         return None
+    return binary if binary.is_whole() else None
 
 
 def _write(path: Path, binary: Binary) -> None:

@@ -39,5 +39,5 @@ def compile_variant(variant: Variant) -> Binary:
         options = f"--gpu-arch {ARCHITECTURE} --keep-ptx --keep-cubin --dump-dir {folder}"
         compiled = cute.compile(_trace, kernel, parameters, options=options)
         ptx, cubin = compiled.__ptx__, compiled.__cubin__
-    (entry,) = re.findall(r"\.entry (\w+)", ptx)
+    entry = "".join(re.findall(r"\.entry (\w+)", ptx))  # none if the file was cut off
     return Binary(entry, kernel.threads, kernel.shared_bytes, codes, ptx, cubin)

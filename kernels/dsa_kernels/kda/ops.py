@@ -202,6 +202,8 @@ def _decode(
     out: Tensor,
     implementation: str | None,
 ) -> None:
+    inputs = {"q": q, "k": k, "v": v, "gate": gate, "beta": beta, "slots": slots}
+    checks.disjoint({"out": out, "states": states}, **inputs, a_log=a_log, dt_bias=dt_bias)
     if out.numel() == 0:
         return
     recipe = Recipe(linear_gate, lower_bound, beta_range, normalise)
