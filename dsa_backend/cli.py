@@ -12,6 +12,10 @@ from dsa_backend.offline import InputError
 # Each module has `add_arguments(parser)` and `run(arguments) -> exit status`.
 _COMMANDS = {
     "generate": ("dsa_backend.offline.command", "complete a file of prompts"),
+    "compare": (
+        "dsa_backend.bench.compare.command",
+        "check a model's results and speed against stock",
+    ),
     "compile": ("dsa_backend.precompile", "fill the cache of Hopper kernels; needs no GPU"),
     "bench": ("dsa_backend.bench.command", "check the kernels, then time them beside their peers"),
     "doctor": ("dsa_backend.doctor", "say which implementation runs on this machine, and why"),
@@ -47,7 +51,7 @@ def _build_parser(chosen: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (module_name, summary) in _COMMANDS.items():
-        # An abbreviation could capture one of the flags that `generate` passes on to vLLM.
+        # An abbreviation could capture one of the flags that are passed on to vLLM.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name == chosen:
             module = importlib.import_module(module_name)
