@@ -1,0 +1,1 @@
+"""Gives a dense model indexers. See docs/convert.md."""

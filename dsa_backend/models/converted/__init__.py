@@ -1,0 +1,1 @@
+"""Converted models in transformers. See docs/convert.md."""

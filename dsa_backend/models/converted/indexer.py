@@ -1,0 +1,76 @@
+"""A converted layer's indexer, and selection as serving does it. Tokens are on the first axis."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import dsa_kernels
+import dsa_kv_cache
+from dsa_backend.models.converted.layout import Ranges
+from dsa_backend.models.description import Indexer
+
+_SLOT_TILE = 64
+
+Angles = tuple[Tensor, Tensor]  # the model's `rotary_emb` cosines and sines, [T, head_dim]
+
+
+class IndexInputs(NamedTuple):
+    q: Tensor  # [T, heads, 128]
+    keys: Tensor  # [N, 128]
+    weights: Tensor  # FP32 [T, heads]
+
+
+class LightningIndexer(nn.Module):
+    """One linear map of the normalised layer input to queries, a key and the heads' weights."""
+
+    def __init__(self, hidden_size: int, description: Indexer) -> None:
+        super().__init__()
+        assert description.rotary is not None
+        self.heads, self.width = description.heads, description.width
+        self.rotary_width = description.rotary.width
+        self.proj = nn.Linear(hidden_size, (self.heads + 1) * self.width + self.heads, bias=False)
+        self.k_norm = nn.LayerNorm(self.width, eps=1e-6)
+
+    def forward(self, hidden: Tensor, angles: Angles, rows: Tensor | None = None) -> IndexInputs:
+        """Return every token's key, with the queries and weights of `rows`, or else of all."""
+        projected = self.proj(hidden)
+        q, keys, weights = projected.split([self.heads * self.width, self.width, self.heads], 1)
+        norm = self.k_norm
+        keys = nn.functional.layer_norm(
+            keys.float(), norm.normalized_shape, norm.weight.float(), norm.bias.float(), norm.eps
+        )
+        head_width = angles[0].shape[1]
+        cos, sin = (
+            x[:, : head_width // 2 : head_width // self.rotary_width].float() for x in angles
+        )
+        keys = _rotate_start(keys, cos, sin)
+        if rows is not None:
+            q, weights, cos, sin = (x.index_select(0, rows) for x in (q, weights, cos, sin))
+        q = _rotate_start(q.float().unflatten(1, (self.heads, -1)), cos[:, None], sin[:, None])
+        scale = (self.heads * self.width) ** -0.5
+        return IndexInputs(q.to(projected.dtype), keys.to(projected.dtype), weights.float() * scale)
+
+
+@torch.no_grad()
+def select(inputs: IndexInputs, visible: Ranges, top_k: int) -> Tensor:
+    """Return each query's best visible keys, ascending and then -1, by their scores in FP8."""
+    q, q_scales = dsa_kv_cache.quantize_index_queries(inputs.q.float())
+    # The cache rounds a key just as it does one head of a query.
+    keys, key_scales = dsa_kv_cache.quantize_index_queries(inputs.keys.float()[:, None])
+    return dsa_kernels.indexer_topk(
+        q,
+        keys[:, 0],
+        inputs.weights * q_scales,
+        visible.starts,
+        visible.ends,
+        min(top_k, visible.longest + -visible.longest % _SLOT_TILE),
+        key_scales=key_scales[:, 0],
+        max_keys=visible.longest,
+    ).indices
+
+
+def _rotate_start(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1]
+    x, y, rest = values.split([half, half, values.shape[-1] - 2 * half], -1)
+    return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], -1)

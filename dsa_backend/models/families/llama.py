@@ -1,0 +1,5 @@
+"""Llama, as `dsa-backend convert` leaves it."""
+
+from dsa_backend.models.grouped import converted_family
+
+FAMILY = converted_family("Llama", "llama", "LlamaForCausalLM")

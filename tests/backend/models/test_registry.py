@@ -1,0 +1,84 @@
+"""The layers' descriptions, against the modules that transformers builds."""
+
+import dataclasses
+import sys
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
+
+from dsa_backend import models
+from dsa_backend.models import families
+
+_SHARING = {"indexer_types": ["full", "shared", "shared", "full", "shared"]}
+
+
+def describe(model_type, **fields):
+    return models.describe(AutoConfig.for_model(model_type, num_hidden_layers=5, **fields))
+
+
+@pytest.mark.parametrize("family", models.all_families(), ids=lambda family: family.model_types[0])
+def test_a_description_fits_the_modules(family):
+    model_type = family.model_types[0]
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks the family")
+    fields = {"sliding_window": None, "intermediate_size": 64} if family.converted_from else {}
+    can_share = hasattr(CONFIG_MAPPING[model_type](), "indexer_types")
+    config = AutoConfig.for_model(
+        model_type, num_hidden_layers=5, **fields | _SHARING if can_share else {}
+    )
+    with torch.device("meta"):
+        model = (AutoModelForCausalLM if family.converted_from else AutoModel).from_config(config)
+    layers = models.describe(config)
+    if can_share:
+        assert [layer.indices_from for layer in layers] == [None, 0, 0, None, 3]
+    for layer, block in zip(layers, model.base_model.layers, strict=True):
+        attention = block.self_attn
+        compressor = getattr(attention, "compressor", None)
+        indexer = getattr(compressor or attention, "indexer", None)
+        assert (layer.indexer is None) == (indexer is None)
+        assert layer.sink == hasattr(attention, "sinks")
+        assert (layer.rotary is not None) == getattr(
+            attention, "use_rope", hasattr(model.base_model, "rotary_emb")
+        )
+        if layer.kind == "compressed":
+            assert layer.compression == getattr(compressor, "compress_rate", None)
+            assert layer.window == attention.sliding_window
+            assert layer.key_width == attention.kv_proj.out_features
+        elif layer.kind == "latent":
+            assert layer.key_width == attention.kv_a_proj_with_mqa.out_features
+            assert layer.value_width == attention.kv_b_proj.in_features
+            assert layer.heads == attention.num_heads
+        else:
+            assert layer.heads * layer.key_width == attention.q_proj.out_features
+            assert layer.kv_heads * layer.value_width == attention.v_proj.out_features
+    assert all(models.find_family(name) is family for name in family.architectures)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        layers[0].heads = 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "default"), [("deepseek_v32", False), ("glm_moe_dsa", True)]
+)
+def test_the_indexers_rotary_layout_has_a_default_in_each_family(model_type, default):
+    assert describe(model_type)[0].indexer.rotary.interleaved == default
+    other = describe(model_type, indexer_rope_interleave=not default)
+    assert other[0].indexer.rotary.interleaved != default
+
+
+def test_a_further_family_is_one_file(tmp_path, monkeypatch, request):
+    with pytest.raises(ValueError, match="the model type ministral is not one of deepseek_v32"):
+        describe("ministral")
+    (tmp_path / "ministral.py").write_text(
+        "from dsa_backend.models.grouped import converted_family\n"
+        'FAMILY = converted_family("Ministral", "ministral", "MinistralForCausalLM")\n'
+    )
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    monkeypatch.setattr(CONFIG_MAPPING, "_extra_content", dict(CONFIG_MAPPING._extra_content))
+    request.addfinalizer(lambda: sys.modules.pop(f"{families.__name__}.ministral"))
+    for cached in (models.all_families, models.register):
+        cached.cache_clear()
+        request.addfinalizer(cached.cache_clear)
+    models.register()
+    layers = describe("dsa_ministral", sliding_window=None)
+    assert [layer.indexer.heads for layer in layers] == [8] * 5
