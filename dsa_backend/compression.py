@@ -14,7 +14,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_po
 
 from dsa_backend import projections
 from dsa_backend.projections import Angles
-from dsa_kv_cache.formats import INDEX_DIM, LATENT_DIM
+from dsa_kernels.formats import INDEX_DIM, LATENT_DIM
 
 __all__: list[str] = []
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsa_kv_cache.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
+from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 
 __all__: list[str] = []
 

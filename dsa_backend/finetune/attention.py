@@ -11,7 +11,7 @@ from dsa_backend.finetune.layout import Layout
 from dsa_backend.finetune.step import IndexInputs, Layer, Step
 from dsa_backend.projections import Angles
 from dsa_kernels import Selection
-from dsa_kv_cache.formats import LATENT_DIM
+from dsa_kernels.formats import LATENT_DIM
 
 
 def find_indexer(module: Any) -> Any:

@@ -18,7 +18,7 @@ from dsa_backend.finetune.layout import Layout, Ranges
 from dsa_backend.finetune.step import IndexInputs, Layer, Step, whole_tiles
 from dsa_backend.projections import Angles
 from dsa_kernels import Selection
-from dsa_kv_cache.formats import LATENT_DIM
+from dsa_kernels.formats import LATENT_DIM
 
 __all__ = ["find_indexer", "forward", "rotary_angles"]
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from dsa_backend.vllm import kernels
 from dsa_backend.vllm.support import HOPPER
+from dsa_kernels import formats
 from dsa_kernels.portable import fp8
-from dsa_kv_cache import formats
 
 _ROPE_DIM = tl.constexpr(formats.ROPE_DIM)
 _PAIRS = tl.constexpr(formats.ROPE_DIM // 2)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dsa_kernels import formats
 from dsa_kernels.runtime import checks
 
 __all__ = ["dequantise", "pack_scales", "padded_cu_seqlens", "quantise", "unpack_scales"]
@@ -28,11 +29,8 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     """
     _check_channels("x", x, (torch.float32, torch.bfloat16, torch.float16))
     blocks = x.detach().float().unflatten(-1, (x.shape[-1] // BLOCK, BLOCK))
-    # 448 is 1.75 * 2**8: the addition carries into the exponent for any mantissa above 0.75.
-    largest = blocks.abs().view(torch.int32).amax(-1).clamp_(max=0x7F800000)
-    scales = (((largest + 0x1FFFFF) >> 23) - 8).clamp_(min=0)
-    inverses = ((2 * _BIAS - scales) << 23).view(torch.float32)
-    finite = largest < 0x7F800000
+    scales, finite = formats.scale_exponents(blocks), blocks.isfinite().all(-1)
+    inverses = formats.power_of_two(2 * _BIAS - scales)
     values = (blocks * inverses.where(finite, math.nan)[..., None]).to(torch.float8_e4m3fn)
     return values.flatten(-2), scales.where(finite, _NAN).byte().view(torch.float8_e8m0fnu)
 

@@ -1,33 +1,17 @@
-"""vLLM's page formats. Pages are `[pages, page_size, width]`; FP8 pages are uint8.
-
-FP8 latent row, 656 bytes:  512 E4M3 values | 4 FP32 scales, one per 128 | 64 BF16 RoPE values
-FP8 latent page, planar:    page_size x (448 E4M3 values | 64 BF16 RoPE values)
-                            | page_size x (7 scale exponents, one per 64 | a zero byte)
-FP8 index page, planar:     page_size x 128 E4M3 values | page_size FP32 scales
-"""
+"""Allocating and checking pages in the formats of `dsa_kernels.formats`."""
 
 import torch
 from torch import Tensor
 
-LATENT_DIM = 512
-ROPE_DIM = 64
-INDEX_DIM = 128
-GROUP_SIZE = 128  # values that share a scale
-
-FP8_SCALES_OFFSET = LATENT_DIM
-FP8_ROPE_OFFSET = FP8_SCALES_OFFSET + 4 * (LATENT_DIM // GROUP_SIZE)
-FP8_LATENT_BYTES = FP8_ROPE_OFFSET + 2 * ROPE_DIM
-FP8_INDEX_BYTES = INDEX_DIM + 4
-
-PLANAR_GROUP_SIZE = 64
-PLANAR_CODES = LATENT_DIM - ROPE_DIM
-PLANAR_VALUE_BYTES = PLANAR_CODES + 2 * ROPE_DIM
-PLANAR_SCALE_BYTES = 8
-PLANAR_LATENT_BYTES = PLANAR_VALUE_BYTES + PLANAR_SCALE_BYTES
-
-# vLLM floors a 656-byte row's scales at 1e-4 and the others at 1e-4 / 448, then rounds up.
-MIN_LATENT_SCALE = 2.0**-13
-MIN_INDEX_SCALE = MIN_PLANAR_SCALE = 2.0**-22
+from dsa_kernels.formats import (
+    FP8_INDEX_BYTES,
+    FP8_LATENT_BYTES,
+    INDEX_DIM,
+    LATENT_DIM,
+    PLANAR_LATENT_BYTES,
+    PLANAR_VALUE_BYTES,
+    ROPE_DIM,
+)
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float32)
 
@@ -74,20 +58,6 @@ def check_latent_pages(pages: Tensor) -> None:
 
 def check_index_pages(pages: Tensor) -> None:
     _check_pages(pages, "index", (INDEX_DIM,), (FP8_INDEX_BYTES,))
-
-
-def index_planes(pages: Tensor) -> tuple[Tensor, Tensor]:
-    """View FP8 index pages as key bytes `[pages, page_size, 128]` and FP32 scales."""
-    page_size = pages.shape[1]
-    keys, scales = pages.flatten(1).split([page_size * INDEX_DIM, page_size * 4], dim=1)
-    return keys.unflatten(1, (page_size, INDEX_DIM)), scales.view(torch.float32)
-
-
-def latent_planes(pages: Tensor) -> tuple[Tensor, Tensor]:
-    """View planar latent pages as value bytes `[pages, page_size, 576]` and 8 scale bytes a row."""
-    page_size = pages.shape[1]
-    values, scales = pages.flatten(1).tensor_split([page_size * PLANAR_VALUE_BYTES], dim=1)
-    return values.unflatten(1, (page_size, -1)), scales.unflatten(1, (page_size, -1))
 
 
 def _empty_pages(

@@ -13,8 +13,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from dsa_kernels import formats
 from dsa_kernels.runtime import checks
-from dsa_kv_cache import formats, reference
+from dsa_kv_cache import reference
+from dsa_kv_cache.formats import FLOAT_DTYPES, check_index_pages, check_latent_pages
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
     A model without RoPE passes None, which zeroes the tail of a 656-byte row. So does
     DeepSeek-V4, whose RoPE channels are the last 64 of `latent`.
     """
-    formats.check_latent_pages(pages)
+    check_latent_pages(pages)
     _check_slots(slots, pages)
     _check_rows("latent", latent, formats.LATENT_DIM, slots)
     if rope is not None:
@@ -41,7 +43,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
 
 def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
     """Store `keys` [T, 128] at `slots` [T], quantising for FP8 pages."""
-    formats.check_index_pages(pages)
+    check_index_pages(pages)
     _check_slots(slots, pages)
     _check_rows("keys", keys, formats.INDEX_DIM, slots)
     write = _write_index_keys_op if torch.compiler.is_compiling() else _write_index_keys
@@ -50,21 +52,21 @@ def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
 
 def read_latent(pages: Tensor, slots: Tensor) -> Tensor:
     """Return the rows at `slots` [T]; FP8 pages give BF16 [T, 576], or [T, 512] if planar."""
-    formats.check_latent_pages(pages)
+    check_latent_pages(pages)
     _check_slots(slots, pages)
-    return reference.read_latent(pages, slots)
+    return reference.read(pages, slots)
 
 
 def read_index_keys(pages: Tensor, slots: Tensor) -> Tensor:
     """Return the keys at `slots` [T]; FP8 pages give BF16 [T, 128]."""
-    formats.check_index_pages(pages)
+    check_index_pages(pages)
     _check_slots(slots, pages)
-    return reference.read_index_keys(pages, slots)
+    return reference.read(pages, slots)
 
 
 def quantize_index_queries(q: Tensor) -> tuple[Tensor, Tensor]:
     """Return E4M3 queries for FP8 index pages, and FP32 scales [T, heads] for their weights."""
-    if q.ndim != 3 or q.shape[2] != formats.INDEX_DIM or q.dtype not in formats.FLOAT_DTYPES:
+    if q.ndim != 3 or q.shape[2] != formats.INDEX_DIM or q.dtype not in FLOAT_DTYPES:
         raise ValueError(
             f"q must be bfloat16 or float32 [T, heads, 128]; got {q.dtype} {list(q.shape)}"
         )
@@ -118,7 +120,7 @@ def _check_slots(slots: Tensor, pages: Tensor) -> None:
 
 
 def _check_rows(name: str, rows: Tensor, width: int, slots: Tensor) -> None:
-    if rows.shape != (len(slots), width) or rows.dtype not in formats.FLOAT_DTYPES:
+    if rows.shape != (len(slots), width) or rows.dtype not in FLOAT_DTYPES:
         raise ValueError(
             f"{name} must be bfloat16 or float32 [{len(slots)}, {width}], one row per slot; "
             f"got {rows.dtype} {list(rows.shape)}"

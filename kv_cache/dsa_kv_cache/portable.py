@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_kernels import formats
 from dsa_kernels.portable import fp8, gpu
-from dsa_kv_cache import formats
 
 _LATENT_DIM = tl.constexpr(formats.LATENT_DIM)
 _ROPE_DIM = tl.constexpr(formats.ROPE_DIM)

@@ -70,9 +70,9 @@ def train(name, *, tokens=1, k=2048, rows=64):
 def test_forward_kernels_fit(capability, name, heads):
     with recorded(capability) as kernels:
         decode(name, heads)
-    attend, merge = kernels
+    attend, combine = kernels
     attend.assert_fits(most_spilled=64)
-    merge.assert_fits(most_spilled=0)
+    combine.assert_fits(most_spilled=0)
 
     is_fp8, card = FORMATS[name][0] == torch.uint8, attend.card
     resident = tiles.for_forward(card, heads, is_fp8).resident(card)
@@ -102,7 +102,7 @@ def test_sizes_and_slices_never_compile_a_forward_kernel(name):
         for trial, size in enumerate([1, 2, 3, 16, 17, 48, 255, 600]):
             sizes = {"tokens": size, "k": 2048 // size, "pages": size, "table": (size, 601 - size)}
             decode(name, 1 + size % 16, **sizes, skipped=trial)
-    assert [kernel.name for kernel in kernels] == ["dsa_attend", "dsa_merge"]
+    assert [kernel.name for kernel in kernels] == ["dsa_attend", "dsa_combine"]
 
 
 def test_sizes_never_compile_a_backward_kernel():

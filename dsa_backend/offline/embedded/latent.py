@@ -14,7 +14,7 @@ from dsa_backend.offline.embedded.delta import DeltaAttention
 from dsa_backend.offline.embedded.selection import select, select_all
 from dsa_backend.offline.errors import InputError
 from dsa_backend.projections import Angles
-from dsa_kv_cache.formats import ROPE_DIM
+from dsa_kernels.formats import ROPE_DIM
 
 
 class LatentLayers:

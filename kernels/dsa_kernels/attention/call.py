@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-FP8_ROW_BYTES = 656  # 512 E4M3 values, four FP32 scales, 64 BF16 values
-PLANAR_ROW_BYTES = 584  # 448 E4M3 and 64 BF16 values; and after the page's values, 8 scale bytes
-
 
 class Window(NamedTuple):
     """A second paged cache, of which query t sees positions `[ends[t] - size, ends[t])`."""

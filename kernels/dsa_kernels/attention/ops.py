@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.attention import reference
-from dsa_kernels.attention.call import FP8_ROW_BYTES, PLANAR_ROW_BYTES, AttentionCall, Window
+from dsa_kernels.attention.call import AttentionCall, Window
 from dsa_kernels.attention.sm90 import launch as sm90
+from dsa_kernels.formats import FP8_LATENT_BYTES, LATENT_DIM, PLANAR_LATENT_BYTES, ROPE_DIM
 from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
 
-_LATENT = 512
-_ROPE = 64
 _NO_WINDOW = (None, None, None, 0)
 
 Queries = Tensor | tuple[Tensor, Tensor]
@@ -112,32 +111,32 @@ def split_queries(q: Queries) -> tuple[Tensor, Tensor | None]:
         if len(q) != 2:
             raise ValueError(f"q must be a tensor or a pair (latent, rope), not {len(q)} items")
         latent, rope = q
-        device = checks.leading("q[0]", latent, (None, None, _LATENT), checks.FLOATS)
+        device = checks.leading("q[0]", latent, (None, None, LATENT_DIM), checks.FLOATS)
         queries, heads, _ = latent.shape
-        checks.tensor("q[1]", rope, (queries, heads, _ROPE), (latent.dtype,), device)
+        checks.tensor("q[1]", rope, (queries, heads, ROPE_DIM), (latent.dtype,), device)
         return latent, rope
     checks.leading("q", q, (None, None, None), checks.FLOATS)
-    if q.shape[2] == _LATENT:
+    if q.shape[2] == LATENT_DIM:
         return q, None
-    if q.shape[2] != _LATENT + _ROPE:
+    if q.shape[2] != LATENT_DIM + ROPE_DIM:
         raise ValueError(f"q must be 576 or 512 wide, not {q.shape[2]}")
-    latent, rope = q.split_with_sizes([_LATENT, _ROPE], 2)
+    latent, rope = q.split_with_sizes([LATENT_DIM, ROPE_DIM], 2)
     return latent, rope
 
 
 def _check_rows(
     name: str, rows: Tensor, axes: tuple[None, ...], latent: Tensor, rope: Tensor | None
 ) -> None:
-    width = _LATENT if rope is None else _LATENT + _ROPE
+    width = LATENT_DIM if rope is None else LATENT_DIM + ROPE_DIM
     if isinstance(rows, Tensor) and rows.dtype == torch.uint8:
-        width = FP8_ROW_BYTES
+        width = FP8_LATENT_BYTES
     checks.tensor(name, rows, (*axes, width), (latent.dtype, torch.uint8), latent.device)
 
 
 def _check_pages(name: str, pages: Tensor, latent: Tensor, rope: Tensor | None) -> None:
-    if not (isinstance(pages, Tensor) and pages.shape[-1:] == (PLANAR_ROW_BYTES,)):
+    if not (isinstance(pages, Tensor) and pages.shape[-1:] == (PLANAR_LATENT_BYTES,)):
         return _check_rows(name, pages, (None, None), latent, rope)
-    checks.tensor(name, pages, (None, None, PLANAR_ROW_BYTES), (torch.uint8,), latent.device)
+    checks.tensor(name, pages, (None, None, PLANAR_LATENT_BYTES), (torch.uint8,), latent.device)
     if rope is not None:
         raise ValueError(f"{name} are planar, so q must be 512 wide, with RoPE in its last 64")
     if not pages[:1].is_contiguous():
@@ -171,7 +170,7 @@ def _check_lists(
 def _outputs(latent: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
     (queries, heads, _), device = latent.shape, latent.device
     return (
-        checks.output("out", out, (queries, heads, _LATENT), latent.dtype, device),
+        checks.output("out", out, (queries, heads, LATENT_DIM), latent.dtype, device),
         checks.output("lse", lse, (queries, heads), checks.statistics_dtype(latent), device),
     )
 
@@ -296,7 +295,7 @@ def _fake_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     (queries, heads), dtype = latent.shape[:2], checks.statistics_dtype(latent)
     return (
-        latent.new_empty((queries, heads, _LATENT if rope is None else _LATENT + _ROPE)),
+        latent.new_empty((queries, heads, LATENT_DIM if rope is None else LATENT_DIM + ROPE_DIM)),
         latent.new_empty((0,) if kv.dtype == torch.uint8 else kv.shape),
         kv.new_empty(heads, dtype=dtype),
     )
@@ -314,8 +313,8 @@ def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | No
         *saved, out_grad, lse_grad, ctx.scale, ctx.implementation
     )
     return (
-        q_grad[:, :, :_LATENT],
-        None if rope is None else q_grad[:, :, _LATENT:],
+        q_grad[:, :, :LATENT_DIM],
+        None if rope is None else q_grad[:, :, LATENT_DIM:],
         None if kv.dtype == torch.uint8 else kv_grad,
         None,
         None,

@@ -11,13 +11,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dsa_kernels.attention.call import PLANAR_ROW_BYTES, AttentionCall
+from dsa_kernels import formats
+from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.runtime import checks, paging
 
-_LATENT = 512
-_SCALE_GROUPS = 4
-_PLANAR_CODES = 448
-_PLANAR_VALUE_BYTES = 576
 _SLOT_TILE = 128
 _TILE_BYTES = 32 << 20
 
@@ -27,12 +25,12 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
     for rows, q in _query_tiles(call, torch.float64):
         peak = q.new_full((*q.shape[:2], 1), torch.finfo(q.dtype).min)
         total = torch.zeros_like(peak)
-        mixed = q.new_zeros((*q.shape[:2], _LATENT))
+        mixed = q.new_zeros((*q.shape[:2], LATENT_DIM))
         for _, kv, logits in _key_tiles(call, rows, q):
             new_peak = torch.maximum(peak, logits.amax(2, keepdim=True))
             decay, weights = (peak - new_peak).exp(), (logits - new_peak).exp()
             total = total * decay + weights.sum(2, keepdim=True)
-            mixed.mul_(decay).add_(torch.bmm(weights, kv[:, :, :_LATENT]))
+            mixed.mul_(decay).add_(torch.bmm(weights, kv[:, :, :LATENT_DIM]))
             peak = new_peak
         row_lse = peak + total.log()
         out[rows] = mixed.mul_((_share_of_keys(call, row_lse) / total).where(total != 0, 0))
@@ -65,11 +63,11 @@ def backward(
         row_grad = torch.zeros_like(q)
         for positions, kv, logits in _key_tiles(call, rows, q):
             weights = (logits - row_lse).exp()
-            logit_grad = weights * (upstream @ kv[:, :, :_LATENT].mT - baseline) * call.scale
+            logit_grad = weights * (upstream @ kv[:, :, :LATENT_DIM].mT - baseline) * call.scale
             row_grad += logit_grad @ kv
             if not quantised:
                 slot_grad = logit_grad.mT @ q
-                slot_grad[:, :, :_LATENT] += weights.mT @ upstream
+                slot_grad[:, :, :LATENT_DIM] += weights.mT @ upstream
                 slot_grad.masked_fill_(positions[:, :, None] < 0, 0)
                 kv_grad.index_add_(0, positions.clamp(min=0).flatten(), slot_grad.flatten(0, 1))
         q_grad[rows] = row_grad
@@ -77,7 +75,7 @@ def backward(
 
 
 def _width(call: AttentionCall) -> int:
-    return _LATENT + (0 if call.q_rope is None else call.q_rope.shape[2])
+    return LATENT_DIM + (0 if call.q_rope is None else call.q_rope.shape[2])
 
 
 def _share_of_keys(call: AttentionCall, lse: Tensor) -> Tensor:
@@ -107,8 +105,8 @@ def _key_tiles(
             address = (page, slot)
         if valid.is_cpu and not valid.any():
             continue
-        stored = _gather(cache, address).masked_fill_(~valid[:, :, None], 0)
-        kv = _dequantise(stored)[:, :, : q.shape[2]].to(q.dtype)
+        stored = formats.gather(cache, *address).masked_fill_(~valid[:, :, None], 0)
+        kv = formats.dequantise(stored)[:, :, : q.shape[2]].to(q.dtype)
         logits = torch.bmm(q, kv.mT).mul_(call.scale).masked_fill_(~valid[:, None], -math.inf)
         yield positions.where(valid, -1), kv, logits
 
@@ -137,28 +135,3 @@ def _position_tiles(
 def _slot_tiles(count: int, device: torch.device) -> Iterator[Tensor]:
     for first in range(0, count, _SLOT_TILE):
         yield torch.arange(first, min(first + _SLOT_TILE, count), device=device)
-
-
-def _gather(cache: Tensor, address: tuple[Tensor, ...]) -> Tensor:
-    """The addressed rows. Those of planar pages are their values' bytes, then their scales'."""
-    if cache.shape[-1] != PLANAR_ROW_BYTES:
-        return cache[address]
-    page_size = cache.shape[1]
-    planes = cache.flatten(1).tensor_split([page_size * _PLANAR_VALUE_BYTES], 1)
-    return torch.cat([plane.unflatten(1, (page_size, -1))[address] for plane in planes], 2)
-
-
-def _dequantise(rows: Tensor) -> Tensor:
-    """Turn the rows of either FP8 format into BF16."""
-    if rows.dtype != torch.uint8:
-        return rows
-    if rows.shape[2] == PLANAR_ROW_BYTES:
-        codes, rope, exponents = rows.tensor_split([_PLANAR_CODES, _PLANAR_VALUE_BYTES], 2)
-        scales = (exponents[:, :, :-1].int() << 23).view(torch.float32)
-    else:
-        bounds = [_LATENT, _LATENT + 4 * _SCALE_GROUPS]
-        codes, scale_bytes, rope = rows.contiguous().tensor_split(bounds, 2)
-        scales = scale_bytes.view(torch.float32)
-    groups = codes.view(torch.float8_e4m3fn).float().unflatten(2, (scales.shape[2], -1))
-    latent = (groups * scales[..., None]).flatten(2)
-    return torch.cat([latent.bfloat16(), rope.view(torch.bfloat16)], 2)

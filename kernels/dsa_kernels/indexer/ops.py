@@ -6,14 +6,13 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from dsa_kernels.formats import FP8_INDEX_BYTES, INDEX_DIM
 from dsa_kernels.indexer import reference
 from dsa_kernels.indexer.call import IndexerCall, Selection
 from dsa_kernels.indexer.sm90 import launch as sm90
 from dsa_kernels.mxfp8 import BLOCK, SCALE_DTYPES
 from dsa_kernels.runtime import checks, dispatch
 
-_WIDTH = 128
-_FP8_BYTES_PER_KEY = _WIDTH + 4
 _QUERY_DTYPES = (torch.float8_e4m3fn, *checks.FLOATS)
 _SELECTION_NAMES = [f"out.{field}" for field in Selection._fields]
 
@@ -162,12 +161,12 @@ def paged_indexer_topk(
     """
     device = _check_queries(q, weights, ends)
     if q.dtype == torch.float8_e4m3fn:
-        shape = (None, None, _FP8_BYTES_PER_KEY)
+        shape = (None, None, FP8_INDEX_BYTES)
         checks.tensor("pages (for FP8 queries)", pages, shape, (torch.uint8,), device)
-        if pages.stride(2) != 1 or (pages.shape[1] > 1 and pages.stride(1) != _FP8_BYTES_PER_KEY):
+        if pages.stride(2) != 1 or (pages.shape[1] > 1 and pages.stride(1) != FP8_INDEX_BYTES):
             raise ValueError(f"each FP8 page must be contiguous, but strides are {pages.stride()}")
     else:
-        checks.tensor("pages", pages, (None, None, _WIDTH), (q.dtype,), device)
+        checks.tensor("pages", pages, (None, None, INDEX_DIM), (q.dtype,), device)
     checks.page_table(block_table, requests, q.shape[0], device)
     if tokens_per_request is not None:
         checks.at_least("tokens_per_request", tokens_per_request, 1)
@@ -182,7 +181,7 @@ def paged_indexer_topk(
 
 
 def _check_queries(q: Tensor, weights: Tensor, ends: Tensor) -> torch.device:
-    device = checks.leading("q", q, (None, None, _WIDTH), _QUERY_DTYPES)
+    device = checks.leading("q", q, (None, None, INDEX_DIM), _QUERY_DTYPES)
     queries, heads, _ = q.shape
     checks.at_least("the number of heads", heads, 1)
     checks.tensor("weights", weights, (queries, heads), checks.FLOATS, device)
@@ -194,7 +193,7 @@ def _check_contiguous(
     q: Tensor, keys: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, scales: Tensor | None
 ) -> None:
     device = _check_queries(q, weights, ends)
-    checks.tensor("keys", keys, (None, _WIDTH), (q.dtype,), device)
+    checks.tensor("keys", keys, (None, INDEX_DIM), (q.dtype,), device)
     checks.tensor("starts", starts, ends.shape, checks.INT32, device)
     if scales is not None:
         checks.tensor("key_scales", scales, (keys.shape[0],), (torch.float32,), device)
@@ -210,7 +209,7 @@ def _exponents(
     if q.dtype != torch.float8_e4m3fn:
         raise TypeError(f"block_scales go with E4M3 queries and keys, not {q.dtype}")
     for side, values in enumerate((q, keys)):
-        shape = (*values.shape[:-1], _WIDTH // BLOCK)
+        shape = (*values.shape[:-1], INDEX_DIM // BLOCK)
         checks.tensor(f"block_scales[{side}]", block_scales[side], shape, SCALE_DTYPES, q.device)
     return block_scales[0].view(torch.uint8), block_scales[1].view(torch.uint8)
 

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from dsa_kernels.formats import planes
 from dsa_kernels.indexer.call import IndexerCall, Selection
 from dsa_kernels.mxfp8 import dequantise
 from dsa_kernels.runtime import checks, paging
@@ -123,12 +124,8 @@ def _read_keys(
     page, slot, exists = paging.locate(call.keys, call.block_table, requests, offsets)
     if call.keys.dtype != torch.uint8:
         return call.keys[page, slot].double(), 1.0, exists
-    # A planar page holds all of its keys, and then all of their scales.
-    page_size, width = call.keys.shape[1], call.q.shape[2]
-    values, scale_bytes = call.keys.flatten(1).split([page_size * width, page_size * 4], 1)
-    keys = values.unflatten(1, (page_size, width))[page, slot].view(torch.float8_e4m3fn)
-    scales = scale_bytes.unflatten(1, (page_size, 4))[page, slot].view(torch.float32)
-    return keys.double(), scales.squeeze(2), exists
+    keys, scales = (plane[page, slot] for plane in planes(call.keys))
+    return keys.view(torch.float8_e4m3fn).double(), scales.view(torch.float32).squeeze(2), exists
 
 
 def _read(values: Tensor, block_scales: Tensor | None, which: Tensor | slice) -> Tensor:

@@ -3,6 +3,11 @@
 import triton
 import triton.language as tl
 
+from dsa_kernels import formats
+
+_SCALE_CARRY = tl.constexpr(formats.SCALE_CARRY)
+_MAX_EXPONENT = tl.constexpr(formats.E4M3_MAX_EXPONENT)
+
 
 @triton.jit
 def decode_e4m3(codes: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
@@ -38,10 +43,9 @@ def to_e4m3(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scale_for(largest: tl.tensor, MIN_SCALE: tl.constexpr) -> tl.tensor:
-    """The least power of two that brings `largest` down to 448, which is 1.75 * 2**8."""
+    """The scale of values up to `largest`, by the rule of `formats.scale_exponents`."""
     bits = largest.to(tl.int32, bitcast=True)
-    # The addition carries into the exponent exactly when the significand exceeds 1.75.
-    exponent = tl.maximum(((bits + 0x1FFFFF) >> 23) - 8, 1)
+    exponent = tl.maximum(((bits + _SCALE_CARRY) >> 23) - _MAX_EXPONENT, 1)
     return tl.maximum((exponent << 23).to(tl.float32, bitcast=True), MIN_SCALE)
 
 

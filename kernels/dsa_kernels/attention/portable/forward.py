@@ -3,7 +3,7 @@
 A tile of rows is gathered into shared memory once and serves both products. With 16 heads and 32
 rows, that is 36 KiB written and 68 read, beside 72 KiB of reads of the queries: 45 cycles a row,
 where a row takes 90 to come from an A100's memory and 30 from an H200's L2. Where several blocks
-share a query's rows, `dsa_merge` joins their results by their LSEs.
+share a query's rows, `split_kv.combine` joins their results.
 """
 
 import triton
@@ -12,14 +12,7 @@ import triton.language as tl
 from dsa_kernels.attention.portable import rows
 from dsa_kernels.attention.portable.rows import LATENT, LATENT_PIECES
 from dsa_kernels.portable.jit import kernel
-
-LOG2_E = tl.constexpr(1.4426950408889634)
-NO_KEYS = tl.constexpr(float("-inf"))
-MOST_SPLITS = tl.constexpr(32)
-
-_LN_2 = tl.constexpr(0.6931471805599453)
-_LOWEST = tl.constexpr(-3.0e38)  # a finite peak keeps NaN out of rows without keys
-_SPLITS_AT_ONCE = tl.constexpr(8)
+from dsa_kernels.portable.softmax import LN_2, LOG2_E, LOWEST, NO_KEYS, share_of_keys
 
 
 @kernel("table window_table window_ends indices lengths requests sink lse")
@@ -63,7 +56,7 @@ def dsa_attend(
         request, list_tiles, start, end,
     )  # fmt: skip
 
-    peak = tl.full([HEADS], _LOWEST, tl.float32)
+    peak = tl.full([HEADS], LOWEST, tl.float32)
     totals = tl.zeros([HEADS, ROWS], tl.float32)  # summed across warps only once, at the end
     mixed = rows.zero_pieces(HEADS, LATENT_PIECES)
     # Rows are requested one tile ahead and indices read two ahead, so the loop waits for neither.
@@ -84,7 +77,7 @@ def dsa_attend(
         peak, totals = new_peak, totals * decay + weights
 
     total = tl.sum(totals, 1)
-    row_lse = (peak + tl.log2(total)) * _LN_2
+    row_lse = (peak + tl.log2(total)) * LN_2
     factor = tl.where(total == 0, 0.0, 1 / total)
     result = token * heads + head
     if splits == 1:
@@ -97,43 +90,11 @@ def dsa_attend(
         tl.store(partial_lse + part, row_lse, head < heads)
 
 
-@kernel("sink lse")
-def dsa_merge(
-    partial_out: tl.tensor, partial_lse: tl.tensor, splits: tl.int32,
-    sink: tl.tensor, heads: tl.int32, out: tl.tensor, lse: tl.tensor,
-) -> None:  # fmt: skip
-    """Joins the splits of one head of one query. The workspace keeps these offsets small."""
-    result, channel = tl.program_id(0), tl.arange(0, LATENT)
-    every = tl.arange(0, MOST_SPLITS)
-    lses = tl.load(partial_lse + result * splits + every, every < splits, NO_KEYS)
-    peak = tl.maximum(tl.max(lses, 0), _LOWEST)
-    total = tl.sum(tl.exp(lses - peak), 0)
-    mixed = tl.zeros([LATENT], tl.float32)
-    for first in range(0, splits, _SPLITS_AT_ONCE):
-        split = first + tl.arange(0, _SPLITS_AT_ONCE)[:, None]
-        part, exists = result * splits + split, split < splits
-        weights = tl.exp(tl.load(partial_lse + part, exists, NO_KEYS) - peak)
-        mixed += tl.sum(weights * tl.load(partial_out + part * LATENT + channel, exists, 0.0), 0)
-    row_lse = peak + tl.log(total)
-    factor = tl.where(total == 0, 0.0, 1 / total) * share_of_keys(row_lse, sink, result % heads)
-    tl.store(out + result * LATENT + channel, mixed * factor)
-    tl.store(lse + result, row_lse)
-
-
 @triton.jit
 def token_and_heads(heads: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
     """A query's blocks are neighbours, so that they find each other's rows in L2."""
     block, tiles = tl.program_id(0), tl.cdiv(heads, HEADS)
     return (block // tiles).to(tl.int64), block % tiles * HEADS + tl.arange(0, HEADS)
-
-
-@triton.jit
-def share_of_keys(lse: tl.tensor, sink: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """The part of the softmax's mass that the sink leaves to the keys."""
-    share = tl.full(lse.shape, 1.0, tl.float32)
-    if sink is not None:
-        share = tl.where(lse == NO_KEYS, 0.0, tl.sigmoid(lse - tl.load(sink + head)))
-    return share
 
 
 @triton.jit

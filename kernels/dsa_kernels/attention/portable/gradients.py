@@ -9,9 +9,10 @@ second sums over all heads and adds once, without reading the cache.
 import triton.language as tl
 
 from dsa_kernels.attention.portable import rows
-from dsa_kernels.attention.portable.forward import LOG2_E, NO_KEYS, share_of_keys, token_and_heads
+from dsa_kernels.attention.portable.forward import token_and_heads
 from dsa_kernels.attention.portable.rows import LATENT, LATENT_PIECES, PIECE
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.softmax import LOG2_E, NO_KEYS, share_of_keys
 
 SLOT_TILE = tl.constexpr(128)
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.attention.bound import bound_on_kv_grad
-from dsa_kernels.attention.call import PLANAR_ROW_BYTES, AttentionCall
+from dsa_kernels.attention.call import AttentionCall
 from dsa_kernels.attention.portable import forward, gradients, rows, tiles
-from dsa_kernels.portable import gpu
+from dsa_kernels.formats import LATENT_DIM, is_planar
+from dsa_kernels.portable import gpu, split_kv
 from dsa_kernels.runtime import fixed_point, workspace
 from dsa_kernels.runtime.layout import (
     CHUNK_BYTES,
@@ -22,7 +23,7 @@ from dsa_kernels.runtime.layout import (
 )
 from dsa_kernels.verdict import Unsupported, Verdict
 
-_LATENT, _PIECE, _SLOT_TILE = rows.LATENT.value, rows.PIECE.value, gradients.SLOT_TILE.value
+_PIECE, _SLOT_TILE = rows.PIECE.value, gradients.SLOT_TILE.value
 _GRID_ROWS = 65535
 _LONGEST_WINDOW = 1 << 30  # leaves int32 room to count its tiles
 
@@ -32,7 +33,7 @@ def can_implement(call: AttentionCall) -> Verdict:
         return Unsupported(f"the queries are {call.q_latent.dtype}, not BF16")
     for cache in [call.kv] if call.window is None else [call.kv, call.window.pages]:
         # The stride of a planar page's rows is nominal.
-        if not is_chunked(cache[:, 0] if cache.shape[-1] == PLANAR_ROW_BYTES else cache):
+        if not is_chunked(cache[:, 0] if is_planar(cache) else cache):
             return Unsupported("the cache's rows are not dense and aligned to 16 bytes")
     if call.window is not None and call.window.size > _LONGEST_WINDOW:
         return Unsupported(f"the window is longer than {_LONGEST_WINDOW}")
@@ -49,7 +50,7 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
         card.multiprocessors * tile.resident(card), blocks, row_tiles, tokens * heads
     )
     partial_out = workspace.borrow(out.device).view(torch.float32)
-    partial_lse = partial_out[tokens * heads * splits * _LATENT :] if splits > 1 else partial_out
+    partial_lse = partial_out[tokens * heads * splits * LATENT_DIM :] if splits > 1 else partial_out
     sink = _sink(call)
     with torch.cuda.device_of(out):
         forward.dsa_attend[blocks, splits](
@@ -62,9 +63,7 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
             **_options(call, card, tile),
         )  # fmt: skip
         if splits > 1:
-            forward.dsa_merge[(tokens * heads,)](
-                partial_out, partial_lse, splits, sink, heads, out, lse
-            )
+            split_kv.combine(partial_out, partial_lse, splits, out, lse, sink)
 
 
 def can_implement_backward(call: AttentionCall) -> Verdict:
@@ -78,7 +77,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the whole queries, of contiguous `kv` (empty if FP8) and of the sink."""
     card, (tokens, heads), kv = gpu.describe(out.device), lse.shape, call.kv
-    is_fp8, pieces = kv.dtype == torch.uint8, _LATENT // _PIECE + (call.q_rope is not None)
+    is_fp8, pieces = kv.dtype == torch.uint8, LATENT_DIM // _PIECE + (call.q_rope is not None)
     tile, out_grad, lse_grad = tiles.BACKWARD, out_grad.contiguous(), lse_grad.contiguous()
     q_grad, sink_parts = out.new_empty(tokens, heads, pieces * _PIECE), torch.empty_like(lse)
     fixed_scale = None

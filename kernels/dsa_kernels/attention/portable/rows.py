@@ -10,17 +10,17 @@ Strides of rows arrive in units of 16 bytes, which tells the compiler their alig
 import triton
 import triton.language as tl
 
-from dsa_kernels.attention.call import FP8_ROW_BYTES, PLANAR_ROW_BYTES
+from dsa_kernels import formats
 from dsa_kernels.portable import fp8
 
-LATENT = tl.constexpr(512)
+LATENT = tl.constexpr(formats.LATENT_DIM)
 PIECE = tl.constexpr(64)
-LATENT_PIECES = tl.constexpr(8)
+LATENT_PIECES = tl.constexpr(formats.LATENT_DIM // PIECE.value)
 
-_FP8 = tl.constexpr(FP8_ROW_BYTES)
-_FP8_SCALES = tl.constexpr(4)
-_PLANAR = tl.constexpr(PLANAR_ROW_BYTES)
-_PLANAR_VALUE_BYTES = tl.constexpr(576)
+_FP8 = tl.constexpr(formats.FP8_LATENT_BYTES)
+_FP8_SCALES = tl.constexpr(formats.LATENT_DIM // formats.GROUP_SIZE)
+_PLANAR = tl.constexpr(formats.PLANAR_LATENT_BYTES)
+_PLANAR_VALUE_BYTES = tl.constexpr(formats.PLANAR_VALUE_BYTES)
 
 
 @triton.jit

@@ -3,13 +3,13 @@
 import functools
 from typing import NamedTuple
 
-from dsa_kernels.attention.portable.forward import MOST_SPLITS
-from dsa_kernels.attention.portable.rows import LATENT
+from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
 from dsa_kernels.portable.gpu import Gpu
+from dsa_kernels.portable.split_kv import MOST_SPLITS
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div
 
-_ROW_BYTES = 1152
+_ROW_BYTES = 2 * (LATENT_DIM + ROPE_DIM)
 _WARPS = 8  # that a multiprocessor's registers hold, at up to 255 for each thread
 
 
@@ -46,11 +46,11 @@ def for_forward(card: Gpu, heads: int, fp8: bool) -> Tiles:
 @functools.lru_cache(maxsize=4096)
 def splits(at_once: int, blocks: int, tiles: int, results: int) -> int:
     """The number of splits of each list with the least time, in units of one tile's time."""
-    start_up, merging, parts_per_unit = 3.0, 3.0, 500
+    start_up, combining, parts_per_unit = 3.0, 3.0, 500
 
     def time(count: int) -> float:
-        merge = merging + count * results / parts_per_unit if count > 1 else 0
-        return ceil_div(blocks * count, at_once) * (ceil_div(tiles, count) + start_up) + merge
+        combine = combining + count * results / parts_per_unit if count > 1 else 0
+        return ceil_div(blocks * count, at_once) * (ceil_div(tiles, count) + start_up) + combine
 
-    fitting = workspace.BYTES // (results * (LATENT.value + 1) * 4)
-    return min(range(1, max(min(fitting, tiles, MOST_SPLITS.value), 1) + 1), key=time)
+    fitting = workspace.BYTES // (results * (LATENT_DIM + 1) * 4)
+    return min(range(1, max(min(fitting, tiles, MOST_SPLITS), 1) + 1), key=time)

@@ -17,7 +17,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 from dsa_kernels.attention.sm90 import gather, lists
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
 from dsa_kernels.attention.sm90.key_gradients import Outlet, first_slot
-from dsa_kernels.attention.sm90.parameters import LATENT, ROPE, TILE, Attend, Backward
+from dsa_kernels.attention.sm90.parameters import TILE, Attend, Backward
 from dsa_kernels.attention.sm90.work import (
     Work,
     dense_row,
@@ -27,6 +27,7 @@ from dsa_kernels.attention.sm90.work import (
     rope_of,
     settled,
 )
+from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
 from dsa_kernels.sm90 import memory, ptx, scatter, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
@@ -51,7 +52,7 @@ class Kernel:
 
     def __init__(self, rope: bool, queries: int, pieces: bool) -> None:
         self.rope, self.queries = rope, queries
-        self.blocks, self.width = LATENT_BLOCKS + rope, LATENT + ROPE * rope
+        self.blocks, self.width = LATENT_BLOCKS + rope, LATENT_DIM + ROPE_DIM * rope
         # United lists leave the first warpgroup no registers to help with, and pieces no time.
         self.own_blocks = self.blocks - HELPED_BLOCKS * (queries == 1 and not pieces)
         self.outlet = Outlet(self.width, pieces)
@@ -121,7 +122,7 @@ class Kernel:
             size, column = ptx.choose(real, 16, 0), Int64((lane & 7) * 16)
             target, flat = shared + memory.swizzled(row, lane & 7), dense_row(p, token, head)
             latent = latent_of(p, token, head)
-            upstream = parameters.out_grad + flat * (2 * LATENT)
+            upstream = parameters.out_grad + flat * (2 * LATENT_DIM)
             for block in range(LATENT_BLOCKS):
                 for at, source in ((QUERIES, latent), (OUT_GRAD, upstream)):
                     chunk = target + at + block * BLOCK_BYTES
@@ -213,7 +214,7 @@ class Kernel:
             row = 16 * (warp & 3) + 8 * half + (lane >> 2)
             token, head, real = query_of(p, work, self.queries, row)
             address = parameters.q_grad + dense_row(p, token, head) * (2 * self.width)
-            address += Int64(group * LATENT + (lane & 3) * 4)
+            address += Int64(group * LATENT_DIM + (lane & 3) * 4)
             for chunk in range(len(q_grad) // 4):
                 pair = ptx.pack_bf16(*q_grad[4 * chunk + 2 * half :][:2])
                 memory.store(address + 16 * chunk, pair, when=real)

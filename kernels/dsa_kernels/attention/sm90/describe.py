@@ -4,8 +4,9 @@ import math
 
 from torch import Tensor
 
-from dsa_kernels.attention.call import PLANAR_ROW_BYTES, AttentionCall
-from dsa_kernels.attention.sm90.parameters import PLANAR_VALUE_BYTES, TILE, Attend, Cache
+from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.attention.sm90.parameters import TILE, Attend, Cache
+from dsa_kernels.formats import PLANAR_VALUE_BYTES, is_planar
 from dsa_kernels.jit import driver
 from dsa_kernels.runtime.layout import (
     CHUNK_BYTES,
@@ -21,10 +22,6 @@ from dsa_kernels.verdict import Unsupported, Verdict
 
 _LARGEST_PAGE = 1 << 20  # keeps offsets within a page to 32 bits
 _NO_CACHE = Cache(None, 0, 0, 0, 0, None, 0, 0, 0)
-
-
-def is_planar(pages: Tensor) -> bool:
-    return pages.shape[-1] == PLANAR_ROW_BYTES
 
 
 def can_read(rows: Tensor, paged: bool) -> Verdict:

@@ -14,14 +14,7 @@ from cutlass import Float32, Int32, Int64, cute
 from dsa_kernels.attention.sm90 import gather, lists
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
 from dsa_kernels.attention.sm90.key_gradients import first_slot
-from dsa_kernels.attention.sm90.parameters import (
-    FACTOR_BYTES,
-    HEAD_BLOCKS,
-    LATENT,
-    TILE,
-    Attend,
-    Backward,
-)
+from dsa_kernels.attention.sm90.parameters import FACTOR_BYTES, HEAD_BLOCKS, TILE, Attend, Backward
 from dsa_kernels.attention.sm90.work import (
     Work,
     dense_row,
@@ -32,6 +25,7 @@ from dsa_kernels.attention.sm90.work import (
     with_length,
     work_of_unit,
 )
+from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, pipeline, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
@@ -153,7 +147,7 @@ class Factors:
             upper = staged + memory.swizzled(16 * (warp & 3) + row, lane & 7)
             lower = upper + 8 * ROW_BYTES
             latent = latent_of(p, token, head)
-            upstream = chunk.out_grad + dense_row(p, token, head) * (2 * LATENT)
+            upstream = chunk.out_grad + dense_row(p, token, head) * (2 * LATENT_DIM)
             for block in range(LATENT_BLOCKS):
                 for target, source in ((upper, latent + column), (lower, upstream + column)):
                     at = target + block * BLOCK_BYTES

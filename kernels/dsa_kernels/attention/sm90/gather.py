@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
-from dsa_kernels.attention.sm90.parameters import FP8_ROPE_AT, FP8_SCALES_AT, PLANAR_CODES
+from dsa_kernels.formats import FP8_ROPE_OFFSET, FP8_SCALES_OFFSET, PLANAR_CODES
 from dsa_kernels.sm90 import memory, ptx, sync
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
@@ -62,10 +62,10 @@ def copy_rows(
             memory.copy_or_clear_chunk(target + 7 * BLOCK_BYTES, plain, size, policy=policy)
         elif fp8:
             memory.copy_or_clear_chunk(
-                target, source + FP8_SCALES_AT, size, policy=policy, when=chunk == 0
+                target, source + FP8_SCALES_OFFSET, size, policy=policy, when=chunk == 0
             )
         if rope:
-            rope_at = FP8_ROPE_AT if fp8 else LATENT_BLOCKS * ROW_BYTES
+            rope_at = FP8_ROPE_OFFSET if fp8 else LATENT_BLOCKS * ROW_BYTES
             memory.copy_or_clear_chunk(target + ROPE_BLOCK, source + rope_at, size, policy=policy)
     if planar:
         target = tile + ROPE_BLOCK + memory.swizzled(8 * warp + chunk, _PLANAR_SCALES_CHUNK)

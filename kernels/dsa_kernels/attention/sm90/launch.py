@@ -6,19 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_kernels.attention.call import FP8_ROW_BYTES, AttentionCall
+from dsa_kernels.attention.call import AttentionCall
 from dsa_kernels.attention.sm90 import gradients, grouping, splitting
-from dsa_kernels.attention.sm90.describe import can_read, describe, is_planar
-from dsa_kernels.attention.sm90.parameters import (
-    LATENT,
-    ROPE,
-    TILE,
-    WIDENED_ROWS,
-    Attend,
-    Cache,
-    Merge,
-    Widen,
-)
+from dsa_kernels.attention.sm90.describe import can_read, describe
+from dsa_kernels.attention.sm90.parameters import TILE, WIDENED_ROWS, Attend, Cache, Merge, Widen
+from dsa_kernels.formats import FP8_LATENT_BYTES, LATENT_DIM, ROPE_DIM, is_planar
 from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.runtime import workspace
@@ -61,7 +53,7 @@ def can_implement(call: AttentionCall) -> Verdict:
     if not call.scale > 0:
         return Unsupported(f"the scale, {call.scale}, is not positive")
     if (window := call.window) is not None:
-        if call.q_rope is not None or kv.shape[2] == FP8_ROW_BYTES:
+        if call.q_rope is not None or kv.shape[2] == FP8_LATENT_BYTES:
             return Unsupported("a window needs BF16 rows of 512 channels, or planar pages")
         if window.size > MAX_WINDOW:
             return Unsupported(f"the window has {window.size} positions, above {MAX_WINDOW}")
@@ -105,7 +97,7 @@ def _attend_singly(p: Attend, rows: Format, splits: int) -> None:
         driver.run(attender, device, (blocks, 1, 1), p)
         return
     scratch = workspace.borrow(device)
-    lses = scratch.data_ptr() + p.tokens * splits * padded_heads * LATENT * 4
+    lses = scratch.data_ptr() + p.tokens * splits * padded_heads * LATENT_DIM * 4
     p = p._replace(split_tiles=tiles, partial_out=scratch, partial_lse=lses)
     driver.run(attender, device, (blocks, splits, 1), p)
     merger = next(variant for most, variant in _MERGERS.items() if splits <= most)
@@ -119,7 +111,7 @@ def _caches_in_use(p: Attend) -> dict[str, Cache]:
 
 
 def _widened_row_bytes(rows: Format) -> int:
-    return 2 * (LATENT if rows.window else LATENT + ROPE)
+    return 2 * (LATENT_DIM if rows.window else LATENT_DIM + ROPE_DIM)
 
 
 def _is_worth_widening(p: Attend, rows: Format) -> bool:

@@ -7,8 +7,9 @@ where lane c holds channels 2c, 2c + 1, 2c + 8 and 2c + 9. Partial LSEs are base
 
 from cutlass import Float32, Int32, Int64, cute
 
-from dsa_kernels.attention.sm90.parameters import LATENT, Merge
+from dsa_kernels.attention.sm90.parameters import Merge
 from dsa_kernels.attention.sm90.results import normaliser
+from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, ptx, sync
 
 
@@ -39,7 +40,7 @@ class Kernel:
             row, used = (token * p.splits + split) * padded_heads, real & (split < p.splits)
             lse_at = p.partial_lse + Int64((row + head) * 4)
             lses.append(memory.load(lse_at, "f", when=used, otherwise=-ptx.INF))
-            offset = (row + (block & ~7)) * (4 * LATENT) + step * 512 + lane * 16
+            offset = (row + (block & ~7)) * (4 * LATENT_DIM) + step * 512 + lane * 16
             parts.append(memory.load_vector(p.partial_out + Int64(offset), "ffff", when=used))
 
         maximum = ptx.fmax(ptx.largest(lses), -3e38)
@@ -51,7 +52,7 @@ class Kernel:
         factor = normaliser(total, maximum, sink)
 
         row = Int64(token * p.heads + head)
-        address = p.out + row * (2 * LATENT) + Int64(step * 32 + (lane & 3) * 4)
+        address = p.out + row * (2 * LATENT_DIM) + Int64(step * 32 + (lane & 3) * 4)
         for half in range(2):
             pair = ptx.pack_bf16(values[2 * half] * factor, values[2 * half + 1] * factor)
             memory.store(address + 16 * half, pair, when=real)

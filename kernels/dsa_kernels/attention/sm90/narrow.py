@@ -19,7 +19,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dsa_kernels.attention.sm90 import gather, results, rows
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, shifted_pair
-from dsa_kernels.attention.sm90.parameters import FP8_ROPE_AT, FP8_SCALES_AT, LATENT, TILE, Attend
+from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.rows import Row
 from dsa_kernels.attention.sm90.work import (
     Work,
@@ -30,15 +30,16 @@ from dsa_kernels.attention.sm90.work import (
     rope_of,
     settled,
 )
+from dsa_kernels.formats import FP8_LATENT_BYTES, FP8_ROPE_OFFSET, FP8_SCALES_OFFSET, LATENT_DIM
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
 
 STAGES = 4
 WORKERS = 15  # a numbered barrier; each warpgroup has one too
 SCALES = 4
-PITCH = 656  # an odd number of chunks, so eight rows never share a bank
+PITCH = FP8_LATENT_BYTES  # an odd number of chunks, so eight rows never share a bank
 TILE_BYTES = TILE * PITCH
-OUTPUT_PITCH = 4 * LATENT + 16
+OUTPUT_PITCH = 4 * LATENT_DIM + 16
 # Widened values are 2**120 too small. Queries and probabilities make up most of that, which keeps
 # the products normal; they overflow only above 2**40.
 BOOST = 2.0**88
@@ -59,7 +60,7 @@ class Kernel:
         self.rope, self.heads = rope, heads
         self.workers = workers = 3 if heads == 8 else 2  # 16 heads spill with a third's registers
         self.threads = 128 * (workers + 1)
-        self.row_bytes = PITCH if rope else FP8_ROPE_AT
+        self.row_bytes = PITCH if rope else FP8_ROPE_OFFSET
         # A worker only ever waits on barriers of its own, so it cannot mistake an older phase.
         self.turns = STAGES * workers
         self.block_bytes = heads * ROW_BYTES  # the queries are nine such blocks
@@ -205,7 +206,7 @@ class Kernel:
                     for pair in zip(words[::2], words[1::2], strict=True)
                 ]
             else:
-                fragments = [memory.load_matrices(row + FP8_ROPE_AT + 32 * i) for i in range(4)]
+                fragments = [memory.load_matrices(row + FP8_ROPE_OFFSET + 32 * i) for i in range(4)]
             dots = self.start_product(self.heads, fragments, shared, block * self.block_bytes)
             if running:
                 scores = _add_scaled(scores, wgmma.pin(running), warp, tile, block - 1)
@@ -325,11 +326,11 @@ class Kernel:
         values = [value * share for value in values]
 
         whole = p.partial_out == 0
-        final = p.out + dense_row(p, token, head) * (2 * LATENT) + Int64(step * 32)
+        final = p.out + dense_row(p, token, head) * (2 * LATENT_DIM) + Int64(step * 32)
         pairs = [ptx.pack_bf16(*values[i:][:2]) for i in range(0, 16, 2)]
         for half in range(2):
             memory.store(final + 16 * half, *pairs[4 * half :][:4], when=real & whole)
-        partial = p.partial_out + results.partial_row(p, work, token, head & ~7) * (4 * LATENT)
+        partial = p.partial_out + results.partial_row(p, work, token, head & ~7) * (4 * LATENT_DIM)
         partial += Int64((piece & 255) * 64)
         for quarter in range(4):  # in the order that merge.py reads
             four = [values[2 * quarter + i] for i in (0, 1, 8, 9)]
@@ -337,7 +338,7 @@ class Kernel:
 
 
 def _scale_at(warp: Int32, tile: Tile, half: int) -> Int32:
-    return tile.rows + (16 * (warp & 3) + 8 * half + (ptx.lane() >> 2)) * PITCH + FP8_SCALES_AT
+    return tile.rows + (16 * (warp & 3) + 8 * half + (ptx.lane() >> 2)) * PITCH + FP8_SCALES_OFFSET
 
 
 def _add_scaled(

@@ -5,17 +5,11 @@ from typing import NamedTuple
 from dsa_kernels.jit.parameters import Float, Int, Long, Pointer
 
 TILE = 64  # keys in a tile, and query rows in a thread block
-LATENT = 512
-ROPE = 64
 UNITED_SLOTS = 2048  # the longest lists that can be united
 WIDENED_ROWS = 8  # by one thread block
 TERM_ROWS = 8  # by one thread block
 HEAD_BLOCKS = 2  # in a unit of the wide backward pass
 FACTOR_BYTES = 2 * 2 * TILE * TILE  # of a tile, for one block of heads
-FP8_SCALES_AT = 512
-FP8_ROPE_AT = 528
-PLANAR_CODES = 448  # the FP8 channels of a planar row; 64 BF16 ones follow
-PLANAR_VALUE_BYTES = PLANAR_CODES + 2 * ROPE
 
 
 def channel_slices(rope: bool) -> int:

@@ -17,8 +17,6 @@ from dsa_kernels.attention.sm90.key_gradients import Outlet, first_slot
 from dsa_kernels.attention.sm90.parameters import (
     FACTOR_BYTES,
     HEAD_BLOCKS,
-    LATENT,
-    ROPE,
     TILE,
     Backward,
     channel_slices,
@@ -31,6 +29,7 @@ from dsa_kernels.attention.sm90.work import (
     with_length,
     work_of_unit,
 )
+from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
 from dsa_kernels.sm90 import memory, ptx, scatter, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
@@ -49,7 +48,7 @@ class Share(NamedTuple):
 
 class Products:
     def __init__(self, rope: bool, pieces: bool) -> None:
-        self.width, self.slices = LATENT + ROPE * rope, channel_slices(rope)
+        self.width, self.slices = LATENT_DIM + ROPE_DIM * rope, channel_slices(rope)
         self.blocks, self.outlet = self.width // (64 * self.slices), Outlet(self.width, pieces)
         self.slice_bytes = self.blocks * BLOCK_BYTES
         # Each block of heads' queries and outputs' gradients come first, in the factors' order.
@@ -108,13 +107,13 @@ class Products:
                 row = 8 * warp + 4 * half + (lane >> 3)
                 token, head, real = query_of(p, work, 1, row)
                 latent = latent_of(p, token, head)
-                upstream = chunk.out_grad + dense_row(p, token, head) * (2 * LATENT)
+                upstream = chunk.out_grad + dense_row(p, token, head) * (2 * LATENT_DIM)
                 rope = rope_of(p, token, head)
                 first = shared + 2 * head_block * self.slice_bytes + memory.swizzled(row, lane & 7)
                 for block in range(self.blocks):
                     target, offset = first + block * BLOCK_BYTES, column + block * ROW_BYTES
                     is_latent = share.first_block + block < LATENT_BLOCKS
-                    q = ptx.choose(is_latent, latent, rope - 2 * LATENT, "l") + offset
+                    q = ptx.choose(is_latent, latent, rope - 2 * LATENT_DIM, "l") + offset
                     memory.copy_or_clear_chunk(target, q, ptx.choose(real, 16, 0))
                     memory.copy_or_clear_chunk(
                         target + self.slice_bytes,

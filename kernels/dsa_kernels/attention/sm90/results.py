@@ -4,8 +4,9 @@ from operator import add
 
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
-from dsa_kernels.attention.sm90.parameters import LATENT, Attend
+from dsa_kernels.attention.sm90.parameters import Attend
 from dsa_kernels.attention.sm90.work import Query, Work, dense_row, query_of
+from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
@@ -81,15 +82,15 @@ def _write_final(
         pairs = [ptx.pack_bf16(*values[i:][:2]) for i in range(0, 8, 2)]
         memory.store_matrices((target ^ (step % 4 << 5)) + step // 4 * BLOCK_BYTES, pairs)
     sync.warp()
-    column = Int64((warp >> 2) * LATENT + lane * 16)
+    column = Int64((warp >> 2) * LATENT_DIM + lane * 16)
     for first in (first_row, first_row + 8):  # eight rows are adjacent heads of one token
         token, head, real = query_of(p, work, queries, first)
-        address = p.out + dense_row(p, token, head) * (2 * LATENT) + column
+        address = p.out + dense_row(p, token, head) * (2 * LATENT_DIM) + column
         heads_left = ptx.choose(real, p.heads - Int32(head), 0)
         source = staging + (lane >> 3) * BLOCK_BYTES + first * ROW_BYTES
         rows = [memory.load_vector(source + memory.swizzled(i, lane & 7), "rrrr") for i in range(8)]
         for i, words in enumerate(rows):
-            memory.store(address + i * 2 * LATENT, *words, when=i < heads_left, streaming=True)
+            memory.store(address + i * 2 * LATENT_DIM, *words, when=i < heads_left, streaming=True)
 
 
 def _write_partial(
@@ -98,7 +99,7 @@ def _write_partial(
     lane = ptx.lane()
     for half in range(2):
         token, head, real = query_of(p, work, queries, 16 * (warp & 3) + 8 * half + (lane >> 2))
-        address = p.partial_out + partial_row(p, work, token, head & ~7) * (4 * LATENT)
+        address = p.partial_out + partial_row(p, work, token, head & ~7) * (4 * LATENT_DIM)
         address += Int64((warp >> 2) * (16 * 512) + lane * 16)
         for step in range(16):
             values = [

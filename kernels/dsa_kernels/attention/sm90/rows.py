@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64
 
-from dsa_kernels.attention.sm90.parameters import PLANAR_VALUE_BYTES, Attend, Cache
+from dsa_kernels.attention.sm90.parameters import Attend, Cache
+from dsa_kernels.formats import PLANAR_VALUE_BYTES
 from dsa_kernels.sm90 import memory, ptx
 
 IN_WINDOW = 1 << 22  # marks the offset of a row in the window's cache

@@ -6,7 +6,8 @@ Times are estimates in units of one tile's time, fitted on an H200.
 import functools
 from typing import NamedTuple
 
-from dsa_kernels.attention.sm90.parameters import LATENT, TILE
+from dsa_kernels.attention.sm90.parameters import TILE
+from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div
 
@@ -45,5 +46,5 @@ def _fastest(tokens: int, heads: int, tiles: int, multiprocessors: int) -> tuple
         merge = _MERGING + splits * partial_rows / _MERGED_ROWS if splits > 1 else 0
         return waves * (ceil_div(tiles, splits) + _START_UP) + merge
 
-    fitting = workspace.BYTES // (partial_rows * (LATENT + 1) * 4)
+    fitting = workspace.BYTES // (partial_rows * (LATENT_DIM + 1) * 4)
     return min((time(n), n) for n in range(1, max(min(fitting, tiles, MOST_SPLITS), 1) + 1))

@@ -7,7 +7,8 @@ from operator import add
 
 from cutlass import Float32, Int32, Int64, cute
 
-from dsa_kernels.attention.sm90.parameters import LATENT, TERM_ROWS, Terms
+from dsa_kernels.attention.sm90.parameters import TERM_ROWS, Terms
+from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, ptx, sync
 
 
@@ -32,7 +33,7 @@ def _write_terms(p: Terms) -> None:
     sink = memory.load(p.sink + head * 4, "f", when=p.sink != 0, otherwise=-ptx.INF)
     delta = Float32(0)
     for half in range(2):
-        offset = flat * (2 * LATENT) + Int64(half * LATENT + lane * 16)
+        offset = flat * (2 * LATENT_DIM) + Int64(half * LATENT_DIM + lane * 16)
         outs, grads = (
             memory.load_vector(x + offset, "rrrr", when=real) for x in (p.out, p.out_grad)
         )

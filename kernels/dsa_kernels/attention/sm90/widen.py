@@ -6,14 +6,13 @@ A warp takes a row. The limit is memory bandwidth, and the time is about 1% of t
 from cutlass import Int32, Int64, cute
 
 from dsa_kernels.attention.sm90 import gather, rows
-from dsa_kernels.attention.sm90.parameters import (
-    FP8_ROPE_AT,
-    FP8_SCALES_AT,
-    LATENT,
+from dsa_kernels.attention.sm90.parameters import WIDENED_ROWS, Widen
+from dsa_kernels.formats import (
+    FP8_ROPE_OFFSET,
+    FP8_SCALES_OFFSET,
+    LATENT_DIM,
     PLANAR_CODES,
-    ROPE,
-    WIDENED_ROWS,
-    Widen,
+    ROPE_DIM,
 )
 from dsa_kernels.sm90 import memory, ptx, sync
 
@@ -45,7 +44,7 @@ class Kernel:
         listed = (column < cache.table_width) & (row.offset == 0) & (lane == 0)
         memory.store(p.table + Int64(page * 4), ptx.choose(present, page, -1), when=listed)
 
-        codes, rope_at = (PLANAR_CODES,) * 2 if self.planar else (LATENT, FP8_ROPE_AT)
+        codes, rope_at = (PLANAR_CODES,) * 2 if self.planar else (LATENT_DIM, FP8_ROPE_OFFSET)
         coded = present & (lane * 16 < codes) if self.planar else present
         words = memory.load_vector(source + Int64(lane * 16), "rrrr", when=coded)
         if self.planar:
@@ -53,13 +52,15 @@ class Kernel:
             word = memory.load(source + Int64(scales_at), when=present)
             scale = gather.planar_scale(word, lane >> 2)
         else:
-            scale = memory.load(source + Int64(FP8_SCALES_AT + (lane >> 3) * 4), "f", when=present)
+            scale = memory.load(
+                source + Int64(FP8_SCALES_OFFSET + (lane >> 3) * 4), "f", when=present
+            )
         rotary = present & (lane < 8)
         rope = memory.load_vector(source + Int64(rope_at + lane * 16), "rrrr", when=rotary)
         factor, rest = gather.widening_factors(scale)
         pairs = [pair for word in words for pair in gather.widen_word(word, factor)]
         pairs = gather.scaled(pairs, rest)
-        target = p.rows + Int64((page << cache.page_shift | row.offset) * (2 * (codes + ROPE)))
+        target = p.rows + Int64((page << cache.page_shift | row.offset) * (2 * (codes + ROPE_DIM)))
         for half in range(2):
             memory.store(target + Int64(lane * 32 + half * 16), *pairs[4 * half :][:4], when=coded)
         memory.store(target + Int64(2 * codes + lane * 16), *rope, when=rotary)

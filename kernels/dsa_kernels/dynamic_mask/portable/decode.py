@@ -1,17 +1,15 @@
 """Decoding over pages: a block takes one query's group of heads and a share of its kept keys.
 
 Pages arrive as `(pointer, page stride, slot stride, head stride)`. Where several blocks share a
-query's keys, `dsa_mask_merge` joins their results by their LSEs.
+query's keys, `split_kv.combine` joins their results.
 """
 
 import triton
 import triton.language as tl
 
 from dsa_kernels.dynamic_mask.portable import terms
-from dsa_kernels.dynamic_mask.portable.terms import LOG2_E, LOWEST, NOTHING
 from dsa_kernels.portable.jit import kernel
-
-MOST_SPLITS = tl.constexpr(32)
+from dsa_kernels.portable.softmax import LOG2_E, LOWEST, NO_KEYS, normalised, online_softmax
 
 
 @kernel(unaligned="table requests ends")
@@ -66,34 +64,16 @@ def dsa_mask_decode(
         page, slot = tl.load(table + position // PAGE, chosen, 0), position % PAGE
         key_rows = terms.load_rows(_locate(k, page, slot, key_head), chosen, WIDTH, PADDED)
         values = terms.load_rows(_locate(v, page, slot, key_head), chosen, WIDTH, PADDED)
-        offsets = tl.load(_locate(importance, page, slot, key_head), chosen, NOTHING)
+        offsets = tl.load(_locate(importance, page, slot, key_head), chosen, NO_KEYS)
         logits, _ = terms.capped(tl.dot(query, tl.trans(key_rows)), rule)
         logits += offsets.to(tl.float32)[None, :] * LOG2_E
-        weights, decay, peak, total = terms.soften(logits, peak, total)
+        weights, decay, peak, total = online_softmax(logits, peak, total)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * decay)
 
-    mixed, row_lse = terms.finish(mixed, peak, total)
+    mixed, row_lse = normalised(mixed, peak, total)
     part = (selection * GROUP + member) * splits + split
     terms.store_rows(out + part * WIDTH, mixed, exists, WIDTH)
     tl.store(lse + part, row_lse, exists)
-
-
-@kernel(unaligned="lse")
-def dsa_mask_merge(
-    partial_out: tl.tensor, partial_lse: tl.tensor, splits: tl.int32, out: tl.tensor,
-    lse: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr,
-) -> None:  # fmt: skip
-    row, split = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS)
-    part, exists = row * splits + split, split < splits
-    lses = tl.load(partial_lse + part, exists, NOTHING)
-    peak = tl.maximum(tl.max(lses, 0), LOWEST)
-    weights = tl.exp(lses - peak)
-    total = tl.sum(weights, 0)
-    parts = terms.load_rows(partial_out + part * WIDTH, exists, WIDTH, PADDED)
-    mixed = tl.sum(parts * weights[:, None], 0) * tl.where(total == 0, 0.0, 1 / total)
-    channel = tl.arange(0, PADDED)
-    tl.store(out + row * WIDTH + channel, mixed, channel < WIDTH)
-    tl.store(lse + row, peak + tl.log(total))
 
 
 @triton.jit

@@ -7,8 +7,8 @@ keeps come last, and their blocks only write zeros.
 import triton.language as tl
 
 from dsa_kernels.dynamic_mask.portable import terms
-from dsa_kernels.dynamic_mask.portable.terms import LOG2_E, NOTHING
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.softmax import LOG2_E, NO_KEYS
 
 _NEVER = tl.constexpr(2**31 - 1)
 
@@ -33,7 +33,7 @@ def dsa_mask_key_gradients(
     key_rows = terms.load_rows(terms.locate(k, key, key_head), is_used, WIDTH, PADDED)
     values = terms.load_rows(terms.locate(v, key, key_head), is_used, WIDTH, PADDED)
     if not DENSE:
-        offsets = tl.load(bias + entry, is_used, NOTHING)[:, None]
+        offsets = tl.load(bias + entry, is_used, NO_KEYS)[:, None]
 
     key_sum = tl.zeros([KEYS, PADDED], tl.float32)
     value_sum = tl.zeros([KEYS, PADDED], tl.float32)
@@ -54,7 +54,7 @@ def dsa_mask_key_gradients(
             kept &= inside[None, :]
             if DENSE:
                 pairs = entry[:, None] * dense_queries + token[None, :] % dense_queries
-                offsets = tl.load(bias + pairs, kept, NOTHING).to(tl.float32)
+                offsets = tl.load(bias + pairs, kept, NO_KEYS).to(tl.float32)
 
             logits, slope = terms.capped(tl.dot(key_rows, tl.trans(query)), rule)
             weights = tl.where(kept, tl.exp2(logits + offsets * LOG2_E - peak[None, :]), 0.0)

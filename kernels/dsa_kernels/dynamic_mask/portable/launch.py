@@ -10,7 +10,7 @@ from dsa_kernels.dynamic_mask import dropout
 from dsa_kernels.dynamic_mask.call import MaskCall, PagedCall
 from dsa_kernels.dynamic_mask.portable import decode, keys, queries
 from dsa_kernels.dynamic_mask.portable.plan import SPAN, Plan, keys_by_run, make_plan
-from dsa_kernels.portable import gpu
+from dsa_kernels.portable import gpu, split_kv
 from dsa_kernels.runtime.layout import ceil_div, dense_rows, dot_size
 from dsa_kernels.verdict import Unsupported, Verdict
 
@@ -104,7 +104,7 @@ def attend_pages(call: PagedCall, positions: Tensor, out: Tensor, lse: Tensor) -
     group, tile = call.q.shape[1] // key_heads, 64 if widths["PADDED"] <= 128 else 32
     blocks = tokens * key_heads * ceil_div(group, _DECODE_ROWS)
     wanted = _DECODE_BLOCKS_PER_MULTIPROCESSOR * gpu.describe(out.device).multiprocessors
-    splits = max(1, min(wanted // blocks, ceil_div(keep, tile), decode.MOST_SPLITS.value))
+    splits = max(1, min(wanted // blocks, ceil_div(keep, tile), split_kv.MOST_SPLITS))
     parts = out, lse
     if splits > 1:
         parts = lse.new_empty(out.numel() * splits), lse.new_empty(lse.numel() * splits)
@@ -118,7 +118,7 @@ def attend_pages(call: PagedCall, positions: Tensor, out: Tensor, lse: Tensor) -
             KEYS=tile, num_stages=4,
         )  # fmt: skip
         if splits > 1:
-            decode.dsa_mask_merge[(lse.numel(),)](*parts, splits, out, lse, **widths)
+            split_kv.combine(*parts, splits, out, lse)
 
 
 def _tiling(call: MaskCall) -> Tiling:

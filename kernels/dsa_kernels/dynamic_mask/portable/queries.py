@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from dsa_kernels.dynamic_mask.portable import terms
-from dsa_kernels.dynamic_mask.portable.terms import LOG2_E, LOWEST, NOTHING
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.softmax import LOG2_E, LOWEST, NO_KEYS, normalised, online_softmax
 
 
 @kernel(unaligned="")
@@ -35,11 +35,11 @@ def dsa_mask_attend(
             key, _, values, logits, _ = _score(
                 query, token, exists, source, slot, rule, masked, WIDTH, DENSE, KEYS
             )
-            weights, decay, peak, total = terms.soften(logits, peak, total)
+            weights, decay, peak, total = online_softmax(logits, peak, total)
             weights = terms.after_dropout(weights, drop, row[:, None], key[None, :])
             mixed = tl.dot(weights.to(values.dtype), values, mixed * decay)
 
-    mixed, row_lse = terms.finish(mixed, peak, total)
+    mixed, row_lse = normalised(mixed, peak, total)
     terms.store_rows(out + row * WIDTH, mixed, exists, WIDTH)
     tl.store(lse + row, row_lse, exists)
 
@@ -56,8 +56,8 @@ def dsa_mask_query_gradients(
     """Also leaves `peaks` and `baselines`, both [heads, tokens], for the keys' gradients."""
     head, token, exists, walk = _place(plan, HEADS, GROUP, SPAN, QUERIES)
     row = token.to(tl.int64) * HEADS + head
-    row_lse = tl.load(lse + row, exists, NOTHING)
-    has_keys = row_lse != NOTHING
+    row_lse = tl.load(lse + row, exists, NO_KEYS)
+    has_keys = row_lse != NO_KEYS
     query = terms.load_rows(terms.locate(q, token, head), has_keys, WIDTH, PADDED)
     upstream = terms.load_rows(terms.locate(out_grad, token, head), has_keys, WIDTH, PADDED)
     result = terms.load_rows(out + row * WIDTH, has_keys, WIDTH, PADDED)
@@ -122,13 +122,13 @@ def _score(
     entry = key_head * keys + key
     if DENSE:
         pairs = bias + entry[None, :] * dense_queries + token[:, None] % dense_queries
-        offsets = tl.load(pairs, exists[:, None] & listed[None, :], NOTHING).to(tl.float32)
+        offsets = tl.load(pairs, exists[:, None] & listed[None, :], NO_KEYS).to(tl.float32)
     else:
-        offsets = tl.load(bias + entry, listed, NOTHING)[None, :]
+        offsets = tl.load(bias + entry, listed, NO_KEYS)[None, :]
     logits, slope = terms.capped(tl.dot(query, tl.trans(key_rows)), rule)
     logits += offsets * LOG2_E
     if MASKED:
         starts, ends = tl.load(plan[3] + entry, listed, 0), tl.load(plan[4] + entry, listed, 0)
         kept = (starts[None, :] <= token[:, None]) & (token[:, None] < ends[None, :])
-        logits = tl.where(kept, logits, NOTHING)
+        logits = tl.where(kept, logits, NO_KEYS)
     return key, key_rows, values, logits, slope

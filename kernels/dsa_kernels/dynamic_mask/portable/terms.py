@@ -8,11 +8,7 @@ import triton
 import triton.language as tl
 
 from dsa_kernels.dynamic_mask.dropout import MULTIPLIERS
-
-LOG2_E = tl.constexpr(1.4426950408889634)
-LN_2 = tl.constexpr(0.6931471805599453)
-LOWEST = tl.constexpr(-3.0e38)  # a finite peak keeps NaN out of rows without keys
-NOTHING = tl.constexpr(float("-inf"))
+from dsa_kernels.portable.softmax import LOG2_E
 
 _FIRST_MULTIPLIER = tl.constexpr(MULTIPLIERS[0])
 _SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
@@ -55,21 +51,6 @@ def after_dropout(values: tl.tensor, drop: tl.tuple, row: tl.tensor, key: tl.ten
         bits = _mix(_mix(row + tl.load(drop[0])) + _mix(key + tl.load(drop[0] + 1)))
         values = tl.where((bits >> 1).to(tl.int32) >= drop[1], values * drop[2], 0.0)
     return values
-
-
-@triton.jit
-def soften(logits: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """One step of the online softmax: the weights, the old sums' decay, the peak and the total."""
-    new_peak = tl.maximum(peak, tl.max(logits, 1))
-    decay = tl.exp2(peak - new_peak)
-    weights = tl.exp2(logits - new_peak[:, None])
-    return weights, decay[:, None], new_peak, total * decay + tl.sum(weights, 1)
-
-
-@triton.jit
-def finish(mixed: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """The output, and the LSE as a natural logarithm."""
-    return mixed * tl.where(total == 0, 0.0, 1 / total)[:, None], (peak + tl.log2(total)) * LN_2
 
 
 @triton.jit

@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
+from dsa_kernels.formats import INDEX_DIM
 from dsa_kernels.portable.fp8 import decode_e4m3
 from dsa_kernels.portable.jit import kernel
 
-DEPTH = tl.constexpr(128)
+DEPTH = tl.constexpr(INDEX_DIM)
 BLOCKS = tl.constexpr(4)  # MXFP8 scales to a row
 
 
