@@ -1,0 +1,1 @@
+"""Sparse attention over grouped-query keys and values."""
