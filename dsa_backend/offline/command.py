@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -10,10 +11,15 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from dsa_backend.offline.engine import Sampling
+from dsa_backend.offline.errors import naming
 from dsa_backend.offline.generator import ENGINES, Generator, choose_engine
+from dsa_backend.offline.prompt_files import FORMATS
+
+_STDOUT = "standard output"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    """The prompts, the model and the engine, for every command that runs a model on prompts."""
     parser.epilog = (
         "Other options are vLLM's engine arguments, such as --tensor-parallel-size 8 or "
         "--kv-cache-dtype fp8. The embedded runner takes a few, and refuses the rest by name."
@@ -22,26 +28,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--prompts",
         required=True,
+        type=lambda name: Path("/dev/stdin" if name == "-" else name),
         metavar="FILE",
-        help="text with one prompt a line, or JSON Lines with prompt, messages or "
-        "prompt_token_ids; - is standard input",
+        help="text with one prompt a line, JSON Lines, a JSON array, or a table with a prompt "
+        "column; - is standard input",
     )
+    add("--prompt-format", choices=FORMATS, help="where the file's name does not say")
     add(
         "--model",
         metavar="DIR_OR_HUB_ID",
         help="a checkpoint (default: a bundled tiny DeepSeek-V3.2 that recalls pass keys)",
     )
     add(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="JSON Lines; an interrupted run resumes from it (default: standard output)",
-    )
-    add(
         "--engine",
         choices=ENGINES,
         default="auto",
         help="auto is vLLM where it is installed and there is a GPU, else the embedded runner",
+    )
+    parser.set_defaults(engine_flags=[])
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+    add = parser.add_argument
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="JSON Lines; an interrupted run resumes from it (default: standard output)",
     )
     add("--no-progress", action="store_true", help="draw no progress bar")
 
@@ -51,29 +65,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, metavar="P", help="nucleus mass (default: %(default)s)")
     add("--seed", type=int, metavar="N", help="seed of the samples (default: %(default)s)")
     add("--ignore-eos", action="store_true", help="continue past the end token")
-    parser.set_defaults(**vars(Sampling()), engine_flags=[])
+    parser.set_defaults(**vars(Sampling()))
 
 
 def run(arguments: argparse.Namespace) -> int:
     sampling = Sampling(
         **{field.name: getattr(arguments, field.name) for field in fields(Sampling)}
     )
-    prompts = Path("/dev/stdin" if arguments.prompts == "-" else arguments.prompts)
     to_stdout = arguments.output in (None, Path("-"), Path("/dev/stdout"))
     # Bars for loading a checkpoint would bury our own messages in a log file.
     if arguments.no_progress or arguments.model is None or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    with _reserved_stdout() as stdout:
-        options = _parse_engine_flags(arguments.engine, arguments.engine_flags)
+    with reserved_stdout() as stdout:
+        options = parse_engine_flags(arguments.engine, arguments.engine_flags)
         # Lines on the terminal show progress themselves, and would tear the bar.
         progress = not arguments.no_progress and not (to_stdout and stdout.isatty())
         with Generator(arguments.model, engine=arguments.engine, **options) as generator:
             output = stdout if to_stdout else arguments.output
-            generator.generate(prompts, sampling, output=output, progress=progress)
+            generator.generate(
+                arguments.prompts,
+                sampling,
+                output=output,
+                progress=progress,
+                prompt_format=arguments.prompt_format,
+            )
     return 0
 
 
-def _parse_engine_flags(engine: str, flags: list[str]) -> dict[str, Any]:
+def parse_engine_flags(engine: str, flags: list[str]) -> dict[str, Any]:
     if not flags:
         return {}
     if choose_engine(engine)[0] == "vllm":
@@ -86,13 +105,17 @@ def _parse_engine_flags(engine: str, flags: list[str]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _reserved_stdout() -> Iterator[TextIO]:
+def reserved_stdout() -> Iterator[TextIO]:
     """Keep standard output for results; what libraries and workers print goes to standard error."""
     sys.stdout.flush()
-    with open(os.dup(1), "w", encoding="utf-8") as reserved:
-        os.dup2(2, 1)
-        try:
-            yield reserved
-        finally:
-            sys.stdout.flush()
-            os.dup2(reserved.fileno(), 1)
+    raw = io.FileIO(os.dup(1), "w")
+    raw.name = _STDOUT
+    reserved = io.TextIOWrapper(io.BufferedWriter(raw), encoding="utf-8")
+    os.dup2(2, 1)
+    try:
+        yield reserved
+    finally:
+        sys.stdout.flush()
+        os.dup2(raw.fileno(), 1)
+        with naming(_STDOUT):
+            reserved.close()

@@ -1,6 +1,7 @@
 """The error for anything that the user can put right: prompts, options, the model, the output."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 _MOST_SHOWN = 10
 
@@ -17,3 +18,13 @@ def raise_if_any(problems: Sequence[str]) -> None:
     if len(problems) > _MOST_SHOWN:
         shown.append(f"... and {len(problems) - _MOST_SHOWN} more")
     raise InputError("\n".join(shown))
+
+
+@contextlib.contextmanager
+def naming(file: object) -> Iterator[None]:
+    """A failed write, such as one to a full disk, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or file
+        raise

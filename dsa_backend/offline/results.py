@@ -3,15 +3,19 @@
 import contextlib
 import fcntl
 import json
+import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TextIO
 
-from dsa_backend.offline.errors import InputError
+from dsa_backend.offline.errors import InputError, naming
 from dsa_backend.offline.prompts import Content, Prompt
+from dsa_backend.offline.settings import Settings, differences
 
 _LINE_START = b'{"index": '
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,12 @@ class Completion:
     text: str  # without special tokens
     token_ids: list[int]  # with the end token, if one was generated
     finish_reason: str  # "stop" or "length"
+    # What made it. Release 0.1.0 did not record this.
+    settings: Settings | None = field(default=None, compare=False, repr=False)
+
+
+def settings_of(prompt: Prompt, settings: Settings) -> Settings:
+    return settings | {"tools": prompt.tools} if prompt.tools else settings
 
 
 class Results:
@@ -35,13 +45,14 @@ class Results:
     def add(self, completion: Completion) -> None:
         self.finished[completion.index] = completion
         if self._stream is not None:
-            self._stream.write(json.dumps(asdict(completion), ensure_ascii=False) + "\n")
-            self._stream.flush()
+            with naming(getattr(self._stream, "name", None)):
+                self._stream.write(json.dumps(asdict(completion), ensure_ascii=False) + "\n")
+                self._stream.flush()
 
 
 @contextlib.contextmanager
 def open_results(
-    output: str | Path | TextIO | None, prompts: Sequence[Prompt]
+    output: str | Path | TextIO | None, prompts: Sequence[Prompt], settings: Settings
 ) -> Iterator[Results]:
     """Continue an output file, or write to a stream. Any other file is refused and left alone."""
     if not isinstance(output, str | Path):
@@ -52,11 +63,18 @@ def open_results(
         stream = path.open("a", encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write results to {path}: {error.strerror}") from error
-    with stream:
-        yield Results(stream, _resume(path, stream, prompts) if path.is_file() else {})
+    try:
+        with naming(str(path)):
+            finished = _resume(path, stream, prompts, settings) if path.is_file() else {}
+        yield Results(stream, finished)
+    finally:
+        with naming(str(path)):
+            stream.close()
 
 
-def _resume(path: Path, stream: TextIO, prompts: Sequence[Prompt]) -> dict[int, Completion]:
+def _resume(
+    path: Path, stream: TextIO, prompts: Sequence[Prompt], settings: Settings
+) -> dict[int, Completion]:
     try:
         fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError as error:
@@ -66,7 +84,7 @@ def _resume(path: Path, stream: TextIO, prompts: Sequence[Prompt]) -> dict[int, 
     data = path.read_bytes()
     lines = data.split(b"\n")
     tail = lines[-1]
-    cut_short = _LINE_START.startswith(tail[: len(_LINE_START)]) and not _is_json(tail)
+    cut_short = _LINE_START.startswith(tail[: len(_LINE_START)]) and _is_unfinished(tail)
     if cut_short:
         lines.pop()
 
@@ -81,11 +99,17 @@ def _resume(path: Path, stream: TextIO, prompts: Sequence[Prompt]) -> dict[int, 
             problem = f"has index {result.index}, but there are {len(prompts)} prompts"
         elif result.prompt != prompts[result.index].content:
             problem = f"answers another prompt than {prompts[result.index].origin}"
+        elif result.settings is not None and (
+            changes := differences(result.settings, settings_of(prompts[result.index], settings))
+        ):
+            problem = f"was made with other settings: {'; '.join(changes)}"
         else:
             finished[result.index] = result
             continue
         raise InputError(f"{path}, line {number} {problem}; choose another output file")
 
+    if any(result.settings is None for result in finished.values()):
+        logger.warning("%s has results that do not record their model and options", path)
     if not cut_short:
         stream.write("\n")
     elif tail:
@@ -96,15 +120,27 @@ def _resume(path: Path, stream: TextIO, prompts: Sequence[Prompt]) -> dict[int, 
 def _parse(line: bytes) -> Completion | None:
     try:
         record = json.loads(line)
-        result = Completion(*(record[field.name] for field in fields(Completion)))
-    except (ValueError, KeyError, TypeError):
+        result = Completion(
+            **{f.name: record[f.name] for f in fields(Completion) if f.name in record}
+        )
+    except (ValueError, TypeError, RecursionError):
         return None
-    return result if type(result.index) is int else None
+    is_whole = (
+        type(result.index) is int
+        and isinstance(result.text, str)
+        and isinstance(result.token_ids, list)
+        and all(type(token) is int for token in result.token_ids)
+        and result.finish_reason in ("stop", "length")
+        and isinstance(result.settings, dict | None)
+    )
+    return result if is_whole else None
 
 
-def _is_json(line: bytes) -> bool:
+def _is_unfinished(line: bytes) -> bool:
     try:
         json.loads(line)
+    except RecursionError:
+        return False  # no result is nested so deep
     except ValueError:
-        return False
-    return True
+        return True
+    return False

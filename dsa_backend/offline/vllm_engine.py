@@ -2,24 +2,29 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.renderers import ChatParams, renderer_from_config
 from vllm.sampling_params import RequestOutputKind
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.mistral import is_mistral_tokenizer
 
+from dsa_backend.offline.chat import Messages, Tools
 from dsa_backend.offline.engine import Request, Sampling, Steps, Update
 from dsa_backend.offline.errors import InputError
 
 
 def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
     """Turn vLLM's engine flags into the keyword arguments that differ from its defaults."""
-    parser = FlexibleArgumentParser(prog="dsa-backend generate", usage="%(prog)s --help")
+    parser = FlexibleArgumentParser(prog="dsa-backend", usage="%(prog)s COMMAND --help")
     EngineArgs.add_cli_args(parser)
     defaults = vars(parser.parse_args([]))
     given = vars(parser.parse_args(list(arguments)))
@@ -40,7 +45,7 @@ class VllmEngine:
             raise InputError(f"vLLM has no engine argument {', '.join(unknown)}")
         defaults = {"model": model, "attention_backend": "DSA", "disable_log_stats": True}
         self._arguments = defaults | options
-        self._llm: Any = None
+        self.llm: Any = None
         try:
             config = EngineArgs(**copy.deepcopy(self._arguments)).create_model_config()
             self.tokenizer = cached_tokenizer_from_config(config)
@@ -49,19 +54,40 @@ class VllmEngine:
         self.vocab_size: int = config.get_vocab_size()
         self.max_length: int = config.max_model_len
 
+    def render_chat(self, messages: Messages, tools: Tools) -> str | list[int]:
+        """Return the text or tokens that `vllm serve` makes of a conversation."""
+        # As the server's request class does, which would refuse transformers' tool calls.
+        messages = copy.deepcopy(messages)
+        for message in messages:
+            if "reasoning_content" in message:
+                message.setdefault("reasoning", message.pop("reasoning_content"))
+        options = {
+            "add_generation_prompt": True,
+            "tools": tools and [ChatCompletionToolsParam(**tool).model_dump() for tool in tools],
+            "tokenize": is_mistral_tokenizer(self.tokenizer),
+        }
+        parameters = ChatParams(chat_template_kwargs=options)
+        _, prompt = self._renderer.render_messages(messages, parameters)
+        return prompt.get("prompt_token_ids") or prompt["prompt"]
+
+    @functools.cached_property
+    def _renderer(self) -> Any:
+        arguments = EngineArgs(**copy.deepcopy(self._arguments))
+        return renderer_from_config(arguments.create_engine_config())
+
     def start(self) -> None:
-        if self._llm is not None:
+        if self.llm is not None:
             return
         # As in `vllm serve`: a fork of a process that has used PyTorch can hang, or lose the GPU.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         try:
-            self._llm = LLM(**self._arguments)
+            self.llm = LLM(**self._arguments)
         except (ValueError, VLLMClientError) as error:
             raise InputError(f"vLLM refused to start: {error}") from error
-        self.max_length = self._llm.model_config.max_model_len
+        self.max_length = self.llm.model_config.max_model_len
 
     def run(self, requests: Sequence[Request], sampling: Sampling) -> Steps:
-        engine = self._llm.llm_engine
+        engine = self.llm.llm_engine
         unfinished = set()
         try:
             for request in requests:
@@ -87,9 +113,9 @@ class VllmEngine:
                 engine.abort_request(list(unfinished))
 
     def close(self) -> None:
-        if self._llm is not None:
-            self._llm.llm_engine.engine_core.shutdown()
-            self._llm = None
+        if self.llm is not None:
+            self.llm.llm_engine.engine_core.shutdown()
+            self.llm = None
 
     def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
         return SamplingParams(

@@ -2,16 +2,23 @@
 
 import io
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+from tokenizers import processors
 
-from dsa_backend.offline import Generator, InputError, Sampling
-from dsa_backend.offline.generator import choose_engine
+from dsa_backend.cli import main
+from dsa_backend.offline import Completion, Generator, InputError, Sampling
+from dsa_backend.offline.encoding import encode_prompts
+from dsa_backend.offline.generator import choose_engine, open_engine
+from dsa_backend.offline.prompts import as_prompts
 from dsa_backend.offline.small_model import build_model, build_tokenizer, save_checkpoint
 
+DATA = Path(__file__).with_name("data")
 SIZES = {"index_topk": 16, "index_n_heads": 16, "num_attention_heads": 2}
 PROMPTS = ["The first prompt is longer than top-k", "short", "é" * 40, "short"]
 SAMPLED = Sampling(max_tokens=5, temperature=1.0, seed=7)
@@ -89,7 +96,134 @@ def test_resuming_generates_only_the_rest(folder, tmp_path):
     assert [result.token_ids for result in resumed] == [result.token_ids for result in results]
     assert resumed[2].text == "kept"
     assert output.read_bytes().count(b"\n") == 4
-    assert generate(tmp_path / "a finished run loads no model", output=output) == resumed
+    assert [Completion(**json.loads(line)) for line in lines[:4]] == results
+
+
+@pytest.fixture(scope="module")
+def finished(folder):
+    """The lines of a run on two prompts."""
+    stream = io.StringIO()
+    generate(folder, PROMPTS[:2], output=stream)
+    return stream.getvalue()
+
+
+def refusal(model, lines, tmp_path, sampling=SAMPLED, **options):
+    """Why a run may neither add to these lines nor take them as its own."""
+    output, messages = tmp_path / "out.jsonl", set()
+    output.write_text(lines + '{"index": 2, "pro')
+    for prompts in (PROMPTS[:2], PROMPTS):
+        with pytest.raises(InputError) as caught:
+            generate(model, prompts, sampling, output, **options)
+        messages.add(str(caught.value))
+        assert output.read_text() == lines + '{"index": 2, "pro'
+    (message,) = messages
+    return message
+
+
+@pytest.mark.parametrize(
+    ("sampling", "options", "message"),
+    [
+        ({"temperature": 0.5, "seed": 8}, {}, "temperature was 1.0, and is now 0.5; seed was 7,"),
+        ({"top_p": 0.9}, {}, "top_p was 1.0, and is now 0.9"),
+        ({"max_tokens": 6}, {}, "max_tokens was 5, and is now 6"),
+        ({"ignore_eos": True}, {}, "ignore_eos was False, and is now True"),
+        ({}, {"dtype": "auto"}, "dtype was float32, and is now the default"),
+        ({}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype was the default, and is now fp8"),
+        ({}, {"max_model_len": 64}, "max_model_len was 128, and is now 64"),
+    ],
+)
+def test_results_of_other_options_are_refused(
+    folder, finished, tmp_path, sampling, options, message
+):
+    changed = Sampling(**vars(SAMPLED) | sampling)
+    assert message in refusal(folder, finished, tmp_path, changed, **options)
+
+
+def test_results_of_another_model_are_refused(folder, finished, tmp_path):
+    assert "/no/such/model does not exist" in refusal("/no/such/model", finished, tmp_path)
+    assert f"model was {folder} (" in refusal(None, finished, tmp_path)
+    tuned = shutil.copytree(folder, tmp_path / "tuned")
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights["model.layers.1.self_attn.indexer.k_norm.bias"] += 1
+    safetensors.torch.save_file(weights, tuned / "model.safetensors", {"format": "pt"})
+    # As if it had been saved over the first.
+    lines = finished.replace(str(folder), str(tuned))
+    assert f"and is now {tuned} (" in refusal(tuned, lines, tmp_path)
+
+
+def test_a_moved_model_and_other_batch_sizes_resume(folder, finished, tmp_path, monkeypatch):
+    moved = shutil.copytree(folder, tmp_path / "moved", copy_function=shutil.copy)
+    (moved / "out.jsonl").write_text(finished)
+    monkeypatch.setattr(Generator, "_open_engine", lambda self: pytest.fail("nothing is left"))
+    options = {"max_num_seqs": 3, "kv_cache_dtype": "auto", "hf_token": "secret"}
+    results = generate(moved, PROMPTS[:2], output=moved / "out.jsonl", **options)
+    assert [result.settings["model"] for result in results] == [str(folder)] * 2
+
+
+def test_results_with_other_tools_are_refused(folder, tmp_path):
+    def ask(tool):
+        record = {"messages": [{"role": "user", "content": "hi"}], "tools": [{"function": tool}]}
+        return generate(folder, [record], output=tmp_path / "out.jsonl")
+
+    assert ask({"name": "add"}) == ask({"name": "add"})
+    with pytest.raises(InputError, match="had other tools"):
+        ask({"name": "subtract"})
+
+
+def test_a_file_of_the_first_release_resumes(tmp_path):
+    """Release 0.1.0 wrote it: `generate --prompts prompts.jsonl --output ... --max-tokens 8`."""
+    lines = (DATA / "results_0.1.0.jsonl").read_bytes().splitlines(keepends=True)
+    expected = [Completion(**json.loads(line)) for line in lines]
+    output = tmp_path / "out.jsonl"
+    for kept in (lines, lines[1:]):
+        output.write_bytes(b"".join(kept))
+        assert generate(None, DATA / "prompts.jsonl", Sampling(max_tokens=8), output) == expected
+        assert output.read_bytes().startswith(b"".join(kept))
+    with pytest.raises(InputError, match="line 3 was made with other settings: max_tokens"):
+        generate(None, DATA / "prompts.jsonl", Sampling(max_tokens=9), output)
+
+
+def test_a_full_standard_output_is_named(folder, tmp_path, capfd):
+    (tmp_path / "table").write_text("prompt\nhi\n")
+    arguments = ["--prompts", str(tmp_path / "table"), "--prompt-format=csv", "--max-tokens=1"]
+    captured = os.dup(1)
+    with open("/dev/full", "w") as full:
+        os.dup2(full.fileno(), 1)
+        try:
+            status = main(["generate", "--engine=embedded", f"--model={folder}", *arguments])
+        finally:
+            os.dup2(captured, 1)
+            os.close(captured)
+    assert status == 1 and "No space left on device: 'standard output'" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("start", ["", "<|begin|>", "<|end|> <|begin|>"])
+def test_text_gets_the_tokenizers_first_tokens_once(folder, tmp_path, start):
+    copy, tokenizer = shutil.copytree(folder, tmp_path / "copy"), build_tokenizer()
+    special = [("<|begin|>", 256), ("<|end|>", 257)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{start} $A".strip(), special_tokens=special
+    )
+    tokenizer.save_pretrained(copy)
+    start = start.replace(" ", "")
+    once, twice = (tokenizer.encode(n * start + "Hi", add_special_tokens=False) for n in (1, 2))
+    prompts = as_prompts(n * start + "Hi" for n in range(3))
+    assert encode_prompts(open_engine("embedded", str(copy), {}), prompts) == [once, once, twice]
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_huge_prompt_is_refused_without_tokenising_it_whole(folder, monkeypatch, as_chat):
+    kind = type(build_tokenizer())
+
+    def encode(tokenizer, text, stock=kind.encode, **options):
+        assert len(text) < 1_000_000
+        return stock(tokenizer, text, **options)
+
+    monkeypatch.setattr(kind, "encode", encode)
+    text = "word " * 3_000_000
+    prompt = {"messages": [{"role": "user", "content": text}]} if as_chat else text
+    with pytest.raises(InputError, match=r"prompts\[0\]: the prompt has more than 128 tokens"):
+        generate(folder, [prompt])
 
 
 def test_a_generator_survives_an_interrupted_call(folder):
@@ -118,10 +252,10 @@ def test_an_unusable_prompt_is_named_and_loses_no_result(
     folder, tmp_path, record, options, message
 ):
     path, output = tmp_path / "prompts.jsonl", tmp_path / "out.jsonl"
-    path.write_text('{"prompt": "fine"}\n')
-    generate(folder, path, output=output)
+    path.write_text('{"prompt_token_ids": [5]}\n')
+    generate(folder, path, output=output, **options)
     before = output.read_bytes()
-    path.write_text(f'{{"prompt": "fine"}}\n\n{json.dumps(record)}\n')
+    path.write_text(f'{{"prompt_token_ids": [5]}}\n\n{json.dumps(record)}\n')
     with pytest.raises(InputError, match=f"line 3: .*{message}"):
         generate(folder, path, output=output, **options)
     assert output.read_bytes() == before

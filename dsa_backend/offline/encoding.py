@@ -1,0 +1,93 @@
+"""Prompts to token ids, checked against the model."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from dsa_backend.offline import chat
+from dsa_backend.offline.engine import Engine
+from dsa_backend.offline.errors import InputError, raise_if_any
+from dsa_backend.offline.prompts import Prompt
+
+# A tokenizer takes hundreds of bytes for each character, so longer texts are first counted in
+# pieces of this many.
+_PIECE = 1 << 18
+
+
+def encode_prompts(engine: Engine, prompts: Sequence[Prompt]) -> list[list[int]]:
+    """Return each prompt's tokens, or raise with every prompt that the model cannot take."""
+    encoded, problems = [], []
+    for prompt in prompts:
+        try:
+            encoded.append(_encode(engine, prompt))
+        except InputError as error:
+            problems.append(f"{prompt.origin}: {error}")
+    raise_if_any(problems)
+    return encoded
+
+
+def check_lengths(engine: Engine, encoded: Mapping[str, list[int]]) -> None:
+    """Check tokens, by origin, once the engine has started: a small cache lowers its limit."""
+    raise_if_any(
+        [
+            f"{origin}: {_too_long(engine, len(token_ids))}"
+            for origin, token_ids in encoded.items()
+            if len(token_ids) >= engine.max_length
+        ]
+    )
+
+
+def _encode(engine: Engine, prompt: Prompt) -> list[int]:
+    content: Any = prompt.content
+    if isinstance(content, list) and isinstance(content[0], int):
+        token_ids = content
+    elif engine.tokenizer is None:
+        raise InputError("with skip_tokenizer_init, only prompt_token_ids can be used")
+    elif isinstance(content, str):
+        token_ids = _without_second_start(engine.tokenizer, _tokenize(engine, content))
+    else:
+        token_ids = _encode_chat(engine, content, prompt.tools)
+    if not token_ids:
+        raise InputError("the model's tokenizer turns this prompt into no tokens")
+    for extreme in (min(token_ids), max(token_ids)):
+        if not 0 <= extreme < engine.vocab_size:
+            raise InputError(f"token id {extreme} is outside [0, {engine.vocab_size})")
+    if len(token_ids) >= engine.max_length:
+        raise _too_long(engine, len(token_ids))
+    return token_ids
+
+
+def _encode_chat(engine: Engine, messages: chat.Messages, tools: chat.Tools) -> list[int]:
+    # vLLM has encoders of its own for models that ship no template.
+    render = getattr(engine, "render_chat", partial(chat.render, engine.tokenizer))
+    try:
+        rendered = render(messages, tools)
+    except Exception as error:  # a template is the checkpoint's code, and may raise anything
+        raise InputError(f"cannot apply the model's chat template: {error}") from error
+    if isinstance(rendered, str):
+        return _tokenize(engine, rendered, add_special_tokens=False)
+    return rendered
+
+
+def _tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list[int]:
+    encode = partial(engine.tokenizer.encode, add_special_tokens=add_special_tokens)
+    count = 0
+    for start in range(0, len(text) - _PIECE, _PIECE):
+        count += len(encode(text[start : start + _PIECE]))
+        if count > 2 * engine.max_length:  # cuts add a few tokens
+            raise _too_long(engine, f"more than {engine.max_length}")
+    return encode(text)
+
+
+def _without_second_start(tokenizer: Any, token_ids: list[int]) -> list[int]:
+    """Drop the tokens that the tokenizer puts first, if the text began with them already."""
+    probe, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    start = probe[: probe.index(bare[0])] if bare else []
+    return token_ids[len(start) :] if token_ids[: 2 * len(start)] == 2 * start else token_ids
+
+
+def _too_long(engine: Engine, count: int | str) -> InputError:
+    return InputError(
+        f"the prompt has {count} tokens, but the model and its cache allow {engine.max_length}, "
+        "including at least one new token"
+    )

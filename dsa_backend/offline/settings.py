@@ -1,0 +1,98 @@
+"""What a result depends on besides its prompt: the model, the engine and their options."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+Settings = dict[str, Any]
+
+# The other engine options change results only by rounding, so a run that ran out of memory can
+# go on with smaller batches or more GPUs. Some of them also hold secrets.
+_OPTIONS = (
+    "attention_backend",
+    "attention_config",
+    "disable_sliding_window",
+    "dtype",
+    "generation_config",
+    "hf_config_path",
+    "hf_overrides",
+    "kv_cache_dtype",
+    "kv_cache_dtype_skip_layers",
+    "load_format",
+    "logits_processors",
+    "max_model_len",
+    "model_impl",
+    "override_generation_config",
+    "quantization",
+    "quantization_config",
+    "skip_tokenizer_init",
+    "tokenizer",
+    "tokenizer_mode",
+    "tokenizer_revision",
+)
+_MODEL_FILES = (
+    "*config.json",
+    "params.json",
+    "tokenizer*",
+    "*.jinja",
+    "*.safetensors",
+    "pytorch_model*.bin",
+)
+_WHOLE_BYTES = 64 << 20
+_SAMPLES, _SAMPLE_BYTES = 256, 16 << 10
+
+
+def describe(model: str, name: str, engine: str, options: dict[str, Any]) -> Settings:
+    """`model` is a folder or Hugging Face id, and `name` what the user called it."""
+    folder = Path(model)
+    settings = {
+        "model": name,
+        "checkpoint": _digest(folder) if folder.is_dir() else _commit(model, options),
+        "engine": engine,
+        **{o: options[o] for o in _OPTIONS if options.get(o) not in (None, False, "auto", {})},
+    }
+    # A function's repr holds its address, which differs between runs.
+    return json.loads(json.dumps(settings, default=lambda v: getattr(v, "__qualname__", str(v))))
+
+
+def differences(old: Settings, new: Settings) -> list[str]:
+    """Name what differs. A model that was only moved or renamed is the same model."""
+    found = []
+    for name in old | new:
+        if name == "model" or old.get(name) == new.get(name):
+            continue
+        if name == "checkpoint":
+            was, now = (f"{side.get('model')} ({side.get(name)})" for side in (old, new))
+            found.append(f"model was {was}, and is now {now}")
+        elif name == "tools":
+            found.append("the prompt had other tools")
+        else:
+            was, now = (side.get(name, "the default") for side in (old, new))
+            found.append(f"{name} was {was}, and is now {now}")
+    return found
+
+
+def _digest(folder: Path) -> str:
+    """Reading a large model whole would take as long as loading it, so its files are sampled."""
+    digest = hashlib.sha256()
+    for path in sorted({p for name in _MODEL_FILES for p in folder.glob(name) if p.is_file()}):
+        size = path.stat().st_size
+        digest.update(f"{path.name} {size}".encode())
+        stride = _SAMPLE_BYTES if size <= _WHOLE_BYTES else size // _SAMPLES
+        with path.open("rb") as file:
+            for offset in range(0, size, stride):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
+
+
+def _commit(model: str, options: dict[str, Any]) -> str:
+    from transformers.utils import cached_file
+
+    revision = options.get("revision")
+    try:
+        path = cached_file(model, "config.json", revision=revision, token=options.get("hf_token"))
+    except (OSError, ValueError):  # vLLM has other sources, and says so if this is none of them
+        return f"{model}@{revision}" if revision else model
+    return Path(path).parent.name
