@@ -11,9 +11,9 @@ from dsa_backend.bench.attention import LATENT, NEIGHBOURS, SCALE, WIDTH, Lists,
 from dsa_backend.bench.indexer import WIDTH as INDEX_WIDTH
 from dsa_backend.bench.workload import TOP_K, Random
 from dsa_kernels import indexer_loss, indexer_topk, sparse_attention
-from dsa_kernels.loss import divergence
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.ops import choose_steps
+from dsa_kernels.loss.reference import normalise
 
 Step = Literal[
     "attend_backward",
@@ -150,7 +150,7 @@ class TrainingInputs:
         steps = choose_steps(student, teacher, implementation)
         support = Support(len(self.kv), self.indices, None, None)
         return lambda: Results(
-            self.indices, divergence.target_of(steps.attention_scores(teacher, support, lse), None)
+            self.indices, normalise(steps.attention_scores(teacher, support, lse))
         )
 
     def check(self, results: Results) -> None:

@@ -137,8 +137,8 @@ def test_selection_fits(capability, source):
 def test_the_loss_fits(capability, form, heads, index_heads):
     with recorded(capability) as kernels:
         train(form, heads, index_heads)
-    assert len(kernels) == 4 + (form == "dense")
-    for kernel in kernels:
+    assert len(kernels) == (7 if form == "dense" else 5)
+    for kernel in (kernel for kernel in kernels if kernel.name != "dsa_kl_divergence"):
         assert_streams_to_tensor_cores(kernel, 2 if kernel.name == "dsa_recompute" else 1)
 
 

@@ -87,7 +87,8 @@ def test_logits_near_100(target, form, dtype):
 @both_forms
 def test_few_queries_with_many_keys(target, form):
     """The kernels split such queries' columns among blocks."""
-    problem = LossProblem.random(form, [3100, 70, 0], heads=16, index_heads=16)
+    index_heads = target.sized(gpu=16, cpu=16, interpreted=2)
+    problem = LossProblem.random(form, [3100, 70, 0], heads=16, index_heads=index_heads)
     problem.check(run(target, problem))
 
 
@@ -104,7 +105,8 @@ def test_full_size_layers(target, form):
 @both_forms
 @pytest.mark.parametrize("loss_scale", [1e-20, 1e20])
 def test_deterministic_gradients_are_right_at_any_loss_scale(target, form, loss_scale):
-    problem = LossProblem.random(form, COUNTS)
+    index_heads = target.sized(gpu=32, cpu=32, interpreted=4)
+    problem = LossProblem.random(form, COUNTS, index_heads=index_heads)
     problem.upstream *= loss_scale
     with deterministic_algorithms():
         result = run(target, problem)

@@ -15,7 +15,7 @@ def test_the_unrounded_keys_gradient_has_the_same_bits_in_any_order(seeded, form
     problem = LossProblem.random(form, [20] * {"sparse": 6, "dense": 33}[form], keys=24)
     student = Student(problem.index_q, problem.index_keys, problem.weights)
     support = Support(24, problem.indices, problem.starts, problem.ends)
-    score_grad = torch.randn(len(student.q), support.columns)
+    score_grad = torch.randn(len(student.q), support.columns if form == "sparse" else 128)  # padded
 
     def keys_grad(seed):
         total = torch.zeros(24, 128)

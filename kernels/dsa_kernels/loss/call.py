@@ -7,6 +7,8 @@ from torch import Tensor
 
 from dsa_kernels.verdict import Unsupported, Verdict
 
+PROBABILITY_FLOOR = 1e-10
+
 
 @dataclass(frozen=True, slots=True)
 class Support:
@@ -75,6 +77,17 @@ class Teacher:
     @property
     def is_grouped(self) -> bool:
         return self.kv.ndim == 3
+
+    def kv_heads(self) -> list[tuple[slice, "Teacher"]]:
+        """Each KV head as rows [N, D], with the query heads that share it."""
+        if not self.is_grouped:
+            return [(slice(None), self)]
+        size = self.q.shape[1] // self.kv.shape[1]
+        groups = [slice(first, first + size) for first in range(0, self.q.shape[1], size)]
+        return [
+            (heads, Teacher(self.q[:, heads], None, keys, self.scale))
+            for heads, keys in zip(groups, self.kv.unbind(1), strict=True)
+        ]
 
     def __getitem__(self, rows: slice) -> "Teacher":
         rope = None if self.q_rope is None else self.q_rope[rows]

@@ -4,18 +4,15 @@ The sparse loss keeps the gradient of its [T, K] scores for the backward pass. T
 have to keep [T, N] values, so it keeps attention's LSE and computes both distributions again.
 """
 
-import math
 from collections.abc import Iterator
 from types import ModuleType
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.runtime import checks
 
-_FLOOR = 1e-10
 _CPU_CHUNK_SCORES = 1 << 20
 _GPU_CHUNK_SCORES = 1 << 23
 
@@ -37,17 +34,21 @@ def forward(
     group: "dist.ProcessGroup | None",
 ) -> tuple[Tensor, Tensor]:
     loss, kept = outputs(student.q, teacher.q.shape[1], support.indices)
-    for rows in _chunks(student, support):
+    is_dense = support.indices is None
+    if lse is None and len(loss):
+        lse = steps.attention_lse(teacher, support)
+    for rows in _chunks(steps, student, support):
+        assert lse is not None
         part = support[rows]
-        row_lse = steps.attention_lse(teacher[rows], part) if lse is None else lse[rows]
-        target = target_of(steps.attention_scores(teacher[rows], part, row_lse), group)
-        if softmax is None:
-            log_predicted = _log_softmax(steps.indexer_scores(student[rows], part))
-        else:
-            log_predicted = softmax[rows].clamp(min=torch.finfo(softmax.dtype).tiny).log_()
-        terms = target.clamp(min=_FLOOR).log_().sub_(log_predicted).mul_(target)
-        loss[rows] = terms.masked_fill_(target == 0, 0).sum(1)
-        kept[rows] = row_lse if support.indices is None else _score_grad(log_predicted, target)
+        score_grad = steps.kl_divergence(
+            part,
+            _attention(steps, teacher[rows], part, lse[rows], group),
+            steps.indexer_scores(student[rows], part) if softmax is None else softmax[rows],
+            is_softmax=softmax is not None,
+            loss=loss[rows],
+            differentiate=not is_dense,
+        )
+        kept[rows] = lse[rows] if is_dense else score_grad
     return loss, kept
 
 
@@ -64,40 +65,44 @@ def backward(
     q_grad = student.q.new_empty(student.q.shape)
     weights_grad = student.weights.new_empty(student.weights.shape)
     keys_grad = kept.new_zeros(student.keys.shape)
-    for rows in _chunks(student, support):
+    for rows in _chunks(steps, student, support):
         part = support[rows]
         if teacher is None:
             score_grad = kept[rows]
         else:
-            target = target_of(steps.attention_scores(teacher[rows], part, kept[rows]), group)
-            log_predicted = _log_softmax(steps.indexer_scores(student[rows], part))
-            score_grad = _score_grad(log_predicted, target)
+            score_grad = steps.kl_divergence(
+                part,
+                _attention(steps, teacher[rows], part, kept[rows], group),
+                steps.indexer_scores(student[rows], part),
+                is_softmax=False,
+                loss=None,
+                differentiate=True,
+            )
         # Scaling the weights is the same as scaling the scores' gradient, and they are far fewer.
         upstream = loss_grad[rows, None]
         scaled = Student(student.q[rows], student.keys, student.weights[rows] * upstream)
         unscaled = steps.indexer_backward(scaled, part, score_grad, q_grad[rows], keys_grad)
         weights_grad[rows] = unscaled * upstream
+        del score_grad  # before the next chunk's matrices are made
     return q_grad, keys_grad.to(student.keys.dtype), weights_grad
 
 
-def _chunks(student: Student, support: Support) -> Iterator[slice]:
+def _chunks(steps: ModuleType, student: Student, support: Support) -> Iterator[slice]:
     """Chunks depend only on shapes that all ranks share, so their collectives pair up."""
     queries, heads, width = student.q.shape
     budget = _CPU_CHUNK_SCORES if student.q.is_cpu else _GPU_CHUNK_SCORES
-    step = max(1, budget // max(support.columns, heads * width // 4))
+    step = max(1, budget // max(support.columns // steps.CHUNK_GROWTH, heads * width // 4))
     return (slice(first, first + step) for first in range(0, queries, step))
 
 
-def target_of(scores: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+def _attention(
+    steps: ModuleType,
+    teacher: Teacher,
+    support: Support,
+    lse: Tensor,
+    group: "dist.ProcessGroup | None",
+) -> Tensor:
+    scores: Tensor = steps.attention_scores(teacher, support, lse)
     if group is not None:
         dist.all_reduce(scores, group=group)
-    return scores.div_(scores.sum(1, keepdim=True).clamp_(min=_FLOOR))
-
-
-def _log_softmax(scores: Tensor) -> Tensor:
-    """As `log_softmax`, but an empty row stays -inf."""
-    return scores.log_softmax(1).masked_fill_(scores == -math.inf, -math.inf)
-
-
-def _score_grad(log_predicted: Tensor, target: Tensor) -> Tensor:
-    return log_predicted.exp().mul_(target.sum(1, keepdim=True)).sub_(target)
+    return scores

@@ -13,10 +13,10 @@ from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
+from dsa_kernels.verdict import Verdict
 
 _INDEX_WIDTH = 128
 _HEAD_WIDTHS = (64, 128, 256)
-_STEPS = {"reference": reference, "sm90": sm90}
 
 
 def indexer_loss(
@@ -127,14 +127,18 @@ def _check_support(
 def choose_steps(
     student: Student, teacher: Teacher | None, implementation: str | None
 ) -> ModuleType:
-    chosen = dispatch.choose(
-        "indexer_loss",
-        student.q.device,
-        implementation,
-        sm90=lambda: sm90.can_implement(student, teacher),
-        portable=lambda: dispatch.portable("loss").can_implement(student, teacher),
-    )
-    return dispatch.portable("loss") if chosen == "portable" else _STEPS[chosen]
+    def portable() -> Verdict:
+        verdict: Verdict = dispatch.portable("loss").can_implement(student, teacher)
+        return verdict
+
+    # Triton's kernels are the fastest that Hopper has for a grouped-query teacher.
+    is_grouped = teacher is not None and teacher.is_grouped
+    hopper = portable if is_grouped else lambda: sm90.can_implement(student, teacher)
+    device = student.q.device
+    chosen = dispatch.choose("indexer_loss", device, implementation, sm90=hopper, portable=portable)
+    if chosen == "reference":
+        return reference
+    return sm90 if chosen == "sm90" and not is_grouped else dispatch.portable("loss")
 
 
 def _named_group(name: Any) -> "dist.ProcessGroup | None":

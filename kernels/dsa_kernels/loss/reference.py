@@ -12,8 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_kernels.loss.call import Student, Support, Teacher
+from dsa_kernels.loss.call import PROBABILITY_FLOOR, Student, Support, Teacher
 from dsa_kernels.runtime import checks
+
+CHUNK_GROWTH = 1  # steps that hold fewer matrices of scores at a time can take longer chunks
 
 # A tile's most columns and bytes. A GPU's are large enough to hide the launches.
 _CPU_TILE = (512, 16 << 20)
@@ -60,6 +62,36 @@ def indexer_scores(student: Student, support: Support) -> Tensor:
     return scores
 
 
+def kl_divergence(
+    support: Support,
+    attention: Tensor,
+    predicted: Tensor,
+    *,
+    is_softmax: bool,
+    loss: Tensor | None,
+    differentiate: bool,
+) -> Tensor | None:
+    """Fill `loss`, and return the gradient of the indexer's scores, where they are asked for.
+
+    `predicted` holds those scores, or their softmax. `attention` and scores may be overwritten.
+    """
+    target = normalise(attention)
+    if is_softmax:
+        log_predicted = predicted.clamp(min=torch.finfo(predicted.dtype).tiny).log_()
+    else:  # an empty row stays -inf
+        log_predicted = predicted.log_softmax(1).masked_fill_(predicted == -math.inf, -math.inf)
+    if loss is not None:
+        terms = target.clamp(min=PROBABILITY_FLOOR).log_().sub_(log_predicted).mul_(target)
+        loss.copy_(terms.masked_fill_(target == 0, 0).sum(1))
+    if not differentiate:
+        return None
+    return log_predicted.exp_().mul_(target.sum(1, keepdim=True)).sub_(target)
+
+
+def normalise(attention: Tensor) -> Tensor:
+    return attention.div_(attention.sum(1, keepdim=True).clamp_(min=PROBABILITY_FLOOR))
+
+
 def indexer_backward(
     student: Student, support: Support, score_grad: Tensor, q_grad: Tensor, keys_grad: Tensor
 ) -> Tensor:
@@ -89,13 +121,9 @@ def _filled(q: Tensor, columns: int, value: float) -> Tensor:
 
 
 def _teacher_tiles(teacher: Teacher, support: Support) -> Iterator[tuple[slice, _Tile]]:
-    """The tiles of each KV head, with the query heads that share it. Latent rows are one head."""
-    kv_heads = teacher.kv.unbind(1) if teacher.is_grouped else [teacher.kv]
-    size = teacher.q.shape[1] // len(kv_heads)
-    for group, keys in enumerate(kv_heads):
-        heads = slice(group * size, (group + 1) * size)
-        parts = [part[:, heads] for part in (teacher.q, teacher.q_rope) if part is not None]
-        for tile in _tiles(parts, keys, support, teacher.scale):
+    for heads, group in teacher.kv_heads():
+        parts = [part for part in (group.q, group.q_rope) if part is not None]
+        for tile in _tiles(parts, group.kv, support, group.scale):
             yield heads, tile
 
 

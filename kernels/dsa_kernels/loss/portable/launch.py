@@ -1,5 +1,6 @@
 """The steps of `reference.py` on the Triton kernels."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,17 +8,17 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.loss.call import Student, Support, Teacher
-from dsa_kernels.loss.portable import backward, recompute
-from dsa_kernels.portable import gpu
+from dsa_kernels.loss.portable import backward, dense, kl, recompute
+from dsa_kernels.loss.portable.support import splits_for, total
 from dsa_kernels.runtime import fixed_point
-from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows, dot_size
+from dsa_kernels.runtime.layout import ceil_div, chunked, contiguous, dense_rows, dot_size
 from dsa_kernels.verdict import Unsupported, Verdict
 
+CHUNK_GROWTH = 8  # two matrices of 256 MiB
 MAX_INDEX_HEADS = 64
 MAX_COLUMNS = 1 << 30
 
 _LANES = 128  # heads of one query, or of several, in a tile of `recompute`
-_BLOCKS_PER_MULTIPROCESSOR = 8  # four waves, so that the last, partial one costs little
 _LEAST_SPLIT_COLUMNS = 512
 
 
@@ -26,27 +27,62 @@ def can_implement(student: Student, teacher: Teacher | None) -> Verdict:
         return verdict
     if teacher is None:
         return True
-    if teacher.is_grouped:
-        return Unsupported("the teacher is grouped-query attention")
     if teacher.kv.dtype not in (torch.bfloat16, torch.float16):
         return Unsupported(f"attention's queries and rows are {teacher.kv.dtype}, not BF16 or FP16")
-    if teacher.q.shape[1] > _LANES:
-        return Unsupported(f"{teacher.q.shape[1]} attention heads; at most {_LANES} fit")
+    heads = teacher.q.shape[1] // (teacher.kv.shape[1] if teacher.is_grouped else 1)
+    if heads > _LANES:
+        return Unsupported(f"{heads} attention heads share their keys; at most {_LANES} fit")
     return True
 
 
 def attention_lse(teacher: Teacher, support: Support) -> Tensor:
-    shares = _recompute("lse", teacher, support, None)
-    return shares[0] if len(shares) == 1 else shares.logsumexp(0)
+    if _is_tiled(support) and teacher.is_grouped:
+        return dense.attention_lse(teacher, support)
+    groups = (_recompute("lse", group, support, None) for _, group in teacher.kv_heads())
+    return torch.cat([x[0] if len(x) == 1 else x.logsumexp(0) for x in groups], 1)
 
 
 def attention_scores(teacher: Teacher, support: Support, lse: Tensor) -> Tensor:
-    return _recompute("attention", teacher, support, lse.contiguous())
+    if _is_tiled(support) and teacher.is_grouped:
+        return dense.attention_scores(teacher, support, lse)
+    # A launch for each KV head keeps that head's keys in the L2 cache.
+    groups = (
+        _recompute("attention", group, support, lse[:, heads].contiguous())
+        for heads, group in teacher.kv_heads()
+    )
+    return functools.reduce(Tensor.add_, groups)
 
 
 def indexer_scores(student: Student, support: Support) -> Tensor:
+    if _is_tiled(support):
+        return dense.indexer_scores(student, support)
     operands = Teacher(student.q, None, student.keys, 1.0)
     return _recompute("indexer", operands, support, student.weights.contiguous())
+
+
+def kl_divergence(
+    support: Support,
+    attention: Tensor,
+    predicted: Tensor,
+    *,
+    is_softmax: bool,
+    loss: Tensor | None,
+    differentiate: bool,
+) -> Tensor | None:
+    if support.is_empty:
+        if loss is not None:
+            loss.zero_()
+        return attention  # all zeros
+    predicted, score_grad = predicted.contiguous(), None
+    if differentiate:
+        score_grad = torch.empty_like(predicted) if is_softmax else predicted
+    with torch.cuda.device_of(attention):
+        kl.dsa_kl_divergence[(len(attention),)](
+            *(contiguous(support.starts), contiguous(support.ends), support.columns),
+            *(attention, attention.shape[1], predicted, predicted.shape[1], loss, score_grad),
+            IS_SOFTMAX=is_softmax,
+        )
+    return score_grad
 
 
 def indexer_backward(
@@ -56,44 +92,33 @@ def indexer_backward(
     if support.is_empty:
         q_grad.zero_()
         return keys_grad.new_zeros(rows, heads)
+    if support.indices is None:
+        return dense.indexer_backward(student, support, score_grad, q_grad, keys_grad)
     q, keys, score_grad = chunked(student.q), chunked(student.keys), score_grad.contiguous()
-    weights = student.weights.float().contiguous()
+    weights, indices = student.weights.float().contiguous(), dense_rows(support.indices)
     indexer = backward.Indexer(q, q.stride(0), q.stride(1), keys, keys.stride(0), weights)
-    splits = _splits(q, rows, support.columns // _LEAST_SPLIT_COLUMNS)
-    q_parts, weights_grad = (keys_grad.new_empty(splits, *x.shape) for x in (q, weights))
+    splits = splits_for(q, rows, support.columns // _LEAST_SPLIT_COLUMNS)
+    q_shares, weights_shares = (keys_grad.new_empty(splits, *x.shape) for x in (q, weights))
 
-    sums, scale = None if support.indices is None else keys_grad, None
-    if sums is not None and torch.are_deterministic_algorithms_enabled():
+    sums, scale = keys_grad, None
+    if torch.are_deterministic_algorithms_enabled():
         sums = torch.zeros_like(keys_grad, dtype=torch.int64)
         scale = fixed_point.scale_for(student.bound_on_keys_grad(score_grad))
     with torch.cuda.device_of(q):
-        backward.dsa_query_gradients[rows, splits](
-            *(indexer, *_arguments(support, rows), score_grad, q_parts, weights_grad, sums, scale),
+        backward.dsa_sparse_backward[rows, splits](
+            *(indexer, indices, indices.stride(0), rows, support.columns, support.keys),
+            *(score_grad, q_shares, weights_shares, sums, scale),
             HEADS=heads,
             PADDED_HEADS=dot_size(heads),
         )
-        if sums is None:
-            keys_grad += _dense_keys_grad(indexer, support, score_grad)
-        elif scale is not None:
-            keys_grad += fixed_point.to_float(sums, scale)
-    q_grad.copy_(_total(q_parts))
-    return _total(weights_grad)
+    if scale is not None:
+        keys_grad += fixed_point.to_float(sums, scale)
+    q_grad.copy_(total(q_shares))
+    return total(weights_shares)
 
 
-def _dense_keys_grad(indexer: backward.Indexer, support: Support, score_grad: Tensor) -> Tensor:
-    # Queries meet zeros at the keys that they do not see, and 0 * NaN would spread. A NaN that
-    # counts is in `score_grad` already.
-    q = indexer.q.nan_to_num()
-    indexer = indexer._replace(q=q, q_row_stride=q.stride(0), q_head_stride=q.stride(1))
-    rows, heads, depth = q.shape
-    tiles = ceil_div(support.keys, backward.HELD_KEYS.value)
-    splits = _splits(q, tiles, rows // 16)
-    shares = score_grad.new_empty(splits, support.keys, depth)
-    _, starts, ends, *_ = _arguments(support, rows)
-    backward.dsa_key_gradients[tiles, splits](
-        indexer, starts, ends, rows, support.keys, score_grad, shares, heads, dot_size(heads)
-    )
-    return _total(shares)
+def _is_tiled(support: Support) -> bool:
+    return support.indices is None and not support.is_empty
 
 
 def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor | None) -> Tensor:
@@ -103,7 +128,7 @@ def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor |
     padded = dot_size(heads)
     queries = _LANES // padded if support.indices is None else 1
     groups = ceil_div(rows, queries)
-    splits = _splits(q, groups, support.columns // _LEAST_SPLIT_COLUMNS)
+    splits = splits_for(q, groups, support.columns // _LEAST_SPLIT_COLUMNS)
     shape = (splits, rows, heads) if result == "lse" else (rows, support.columns)
     out = q.new_full(shape, 0 if result == "attention" else -math.inf, dtype=torch.float32)
     if support.is_empty:
@@ -129,12 +154,3 @@ def _arguments(support: Support, rows: int) -> tuple[Any, ...]:
     indices, starts, ends = (None if part is None else dense_rows(part) for part in parts)
     stride = 0 if indices is None else indices.stride(0)
     return indices, starts, ends, stride, rows, support.columns, support.keys
-
-
-def _splits(q: Tensor, blocks: int, most: int) -> int:
-    wanted = _BLOCKS_PER_MULTIPROCESSOR * gpu.describe(q.device).multiprocessors
-    return max(1, min(wanted // blocks, most))
-
-
-def _total(shares: Tensor) -> Tensor:
-    return shares[0] if len(shares) == 1 else shares.sum(0)

@@ -8,11 +8,14 @@ from torch import Tensor
 
 from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
+from dsa_kernels.loss import reference
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.sm90.parameters import DEPTH, TILE, Backward, Columns, Recompute
 from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows, strides
 from dsa_kernels.sm90.sums import FixedSums
 from dsa_kernels.verdict import Unsupported, Verdict
+
+CHUNK_GROWTH, kl_divergence = reference.CHUNK_GROWTH, reference.kl_divergence
 
 MAX_COLUMNS = 1 << 26  # keeps the splits' arithmetic within 32 bits
 _LEAST_SPLIT_TILES = 16  # with fewer, loading the queries outweighs the products
@@ -30,8 +33,6 @@ def can_implement(student: Student, teacher: Teacher | None) -> Verdict:
         return verdict
     if teacher is None:
         return True
-    if teacher.is_grouped:
-        return Unsupported("the teacher is grouped-query attention")
     if teacher.kv.dtype != torch.bfloat16:
         return Unsupported(f"attention's queries and rows are {teacher.kv.dtype}, not BF16")
     if teacher.q.shape[1] > 2 * TILE:
