@@ -4,6 +4,8 @@ import torch
 
 from dsa_kernels.attention.sm90 import gradients, grouping
 from dsa_kernels.attention.sm90 import launch as attention
+from dsa_kernels.gqa.call import WIDTHS
+from dsa_kernels.gqa.sm90 import launch as gqa
 from dsa_kernels.indexer.sm90 import launch as indexer
 from dsa_kernels.jit import compile_cache, driver
 from dsa_kernels.jit.compile_cache import Variant
@@ -20,6 +22,9 @@ def variants() -> list[Variant]:
         for rope, window in ((False, False), (True, False), (False, True)):
             for heads in grouping.HEAD_CLASSES:
                 found += attention.variants(heads, attention.Format(fp8, rope, window))
+    for width in WIDTHS:
+        found += gqa.variants(width, False) + gqa.variants(width, True)
+        found += gqa.backward_variants(width)
     return list(dict.fromkeys(found))
 
 
@@ -34,9 +39,25 @@ def preload(
     window: bool = False,
 ) -> None:
     """Compile or read, and load, all that one model can launch, so that serving never waits."""
-    if not driver.can_implement(device) or device.type != "cuda":
-        return
     needed = indexer.variants(index_heads, index_dtype == torch.float8_e4m3fn)
     needed += attention.variants(attention_heads, attention.Format(fp8_cache, rope, window))
-    for variant in needed:
-        driver.load(compile_cache.ensure(variant), device)
+    _load(needed, device)
+
+
+def preload_gqa(
+    device: torch.device,
+    *,
+    index_heads: int,
+    heads: int,
+    kv_heads: int,
+    width: int,
+    fp8_cache: bool,
+) -> None:
+    """As `preload`, for a grouped-query model with FP8 index keys."""
+    _load(indexer.variants(index_heads, True) + gqa.variants(width, fp8_cache), device)
+
+
+def _load(needed: list[Variant], device: torch.device) -> None:
+    if driver.can_implement(device) and device.type == "cuda":
+        for variant in needed:
+            driver.load(compile_cache.ensure(variant), device)

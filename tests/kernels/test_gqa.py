@@ -1,5 +1,6 @@
 """Grouped-query sparse attention against FP64, in decode's shapes and in prefill's."""
 
+import contextlib
 import math
 
 import pytest
@@ -49,14 +50,15 @@ def test_any_group_size(target, phase, group):
 @memcheck
 @phases
 @pytest.mark.parametrize("layout", ["contiguous", "paged"])
-@pytest.mark.parametrize(("block", "per_head"), [(1, True), (4, False), (24, True)])
+@pytest.mark.parametrize(("block", "per_head"), [(1, True), (4, False), (24, True), (32, True)])
 def test_lists_of_blocks_and_of_each_head(target, phase, layout, block, per_head):
     requests = batch(target, phase)
     problem = GqaProblem.random(requests, (8, 2, 64), 9, block=block, per_head=per_head)
     problem.ends = int32(torch.randint(-1, problem.kv.shape[1] + 9, requests.shape))
     problem.lengths = int32(torch.randint(5, 11, problem.indices.shape[:-1]))
     problem.indices[1, ..., :3] = int32([2**31 - 1, -(2**31), 2**30 + 1])
-    problem.check(attend(target, problem.layout(layout)))
+    with target.may_refuse() if block == 24 else contextlib.nullcontext():
+        problem.check(attend(target, problem.layout(layout)))
 
 
 @memcheck

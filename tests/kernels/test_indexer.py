@@ -59,7 +59,9 @@ def some_rows(selection, which):
 @memcheck
 @layouts
 @dtypes
-@pytest.mark.parametrize("heads", [16, 32, pytest.param(64, marks=small)])
+@pytest.mark.parametrize(
+    "heads", [pytest.param(8, marks=small), 16, 32, pytest.param(64, marks=small)]
+)
 def test_prefill(target, heads, dtype, layout):
     problem = prefill((5, 5), (9, 517), (3, 258), heads=heads, dtype=dtype)
     problem.check(target.select(problem.layout(layout), 128, statistics=True), target)
@@ -84,7 +86,7 @@ def test_decode_without_statistics(target, heads, tokens):
 
 @layouts
 @dtypes
-@pytest.mark.parametrize("heads", [32, 64])
+@pytest.mark.parametrize("heads", [8, 32, 64])
 def test_real_valued_inputs_at_model_sizes(target, heads, dtype, layout):
     count, context = target.sized(gpu=(300, 20000), cpu=(6, 4000))
     chunks = (count, context), (7, K + 3), (count // 3, context // 2)
@@ -208,7 +210,7 @@ def test_denormal_scores(target):
 
 
 @dtypes
-@pytest.mark.parametrize("heads", [32, 64])
+@pytest.mark.parametrize("heads", [7, 32, 64])
 @small
 def test_a_row_has_the_same_bits_however_it_is_computed(target, heads, dtype):
     count, context = target.sized(gpu=(96, 18000), cpu=(12, 2500))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 WIDTHS = (64, 128, 256)
@@ -37,3 +38,14 @@ class GqaCall:
     def slots(self) -> int:
         """The positions that a whole list names."""
         return self.indices.shape[2] * self.block
+
+    def positions(self, queries: slice, first: int, stop: int) -> Tensor:
+        """Those in some slots, as int64 [queries, lists, slots]. Negative ones do not count."""
+        slots = torch.arange(first, stop, device=self.q.device)
+        entry = slots // self.block
+        positions = self.indices[queries][:, :, entry].long() * self.block + slots % self.block
+        if self.lengths is not None:
+            positions.masked_fill_(entry >= self.lengths[queries, :, None], -1)
+        if self.ends is not None:
+            positions.masked_fill_(positions >= self.ends[queries, None, None], -1)
+        return positions

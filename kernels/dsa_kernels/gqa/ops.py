@@ -9,6 +9,8 @@ from torch import Tensor
 
 from dsa_kernels.gqa import reference
 from dsa_kernels.gqa.call import WIDTHS, GqaCall
+from dsa_kernels.gqa.sm90 import describe
+from dsa_kernels.gqa.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
 
@@ -193,6 +195,9 @@ def _attend(
     lse: Tensor,
     implementation: str | None,
 ) -> None:
+    rows = {"k": k, "v": v, "k_scale": k_scale, "v_scale": v_scale, "block_table": block_table}
+    lists = {"indices": indices, "lengths": lengths, "ends": ends, "requests": requests}
+    checks.disjoint({"out": out, "lse": lse}, q=q, **rows, **lists)
     if _any_empty(q, k, indices, block_table):
         out.zero_()
         lse.fill_(-math.inf)
@@ -212,9 +217,12 @@ def _choose(call: GqaCall, implementation: str | None) -> ModuleType:
         "gqa_sparse_attention",
         call.q.device,
         implementation,
-        portable=lambda: dispatch.portable("gqa").obstacle(call),
+        sm90=lambda: describe.can_implement(call),
+        portable=lambda: dispatch.portable("gqa").can_implement(call),
     )
-    return dispatch.portable("gqa") if chosen == "portable" else reference
+    if chosen == "portable":
+        return dispatch.portable("gqa")
+    return sm90 if chosen == "sm90" else reference
 
 
 _attend_op = torch.library.custom_op(

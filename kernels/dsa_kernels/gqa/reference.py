@@ -81,7 +81,8 @@ def _query_tiles(call: GqaCall, dtype: torch.dtype) -> Iterator[tuple[slice, Ten
 
 def _key_tiles(call: GqaCall, rows: slice, q: Tensor) -> Iterator[_KeyTile]:
     head = torch.arange(call.kv_heads, device=q.device)[:, None]
-    for positions in _position_tiles(call, rows):
+    for first in range(0, call.slots, _SLOT_TILE):
+        positions = call.positions(rows, first, min(first + _SLOT_TILE, call.slots))
         if call.block_table is None or call.requests is None:
             page, slot = positions.clamp(0, len(call.k) - 1), torch.zeros_like(positions)
             valid = page == positions
@@ -98,19 +99,6 @@ def _key_tiles(call: GqaCall, rows: slice, q: Tensor) -> Iterator[_KeyTile]:
         )
         logits = (q @ k.mT).mul_(call.scale).masked_fill_(~valid[:, :, None], -math.inf)
         yield _KeyTile(page, valid, k, v, logits)
-
-
-def _position_tiles(call: GqaCall, rows: slice) -> Iterator[Tensor]:
-    """Yield positions [rows, lists, slots], which are negative where a slot does not count."""
-    for first in range(0, call.slots, _SLOT_TILE):
-        slots = torch.arange(first, min(first + _SLOT_TILE, call.slots), device=call.q.device)
-        entry = slots // call.block
-        positions = call.indices[rows][:, :, entry].long() * call.block + slots % call.block
-        if call.lengths is not None:
-            positions.masked_fill_(entry >= call.lengths[rows, :, None], -1)
-        if call.ends is not None:
-            positions.masked_fill_(positions >= call.ends[rows, None, None], -1)
-        yield positions
 
 
 def _dequantised(rows: Tensor, scale: Tensor | None) -> Tensor:

@@ -168,6 +168,22 @@ Handler decode_product(Decoder& op) {
   };
 }
 
+// mma.sync.m16n8k16 on BF16. Its fragments are those of one warp's part of a wgmma.
+Handler decode_warp_product(Decoder& op) {
+  op.ignore({"sync", "aligned", "row", "col"});
+  require(op.take("m16n8k16") && op.take("f32") && op.take("bf16") && op.take("bf16") &&
+          op.take("f32"));
+  op.instruction.members = Instruction::WHOLE_WARP;
+  return [d = op.group(0), a = op.group(1), b = op.group(2), c = op.group(3)](Warp& warp, Mask) {
+    auto rows = decode_operand<BFloat16>(read_fragments(warp, a), false);
+    auto columns = decode_operand<BFloat16>(read_fragments(warp, {b[0], b[0], b[1], b[1]}), false);
+    Register added[] = {warp[c[0]], warp[c[1]], warp[c[2]], warp[c[3]]};
+    for (int i = 0; i < 4; ++i) warp[d[i]] = added[i];
+    multiply(warp, d, rows.data(), columns.data(), 16, 1, true);
+    return true;
+  };
+}
+
 // One warp's wait completes the product for its whole warpgroup. CUTLASS relies on that when a
 // single thread releases a buffer.
 bool wait_for_products(Warp& warp, size_t pending) {
@@ -199,6 +215,7 @@ void track_accumulators(Warp& warp, const Instruction& instruction, Mask lanes) 
 }
 
 Handler decode_wgmma(Decoder& op) {
+  if (op.is("mma")) return decode_warp_product(op);
   if (!op.is("wgmma")) return {};
   op.ignore({"sync", "aligned"});
   op.instruction.members = Instruction::WHOLE_WARP;

@@ -34,7 +34,7 @@ from dsa_kernels.runtime.layout import (
 from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
 from dsa_kernels.verdict import Unsupported, Verdict
 
-HEAD_CLASSES = (16, 32, 64)
+HEAD_CLASSES = (8, 16, 32, 64)
 MAX_KEYS = 4 << 20  # keeps the schedule's arithmetic within 32 bits
 SMALLEST_PAGE = 16
 
@@ -148,7 +148,9 @@ def _scorer(heads: int, fp8: bool, tokens_per_request: int | None) -> tuple[Vari
     if tokens_per_request is not None and tokens_per_request <= 4:
         queries, warpgroups = 1 << (tokens_per_request - 1).bit_length(), 1
     else:
-        queries, warpgroups = 4, 2 if padded == 64 else 3
+        queries, warpgroups = 8 if fp8 and padded == 8 else 4, 2 if padded == 64 else 3
+    if queries < 8:
+        padded = max(padded, 16)
     variant = Variant.of(
         "indexer.sm90.score", fp8=fp8, heads=padded, queries=queries, warpgroups=warpgroups
     )

@@ -10,6 +10,9 @@ tensor cores' cycles, so nothing else should need issuing. Hence:
   memory sector, whose maximum costs 7 instructions;
 - two accumulators alternate, and one is summed while the other is multiplied.
 
+With 8 heads a thread takes two queries, which halves the traffic in keys; writing the scores then
+costs as much as multiplying.
+
 Decode is limited by reading 132 bytes a key. It spreads a query over 2 or 4 lanes to keep the
 product narrow, and all of a request's speculative tokens share one read. Every variant adds the
 heads in the same four chains, so a score has the same bits in prefill and in decode.
@@ -38,10 +41,12 @@ class Kernel:
     Parameters = Score
 
     def __init__(self, fp8: bool, heads: int, queries: int, warpgroups: int) -> None:
-        """Each warpgroup takes 1, 2 or 4 `queries` of up to `heads` heads."""
+        """Each warpgroup takes 1, 2, 4 or 8 `queries` of up to `heads` heads."""
         self.fp8, self.heads, self.queries, self.warpgroups = fp8, heads, queries, warpgroups
         self.decode, self.threads = warpgroups == 1, 128 * (warpgroups + 1)
-        self.lanes = 4 // queries  # that share a query
+        self.lanes = max(4 // queries, 1)  # that share a query
+        self.own_queries = max(queries // 4, 1)  # of a thread
+        self.chain_length = max(heads, 16) // CHAINS  # 8 heads decode as 16, and must add alike
         self.columns = queries * heads
         self.unit = min(64 if warpgroups > 2 else 128, self.columns)  # columns of one accumulator
         # Half the registers, and few stages, let the selector start beside a decode variant.
@@ -157,20 +162,25 @@ class Kernel:
         )  # the last run's queries are no longer being read
         self.copy_queries(p, queries, warp, run)
         weights = self.read_weights(p, warp, run)
-        view, pyramid = self.destination(p, warp, run)
+        destinations = [self.destination(p, warp, run, i) for i in self.first_slots()]
         memory.wait_for_copies()
         sync.fence_proxy_async()
         sync.named_barrier_sync(1 + (warp >> 2), 128)
         offset = (warp & 3) * 64 + (ptx.lane() >> 2) * GROUP
         for span in cutlass.range(run.first_span, run.end_span, unroll=1):
             scores, ring = self.score_span(p, shared, queries, weights, offset, ring)
-            self.write(p, view, pyramid, span, offset, scores)
+            for i in range_constexpr(self.own_queries):
+                self.write(p, *destinations[i], span, offset, scores[i])
         return ring
+
+    def first_slots(self) -> range:
+        """Where each of a thread's queries starts among its columns."""
+        return range(0, self.own_queries * self.heads, self.heads)
 
     def column_owner(self, warp: Int32, quad_lane: Int32, slot: Int32) -> tuple[Int32, Int32]:
         """The query of the run, and the head, in a thread's `slot`-th column."""
         per_lane = self.heads // self.lanes
-        query = (warp >> 2) * self.queries + slot // per_lane * self.queries
+        query = (warp >> 2) * self.queries + slot // per_lane * 4
         return query + quad_lane // self.lanes, quad_lane % self.lanes * per_lane + slot % per_lane
 
     def copy_queries(self, p: Score, queries: Int32, warp: Int32, run: Run) -> None:
@@ -198,9 +208,9 @@ class Kernel:
             weights.append(memory.load(address + Int64(head) * 4, "f", when=real))
         return weights
 
-    def destination(self, p: Score, warp: Int32, run: Run) -> tuple[View, Int64]:
+    def destination(self, p: Score, warp: Int32, run: Run, slot: int) -> tuple[View, Int64]:
         """Of lanes that share a query, all but the first see nothing."""
-        query, head = self.column_owner(warp, ptx.lane() & 3, 0)
+        query, head = self.column_owner(warp, ptx.lane() & 3, slot)
         view = view_of(p.rows, run.row + query, (query < run.count) & (head == 0))
         return view, pyramid_of(p.rows, run.row + query)
 
@@ -212,10 +222,10 @@ class Kernel:
         weights: list[Float32],
         offset: Int32,
         ring: PipelineState,
-    ) -> tuple[list[Float32], PipelineState]:
-        """The thread's query against its 8 keys."""
+    ) -> tuple[list[list[Float32]], PipelineState]:
+        """Each of the thread's queries against its 8 keys."""
         chains: dict[tuple[int, int], Float32] = {}  # by key and chain
-        products, chain_length = 4 // self.lines, self.heads // CHAINS
+        products, chain_length = 4 // self.lines, self.chain_length
         units = [(b, c) for b in range(products) for c in range(0, self.columns, self.unit)]
         spent: list[list[Float32] | None] = [None, None]
         for part in range(self.lines):
@@ -244,7 +254,10 @@ class Kernel:
                 names = sorted(touched)  # finish these sums before the accumulator is reused
                 chains.update(zip(names, wgmma.pin([chains[name] for name in names]), strict=True))
             ring = advance(ring, self.stages)
-        scores = [ptx.multiply(self.add_chains(chains, key), scales[key]) for key in range(GROUP)]
+        scores = [
+            [ptx.multiply(self.add_chains(chains, key, slot), scales[key]) for key in range(GROUP)]
+            for slot in self.first_slots()
+        ]
         return scores, ring
 
     def start_unit(
@@ -275,9 +288,10 @@ class Kernel:
             return [memory.load(scales + (offset >> 4) * 4, "f")] * GROUP
         return [s for at in (0, 16) for s in memory.load_vector(scales + offset * 4 + at, "ffff")]
 
-    def add_chains(self, chains: dict[tuple[int, int], Float32], key: int) -> Float32:
+    def add_chains(self, chains: dict[tuple[int, int], Float32], key: int, slot: int) -> Float32:
         """(c0 + c1) + (c2 + c3), wherever the chains are."""
-        sums = [chains[key, chain] for chain in range(CHAINS // self.lanes)]
+        slots = range(slot, slot + self.heads // self.lanes, self.chain_length)
+        sums = [chains[key, first // self.chain_length] for first in slots]
         while len(sums) > 1:
             sums = [a + b for a, b in zip(sums[::2], sums[1::2], strict=True)]
         return ptx.across_lanes(add, sums[0], (1, 2)[: self.lanes // 2])

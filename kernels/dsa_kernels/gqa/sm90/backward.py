@@ -1,0 +1,248 @@
+"""The gradients for a block of neighbouring queries, over the union of their lists.
+
+A tile of 64 keys of width 128 costs 2,560 tensor-core cycles, and adding its 64 KiB of dK and dV to
+global memory costs about twice that, which is the limit. So both consumers' 128 rows are summed on
+the tensor cores before any atomic. Each consumer computes P, dS and dQ for its own 64 rows. They
+then trade P and dS through shared memory, and one takes the dV product and the other dK.
+"""
+
+from operator import add
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from dsa_kernels.gqa.sm90 import tiles
+from dsa_kernels.gqa.sm90.parameters import QUERY_ROWS, Backward
+from dsa_kernels.gqa.sm90.tiles import SHARED, Barriers, QueryRow, Work
+from dsa_kernels.sm90 import memory, pipeline, ptx, scatter, softmax, sync, wgmma
+from dsa_kernels.sm90.memory import BLOCK_BYTES
+from dsa_kernels.sm90.pipeline import PipelineState
+
+KEYS = 64
+CONSUMERS = 2  # a named barrier
+
+
+class Kernel:
+    Parameters = Backward
+    threads = tiles.THREADS
+    resident_blocks = 1
+
+    def __init__(self, width: int, fixed: bool) -> None:
+        self.width, self.fixed, self.lines = width, fixed, width // 64
+        self.stages = 1 if width == 256 else 3
+        self.tile_bytes = KEYS * 2 * width  # also of one consumer's queries
+        # dO meets P and Q meets dS, so each consumer finds its operands at one offset.
+        self.q_at = QUERY_ROWS * 2 * width
+        self.p_at = 2 * self.q_at
+        self.ds_at = self.p_at + 2 * BLOCK_BYTES
+        self.tiles_at = self.ds_at + 2 * BLOCK_BYTES
+        self.barriers_at = self.tiles_at + 2 * self.stages * self.tile_bytes
+        self.flags_at = self.barriers_at + self.stages * 16  # for the inputs, then for dQ
+        self.shared_bytes = self.flags_at + 8
+
+    @cute.kernel
+    def run(self, b: Backward) -> None:
+        shared, warp = memory.shared_base(), ptx.warp()
+        Barriers(shared + self.barriers_at).initialise(self.stages, 128)
+        memory.store(shared + self.flags_at, 0, 0, when=ptx.thread() == 0)
+        sync.block()
+        sync.griddepcontrol_wait()
+        if warp < 4:
+            sync.set_registers(40, grow=False)
+            self.produce(b, shared)
+        else:
+            sync.set_registers(232, grow=True)
+            self.consume(b, shared, warp - 4)
+
+    def passes(self, b: Backward, shared: Int32, spoilt: Boolean) -> Int32:
+        flagged = tiles.is_flagged(shared + self.flags_at + 4)
+        return ptx.choose(spoilt | flagged, b.unions.queries, 0)
+
+    def tile(self, shared: Int32, state: PipelineState, values: bool) -> Int32:
+        return shared + self.tiles_at + (2 * state.stage + int(values)) * self.tile_bytes
+
+    @cute.jit
+    def produce(self, b: Backward, shared: Int32) -> None:
+        work, state = tiles.find_work(b.call, b.unions), pipeline.start()
+        spoilt = tiles.is_flagged(shared + self.flags_at)
+        only, stop = ptx.choose(spoilt, 0, SHARED), Int32(1)
+        while only < stop:
+            for first in cutlass.range(0, work.size, KEYS, unroll=1):
+                self.load(b, work, shared, state, first, only)
+                state = pipeline.advance(state, self.stages)
+            only, stop = only + 1, self.passes(b, shared, spoilt)
+
+    def load(
+        self,
+        b: Backward,
+        work: Work,
+        shared: Int32,
+        state: PipelineState,
+        first: Int32,
+        only: Int32,
+    ) -> None:
+        rows = tiles.produced_rows(b.unions, work, first, KEYS, only)
+        barriers = Barriers(shared + self.barriers_at)
+        barriers.producer_acquire(state)
+        for values, base in enumerate((b.call.cache.k, b.call.cache.v)):
+            tile = self.tile(shared, state, bool(values))
+            tiles.gather(
+                b.call, work, base, rows, tiles.produced_chunks(tile, KEYS, self.lines, False)
+            )
+        sync.arrive_after_copies(barriers.full(state))
+
+    @cute.jit
+    def consume(self, b: Backward, shared: Int32, warp: Int32) -> None:
+        """Atomics cannot be undone, so inputs that are not finite rule the shared pass out first.
+
+        An infinite key with a logit of -inf still spoils its neighbours' dQ, so they redo that.
+        """
+        work, state = tiles.find_work(b.call, b.unions), pipeline.start()
+        lses, deltas = self.preprocess(b, work, warp)
+        tiles.flag_unless_finite(shared + self.flags_at, lses + deltas)
+        spoilt = tiles.is_flagged(shared + self.flags_at)
+        only, stop = ptx.choose(spoilt, 0, SHARED), Int32(1)
+        while only < stop:
+            self.load_queries(b, work, shared, warp, only)
+            own = tiles.accumulator_rows(b.call, b.unions, work, warp)
+            counts = [row.counts(only) for row in own]
+            columns = tiles.mask_columns(own, counts)
+            terms = [
+                [ptx.choose(counts[h], x[h], 0.0, "f") for h in (0, 1)] for x in (lses, deltas)
+            ]
+            q_grad = [Float32(0)] * (self.width // 2)
+            for first in cutlass.range(0, work.size, KEYS, unroll=1):
+                masks = tiles.read_masks(b.unions, work, columns, first, KEYS)
+                q_grad = self.add_to_dq(b, shared, warp, state, masks, terms, q_grad)
+                if spoilt | (only == SHARED):
+                    self.add_to_dkv(b, work, shared, warp, first, only)
+                state = pipeline.advance(state, self.stages)
+            tiles.flag_unless_finite(shared + self.flags_at + 4, q_grad)
+            self.store_dq(b, work, warp, only, q_grad)
+            only, stop = only + 1, self.passes(b, shared, spoilt)
+
+    def preprocess(
+        self, b: Backward, work: Work, warp: Int32
+    ) -> tuple[list[Float32], list[Float32]]:
+        """Each row's base-2 LSE, and dot(dO, O) - dLSE. Both are zero for a row without keys."""
+        p, lses, deltas = b.call, [], []
+        for row in tiles.accumulator_rows(p, b.unions, work, warp):
+            flat, lse = row.flat(p), _lse_of(b, row)
+            live, delta = ~(lse == -ptx.INF), Float32(0)
+            first = flat * (2 * self.width) + Int64((ptx.lane() & 3) * 16)
+            for at in range(0, 2 * self.width, 64):
+                outs, grads = (
+                    memory.load_vector(x + first + at, "rrrr", when=live)
+                    for x in (p.out, b.out_grad)
+                )
+                for out, grad in zip(outs, grads, strict=True):
+                    for x, y in zip(ptx.unpack_bf16(out), ptx.unpack_bf16(grad), strict=True):
+                        delta = ptx.fma(x, y, delta)
+            lse_grad = memory.load(b.lse_grad + flat * 4, "f", when=live)
+            lses.append(ptx.choose(live, lse * ptx.LOG2_E, 0.0, "f"))
+            deltas.append(ptx.across_lanes(add, delta, (1, 2)) - lse_grad)
+        return lses, deltas
+
+    def load_queries(
+        self, b: Backward, work: Work, shared: Int32, warp: Int32, only: Int32
+    ) -> None:
+        p = b.call
+        for index in tiles.copied_rows(ptx.pinned(warp, "r")):
+            row = tiles.query_row(p, b.unions, work, index)
+            wanted = row.counts(only) & ~(_lse_of(b, row) == -ptx.INF)
+            upstream = b.out_grad + row.flat(p) * (2 * self.width)
+            for at, source in ((0, upstream), (self.q_at, tiles.query_address(p, row))):
+                tiles.copy_query_row(shared + at, index, source, self.width, wanted)
+        memory.commit_copies()
+        memory.wait_for_copies()
+        sync.fence_proxy_async()
+        sync.named_barrier_sync(CONSUMERS, 256)
+
+    def add_to_dq(
+        self,
+        b: Backward,
+        shared: Int32,
+        warp: Int32,
+        state: PipelineState,
+        masks: list[Int32],
+        terms: list[list[Float32]],
+        q_grad: list[Float32],
+    ) -> list[Float32]:
+        """Also leaves both consumers' P and dS in shared memory."""
+        (lses, deltas), barriers = terms, Barriers(shared + self.barriers_at)
+        own = shared + (warp >> 2) * self.tile_bytes
+        keys, values = self.tile(shared, state, False), self.tile(shared, state, True)
+        barriers.consumer_wait(state)
+        wgmma.begin()
+        scores = tiles.start_scores(own + self.q_at, keys, KEYS, self.width)
+        wgmma.commit()
+        dots = tiles.start_scores(own, values, KEYS, self.width)
+        wgmma.commit()
+        scores = tiles.masked(wgmma.wait(scores, 1), masks)
+        weights = softmax.exponentials(scores, b.call.scale_log2, lses)
+        dots = wgmma.wait(dots)
+        ds = [w * ((dots[i] - deltas[i >> 1 & 1]) * b.scale) for i, w in enumerate(weights)]
+        blocks = {self.p_at: softmax.fragments(weights), self.ds_at: softmax.fragments(ds)}
+        blocks = {at: wgmma.pin(words, "r") for at, words in blocks.items()}
+        sync.named_barrier_sync(CONSUMERS, 256)  # the last tile's are spent
+        for at, words in blocks.items():
+            for step in range(4):
+                block = shared + at + (warp >> 2) * BLOCK_BYTES
+                memory.store_matrices(
+                    wgmma.fragment_address(block, warp, step), words[4 * step :][:4]
+                )
+        q_grad = wgmma.pin(q_grad)
+        wgmma.begin()
+        q_grad = tiles.start_row_product(q_grad, blocks[self.ds_at], keys, self.width)
+        wgmma.commit()
+        sync.fence_proxy_async()
+        sync.named_barrier_sync(CONSUMERS, 256)
+        q_grad = wgmma.wait(q_grad)
+        barriers.consumer_release(state)
+        return q_grad
+
+    def add_to_dkv(
+        self, b: Backward, work: Work, shared: Int32, warp: Int32, first: Int32, only: Int32
+    ) -> None:
+        rank = first + (ptx.lane() >> 3) * 16 + (warp & 3) * 4  # of `scatter.py`'s four rows
+        rows = tiles.union_rows(b.unions, work, rank, 4, only)
+        scale = memory.load(b.fixed_scale, "f") if self.fixed else None
+        running = self.start_dkv(shared, warp, 0, KEYS, None)
+        sums = ptx.choose(warp < 4, b.v_grad, b.k_grad, "l")
+        rows = [row * b.kv_heads + work.kv_head for row in rows]  # still negative for -1
+        targets = scatter.targets(sums, self.width, rows, scale)
+        for line in range(self.lines):
+            finished = wgmma.wait(running)
+            traded = wgmma.pin(scatter.trade(finished))
+            if line + 1 < self.lines:
+                running = self.start_dkv(shared, warp, line + 1, finished, work.size < 0)
+            scatter.add(targets, line, traded, scale)
+
+    def start_dkv(
+        self,
+        shared: Int32,
+        warp: Int32,
+        line: int,
+        spent: list[Float32] | int,
+        never: Boolean | None,
+    ) -> list[Float32]:
+        left = shared + self.p_at + (warp >> 2) * (2 * BLOCK_BYTES)
+        right = shared + (warp >> 2) * self.q_at + line * BLOCK_BYTES
+        wgmma.begin()
+        total = wgmma.add_block_product(spent, left, right, transpose_a=True, keep=never)
+        left, right = left + BLOCK_BYTES, right + self.tile_bytes
+        total = wgmma.add_block_product(total, left, right, transpose_a=True)
+        wgmma.commit()
+        return total
+
+    def store_dq(
+        self, b: Backward, work: Work, warp: Int32, only: Int32, q_grad: list[Float32]
+    ) -> None:
+        for half, row in enumerate(tiles.accumulator_rows(b.call, b.unions, work, warp)):
+            target = b.q_grad + row.flat(b.call) * (2 * self.width)
+            tiles.store_row(target, wgmma.row_of(q_grad, half), row.counts(only))
+
+
+def _lse_of(b: Backward, row: QueryRow) -> Float32:
+    address = b.call.lse + row.flat(b.call) * 4
+    return memory.load(address, "f", when=row.real, otherwise=-ptx.INF)
