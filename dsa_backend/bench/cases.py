@@ -1,7 +1,7 @@
-"""The benchmark's cases and their targets.
+"""The benchmark's cases.
 
-In a name, `h` is heads, `b` the batch and `t` tokens per request. A target is the ratio to reach:
-the fastest peer's time over ours. `stress/` cases have none; they look for cliffs between the rest.
+In a name, `h` is query heads, `g` KV heads, `b` the batch and `t` tokens per request. `stress/`
+cases look for cliffs between the rest.
 """
 
 import fnmatch
@@ -11,77 +11,44 @@ from typing import Any, Protocol, cast, get_args
 
 import torch
 
-from dsa_backend.bench import attention_peers, indexer_peers, training_peers, v4_peers
-from dsa_backend.bench.attention import AttentionInputs, AttentionShape
-from dsa_backend.bench.dynamic_mask import DynamicMaskInputs, DynamicMaskShape
-from dsa_backend.bench.indexer import IndexerInputs, IndexerShape
-from dsa_backend.bench.kda import KdaInputs, KdaShape
-from dsa_backend.bench.training import Step, TrainingInputs, TrainingShape
-from dsa_backend.bench.v4 import V4Inputs, V4Shape
+from dsa_backend.bench.peers import attention, gqa, indexer, training, v4
 from dsa_backend.bench.workload import Peer, Workload
+from dsa_backend.bench.workloads.attention import AttentionInputs, AttentionShape
+from dsa_backend.bench.workloads.dynamic_mask import DynamicMaskInputs, DynamicMaskShape
+from dsa_backend.bench.workloads.gqa import GqaInputs, GqaShape
+from dsa_backend.bench.workloads.indexer import IndexerInputs, IndexerShape
+from dsa_backend.bench.workloads.kda import KdaInputs, KdaShape
+from dsa_backend.bench.workloads.lists import Lists
+from dsa_backend.bench.workloads.training import Step, TrainingInputs, TrainingShape
+from dsa_backend.bench.workloads.v4 import V4Inputs, V4Shape
 
-TARGETS = {
-    "index_prefill/h64/8k": 1.1,
-    "index_prefill/h64/32k": 1.2,
-    "index_prefill/h64/128k": 1.25,
-    "index_prefill/h32/8k": 1.2,
-    "index_prefill/h32/32k": 1.3,
-    "index_prefill/h32/128k": 1.35,
-    "index_decode/h64/b1/32k": 1.2,
-    "index_decode/h64/b1/128k": 1.2,
-    "index_decode/h64/b16/32k": 1.2,
-    "index_decode/h64/b16/128k": 1.15,
-    "index_decode/h64/b128/32k": 1.05,
-    "index_decode/h64/b128/128k": 1.0,
-    "attend_decode/fp8/h8/b1": 1.3,
-    "attend_decode/fp8/h8/b16": 1.4,
-    "attend_decode/fp8/h8/b128": 1.8,
-    "attend_decode/fp8/h16/b1": 1.3,
-    "attend_decode/fp8/h16/b16": 1.4,
-    "attend_decode/fp8/h16/b128": 1.8,
-    "attend_decode/fp8/h64/b1": 1.2,
-    "attend_decode/fp8/h64/b16": 1.2,
-    "attend_decode/fp8/h64/b128": 1.25,
-    "attend_decode/fp8/h128/b1": 1.2,
-    "attend_decode/fp8/h128/b16": 1.2,
-    "attend_decode/fp8/h128/b128": 1.25,
-    "attend_decode/bf16/h16/b1": 1.2,
-    "attend_decode/bf16/h16/b16": 1.15,
-    "attend_decode/bf16/h16/b128": 1.05,
-    "attend_decode/bf16/h128/b1": 1.1,
-    "attend_decode/bf16/h128/b16": 1.05,
-    "attend_decode/bf16/h128/b128": 1.05,
-    "attend_prefill/bf16/h128/uniform": 1.0,
-    "attend_prefill/bf16/h128/shared": 1.0,
-    "attend_prefill/bf16/h64/uniform": 1.0,
-    "attend_prefill/bf16/h16/uniform": 1.0,
-    "attend_prefill/bf16/h16/shared": 1.3,
-    "attend_prefill/bf16/h8/shared": 1.6,
-    "attend_prefill/fp8/h128/shared": 1.0,
-    "attend_prefill/fp8/h16/shared": 2.0,
-    "engine_prefill/bf16/h128/128k": 1.1,
-    "engine_prefill/bf16/h16/1k": 0.97,
-    "engine_decode/fp8/h16/b128/32k": 1.1,
-    "engine_decode/bf16/h16/b1/32k": 1.0,
-    "attend_backward/h128/uniform": 1.3,
-    "attend_backward/h64/uniform": 1.05,
-    "attend_backward/h64/shared": 1.25,
-    "attend_backward/h16/shared": 1.5,
-    "attend_backward_deterministic/h64/uniform": 5.0,
-    "attend_backward_deterministic/h128/uniform": 5.0,
-    "index_prefill_bf16/h64/32k": 1.25,
-    "score_recompute/h128/shared": 1.2,
-    "index_backward/h64/shared": 1.3,
-    "train_step/h128/shared": 1.2,
-    "v4_decode/h8/b128": 1.5,
-    "v4_prefill/h64": 1.0,
-    "portable/attend_decode/bf16/h16/b128": 0.6,
-    "portable/attend_prefill/bf16/h16/uniform": 0.5,
-    "portable/index_prefill/h64/32k": 0.35,
-    "kda_prefill/h64/8k": 0.95,
-    "kda_decode/h64/b128": 0.95,
-    "dynamic_mask/32k": 4.0,
-}
+_STANDARD = [
+    *(f"index_prefill/h{heads}/{n}k" for heads in (64, 32) for n in (8, 32, 128)),
+    "index_prefill/h8/128k",
+    *(f"index_decode/h64/b{batch}/{n}k" for batch in (1, 16, 128) for n in (32, 128)),
+    *(f"attend_decode/fp8/h{heads}/b{n}" for heads in (8, 16, 64, 128) for n in (1, 16, 128)),
+    *(f"attend_decode/bf16/h{heads}/b{n}" for heads in (16, 128) for n in (1, 16, 128)),
+    *(f"attend_prefill/bf16/{x}" for x in ("h128/uniform", "h128/shared", "h64/uniform")),
+    *(f"attend_prefill/bf16/{x}" for x in ("h16/uniform", "h16/shared", "h8/shared")),
+    *(f"attend_prefill/fp8/h{heads}/shared" for heads in (128, 16)),
+    *(f"attend_backward/{x}" for x in ("h128/uniform", "h64/uniform", "h64/shared", "h16/shared")),
+    *(f"attend_backward_deterministic/h{heads}/uniform" for heads in (64, 128)),
+    "index_prefill_bf16/h64/32k",
+    "score_recompute/h128/shared",
+    "index_backward/h64/shared",
+    "train_step/h128/shared",
+    *(f"gqa_decode/{x}" for x in ("h32/g8/b1", "h32/g8/b16", "h32/g8/b64", "h16/g1/b64")),
+    *(f"gqa_prefill/{x}" for x in ("h32/g8/real", "h32/g8/uniform", "h16/g1/real")),
+    "gqa_backward/h32/g8/real",
+    "v4_decode/h8/b128",
+    "v4_prefill/h64",
+    "portable/attend_decode/bf16/h16/b128",
+    "portable/attend_prefill/bf16/h16/uniform",
+    "portable/index_prefill/h64/32k",
+    "kda_prefill/h64/8k",
+    "kda_decode/h64/b128",
+    "dynamic_mask/32k",
+]
 
 _PREFILL_TOKENS = 4096
 _CONTEXT = 32768
@@ -96,10 +63,11 @@ class Shape(Protocol):
 
 # For each kind of shape: the class of its inputs, and what finds the peers for them.
 FAMILIES: dict[type, tuple[type, Callable[[Any], list[Peer]]]] = {
-    IndexerShape: (IndexerInputs, indexer_peers.peers),
-    AttentionShape: (AttentionInputs, attention_peers.peers),
-    TrainingShape: (TrainingInputs, training_peers.peers),
-    V4Shape: (V4Inputs, v4_peers.peers),
+    IndexerShape: (IndexerInputs, indexer.peers),
+    AttentionShape: (AttentionInputs, attention.peers),
+    TrainingShape: (TrainingInputs, training.peers),
+    GqaShape: (GqaInputs, gqa.peers),
+    V4Shape: (V4Inputs, v4.peers),
     KdaShape: (KdaInputs, KdaInputs.peers),
     DynamicMaskShape: (DynamicMaskInputs, DynamicMaskInputs.peers),
 }
@@ -107,7 +75,7 @@ FAMILIES: dict[type, tuple[type, Callable[[Any], list[Peer]]]] = {
 
 def _shape(name: str) -> Shape:
     def number(field: str) -> int:
-        return int(field[:-1]) * 1024 if field.endswith("k") else int(field.lstrip("hb"))
+        return int(field[:-1]) * 1024 if field.endswith("k") else int(field.lstrip("hgb"))
 
     match name.removeprefix("portable/").split("/"):
         case ("index_prefill" | "index_prefill_bf16") as kind, heads, context:
@@ -120,6 +88,11 @@ def _shape(name: str) -> Shape:
         case "attend_prefill", cache, heads, lists:
             shape = AttentionShape(cache, number(heads), (_CONTEXT,), _PREFILL_TOKENS, decode=False)
             return replace(shape, lists="shared") if lists == "shared" else shape
+        case "gqa_decode", heads, kv_heads, batch:
+            return GqaShape("decode", number(heads), number(kv_heads), number(batch), 1)
+        case ("gqa_prefill" | "gqa_backward") as kind, heads, kv_heads, lists:
+            sizes = number(heads), number(kv_heads), 1, _PREFILL_TOKENS, cast(Lists, lists)
+            return GqaShape("prefill" if kind == "gqa_prefill" else "backward", *sizes)
         case "v4_decode", heads, batch:
             return V4Shape(number(heads), number(batch), 1)
         case "v4_prefill", heads:
@@ -169,19 +142,24 @@ _STRESS: dict[str, Shape] = {
     "dynamic_mask/32k/rising": DynamicMaskShape(32768, rising=True),
 }
 
-ENGINE_CASES = [name for name in TARGETS if name.startswith("engine_")]
-SHAPES = {name: _shape(name) for name in TARGETS if name not in ENGINE_CASES}
+ENGINE_CASES = [
+    "engine_prefill/bf16/h128/128k",
+    "engine_prefill/bf16/h16/1k",
+    "engine_decode/fp8/h16/b128/32k",
+    "engine_decode/bf16/h16/b1/32k",
+]
+SHAPES = {name: _shape(name) for name in _STANDARD}
 SHAPES |= {f"stress/{name}": shape for name, shape in _STRESS.items()}
-NAMES = [*TARGETS, *(name for name in SHAPES if name not in TARGETS)]
+NAMES = [*SHAPES, *ENGINE_CASES]
 
 
 def matching(patterns: Sequence[str]) -> list[str]:
-    """Return the cases that the globs name, or without any the kernel cases that have a target.
+    """Return the cases that the globs name, or without any the kernel cases but `stress/`.
 
     Engine cases take minutes, so only a glob that starts with `engine` can name them.
     """
     if not patterns:
-        return [name for name in SHAPES if name in TARGETS]
+        return list(_STANDARD)
     chosen = set()
     for pattern in patterns:
         found = fnmatch.filter(ENGINE_CASES if pattern.startswith("engine") else SHAPES, pattern)
@@ -205,6 +183,7 @@ def build(
     make_inputs, peers = FAMILIES[type(shape)]
     inputs = make_inputs(shape, torch.device(device))
     # Autograd runs a backward pass on its forward pass's stream, which is not the capturing one.
-    capturable = not isinstance(shape, TrainingShape)
+    is_backward = isinstance(shape, GqaShape) and shape.step == "backward"
+    capturable = not (is_backward or isinstance(shape, TrainingShape))
     ours = inputs.ours(implementation)
     return Workload(ours, peers(inputs), inputs.check, shape.floor_us(), capturable)

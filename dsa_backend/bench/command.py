@@ -12,10 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "cases",
         nargs="*",
         metavar="CASE",
-        help="globs such as 'index_*', 'stress/*' or 'engine_*' (default: the kernel cases that "
-        "have a target)",
+        help="globs such as 'index_*', 'stress/*' or 'engine_*' (default: the kernel cases, "
+        "without 'stress/*')",
     )
-    parser.add_argument("--list", action="store_true", help="list the cases and their targets")
+    parser.add_argument("--list", action="store_true", help="list the cases")
+    parser.add_argument(
+        "--targets", type=Path, metavar="FILE", help="a CSV of case,target: show these ratios too"
+    )
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="save results here, keeping other cases' rows"
     )
@@ -37,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
     try:
         if args.list:
-            suite.list_cases(args.cases)
+            suite.list_cases(args)
             return 0
         prepared = suite.Suite(args)
     except (ValueError, OSError) as error:

@@ -1,47 +1,75 @@
 """Redraws the published results: `python -m dsa_backend.bench.report [DOCS_FOLDER]`.
 
-It reads benchmarks.json, then writes benchmarks.svg and the marked part of performance.md.
+From benchmarks.json and development/targets.csv it draws benchmarks.svg, and rewrites the marked
+parts of the folder's pages and of the README beside it:
+
+    <!-- results: begin -->the chart and the table of every row<!-- results: end -->
+    <!-- ratio: GLOB ... -->these rows' ratios, such as 1.16× to 1.18×<!-- end -->
 """
 
 import argparse
-import html
-import math
+import fnmatch
+import io
+import re
+from collections.abc import Mapping
 from pathlib import Path
 
-from dsa_backend.bench import results
-from dsa_backend.bench.cases import NAMES, TARGETS
+import matplotlib
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from dsa_backend.bench import results, targets
+from dsa_backend.bench.cases import NAMES
 from dsa_backend.bench.results import Row
 
 BEGIN, END = "<!-- results: begin -->", "<!-- results: end -->"
 
-_LABELS, _PLOT, _ROW, _TOP = 250, 480, 17, 62
-_AHEAD, _BEHIND, _INK = "#2f7ed8", "#e08a3c", "#24292f"
+_RESULTS = re.compile(f"{BEGIN}.*?{END}", re.DOTALL)
+_RATIO = re.compile(r"(<!-- ratio: ([^>]*) -->)[^<]*(<!-- end -->)")
+_AHEAD, _BEHIND = "#2f7ed8", "#e08a3c"
 
 
 def redraw(docs: Path) -> None:
+    rows, wanted = load(docs)
+    pages = rewritten(docs, rows, wanted)
+    (docs / "benchmarks.svg").write_text(chart(rows, wanted), encoding="utf-8")
+    for page, text in pages.items():
+        page.write_text(text, encoding="utf-8")
+
+
+def load(docs: Path) -> tuple[list[Row], dict[str, float]]:
     order = {name: place for place, name in enumerate(NAMES)}
     rows = results.load(docs / "benchmarks.json")
     rows.sort(key=lambda row: order.get(row["case"], len(order)))
-    page = docs / "performance.md"
-    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
-    _, found, after = rest.partition(END)
-    if not found:
-        raise ValueError(f"{page} needs the lines {BEGIN} and {END}")
-    (docs / "benchmarks.svg").write_text(chart(rows), encoding="utf-8")
-    page.write_text(f"{before}{BEGIN}\n{table(rows)}\n{END}{after}", encoding="utf-8")
+    return rows, targets.load(docs / "development" / "targets.csv")
 
 
-def table(rows: list[Row]) -> str:
-    lines = [
-        "![Speed relative to the fastest peer](benchmarks.svg)",
-        "",
-        "| Case | Ours, µs | Peer, µs | Floor, µs | Ratio | Target | Fastest peer | GPU | Commit |",
-        "|---|--:|--:|--:|--:|--:|---|---|---|",
-    ]
+def rewritten(docs: Path, rows: list[Row], wanted: Mapping[str, float]) -> dict[Path, str]:
+    """The new text of each page that is out of date."""
+    paths = [*docs.resolve().parent.glob("README.md"), *docs.rglob("*.md")]
+    pages = {path: path.read_text(encoding="utf-8") for path in paths}
+    if not _RESULTS.search(pages.get(docs / "performance.md", "")):
+        raise ValueError(f"{docs / 'performance.md'} needs the lines {BEGIN} and {END}")
+    section = f"{BEGIN}\n![Speed relative to the fastest peer](benchmarks.svg)\n\n"
+    section += f"{table(rows, wanted)}\n{END}"
+
+    def fill(text: str) -> str:
+        text = _RESULTS.sub(lambda _: section, text)
+        return _RATIO.sub(lambda found: found[1] + _span(rows, found[2]) + found[3], text)
+
+    return {path: new for path, text in pages.items() if (new := fill(text)) != text}
+
+
+def table(rows: list[Row], wanted: Mapping[str, float]) -> str:
+    figures = ("Ours, µs", "Peer, µs", "Floor, µs", "Ratio", "Target")
+    columns = ("Case", *(Column(x, justify="right") for x in figures), "Fastest peer")
+    grid = Table(*columns, "GPU", "Commit", box=box.MARKDOWN)
     for row in rows:
-        ratio, target = _ratio(row), TARGETS.get(row["case"])
+        ratio, target = _ratio(row), wanted.get(row["case"])
         missed = ratio is not None and target is not None and ratio < target
-        cells = [
+        grid.add_row(
             f"`{row['case']}`",
             *map(_time, (row["us"], row["peer_us"], row["floor_us"])),
             "" if ratio is None else f"{ratio:.2f}",
@@ -49,41 +77,43 @@ def table(rows: list[Row]) -> str:
             row["peer"] or "",
             row["gpu"].removeprefix("NVIDIA "),
             row["commit"][:7],
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        )
+    text = io.StringIO()
+    Console(file=text, width=1000, color_system=None, markup=False).print(grid)
+    return text.getvalue().strip()
 
 
-def chart(rows: list[Row]) -> str:
+def chart(rows: list[Row], wanted: Mapping[str, float]) -> str:
     """One bar for each case that has a target and a peer."""
-    bars = [
-        (row["case"], ratio) for row in rows if row["case"] in TARGETS and (ratio := _ratio(row))
-    ]
-    steps = math.ceil(2 * max([1.0, *(max(ratio, TARGETS[name]) for name, ratio in bars)]))
-    unit, bottom = 2 * _PLOT / steps, _TOP + _ROW * len(bars)
-    width, height = _LABELS + _PLOT + 60, bottom + 12
+    bars = {row["case"]: ratio for row in rows if row["case"] in wanted and (ratio := _ratio(row))}
+    names, ratios, marks = list(bars), list(bars.values()), [wanted[name] for name in bars]
     gpus = ", ".join(sorted({row["gpu"] for row in rows}))
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
-        f'font-family="sans-serif" font-size="11" fill="{_INK}">',
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        _text(10, 20, f"Speed relative to the fastest peer, on {gpus}", 'font-size="14"'),
-        _text(10, 36, "Longer is faster. A black tick marks each target."),
-    ]
-    for step in range(steps + 1):
-        x = _LABELS + step * unit / 2
-        parts.append(_line(x, _TOP - 4, bottom, "#777" if step == 2 else "#ddd"))
-        parts.append(_text(x, _TOP - 8, f"{step / 2:g}", 'text-anchor="middle"'))
-    for place, (name, ratio) in enumerate(bars):
-        y, target = _TOP + place * _ROW, TARGETS[name]
-        parts += [
-            _text(_LABELS - 8, y + 11, name, 'text-anchor="end"'),
-            f'<rect x="{_LABELS}" y="{y + 2}" width="{ratio * unit:.1f}" height="{_ROW - 5}" '
-            f'fill="{_AHEAD if ratio >= 1 else _BEHIND}"/>',
-            _line(_LABELS + target * unit, y, y + _ROW - 1, "black"),
-            _text(_LABELS + max(ratio, target) * unit + 5, y + 11, f"{ratio:.2f}"),
-        ]
-    return "\n".join([*parts, "</svg>\n"])
+    # Text stays text, and the same rows give the same file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 8}):
+        figure = Figure((8, 1 + 0.17 * len(bars)), layout="constrained")
+        axes = figure.subplots()
+        axes.barh(names, ratios, color=[_AHEAD if ratio >= 1 else _BEHIND for ratio in ratios])
+        axes.scatter(marks, names, marker="|", color="black", label="target")
+        for place, (ratio, mark) in enumerate(zip(ratios, marks, strict=True)):
+            axes.text(max(ratio, mark) + 0.05, place, f"{ratio:.2f}", va="center")
+        axes.axvline(1, color="grey", linewidth=0.8)
+        axes.set(title=f"Speed relative to the fastest peer, on {gpus}", ylim=(len(bars), -1))
+        axes.margins(x=0.08)
+        axes.tick_params(top=True, labeltop=True)
+        axes.legend()
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()
+
+
+def _span(rows: list[Row], patterns: str) -> str:
+    ratios = []
+    for pattern in patterns.split():
+        named = [row for row in rows if fnmatch.fnmatch(row["case"], pattern)]
+        if not (found := [ratio for row in named if (ratio := _ratio(row))]):
+            raise ValueError(f"no recorded ratio matches {pattern}")
+        ratios += found
+    return " to ".join(dict.fromkeys(f"{ratio:.2f}×" for ratio in (min(ratios), max(ratios))))
 
 
 def _ratio(row: Row) -> float | None:
@@ -92,14 +122,6 @@ def _ratio(row: Row) -> float | None:
 
 def _time(us: float | None) -> str:
     return "" if us is None else f"{us:,.{int(us < 100)}f}"
-
-
-def _text(x: float, y: float, words: str, attributes: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y}" {attributes}>{html.escape(words)}</text>'
-
-
-def _line(x: float, top: float, bottom: float, colour: str) -> str:
-    return f'<line x1="{x:.1f}" x2="{x:.1f}" y1="{top}" y2="{bottom}" stroke="{colour}"/>'
 
 
 if __name__ == "__main__":

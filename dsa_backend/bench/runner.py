@@ -1,8 +1,9 @@
 """Checks and times one workload, carrying on when a peer is missing, broken or wrong."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -34,21 +35,21 @@ class Runner:
     def measure(self, workload: Workload) -> Measurement:
         result, calls = Measurement(), {}
 
-        def enter(name: str, call: Call, capture: bool) -> None:
+        def enter(name: str, call: Call, capture: bool, check: Callable[[Any], None]) -> None:
             output = call()
             try:
-                workload.check(torch.cat(output) if isinstance(output, list) else output)
+                check(torch.cat(output) if isinstance(output, list) else output)
             except WrongResultError as error:
                 result.faults[name] = f"wrong: {error}"
             calls[name] = timing.captured(call) if capture and self._on_gpu else call
 
-        enter(OURS, workload.ours, workload.capturable)
+        enter(OURS, workload.ours, workload.capturable, workload.check)
         for peer in workload.peers:
             wanted = any(fnmatch.fnmatch(peer.name.lower(), glob) for glob in self._patterns)
             if not wanted or peer.name in self.missing:
                 continue
             try:
-                enter(peer.name, peer.prepare(), peer.capturable)
+                enter(peer.name, peer.prepare(), peer.capturable, peer.check or workload.check)
             except ImportError as error:
                 self.missing[peer.name] = describe(error)
             except Exception as error:  # another library can raise anything

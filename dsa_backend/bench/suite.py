@@ -4,11 +4,10 @@ import argparse
 import functools
 import os
 import traceback
-from collections.abc import Sequence
 
 import torch
 
-from dsa_backend.bench import cases, results
+from dsa_backend.bench import cases, results, targets
 from dsa_backend.bench.runner import OURS, Measurement, Runner, describe
 from dsa_kernels.runtime import dispatch
 
@@ -16,9 +15,10 @@ _LINE = "{:46}{:>11}{:>11}{:>9}{:>7}{:>7}  {}"
 _say = functools.partial(print, flush=True)
 
 
-def list_cases(patterns: Sequence[str]) -> None:
-    for name in cases.matching(patterns) if patterns else cases.NAMES:
-        _say(f"{name:46}{cases.TARGETS.get(name, '')}".rstrip())
+def list_cases(args: argparse.Namespace) -> None:
+    wanted = targets.load(args.targets) if args.targets else {}
+    for name in cases.matching(args.cases) if args.cases else cases.NAMES:
+        _say(f"{name:46}{wanted.get(name, '')}".rstrip())
 
 
 class Suite:
@@ -27,6 +27,7 @@ class Suite:
         self._names, self._tiny, self._file = cases.matching(args.cases), args.tiny, args.json
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._commit = args.commit or results.current_commit() or ""
+        self._targets = targets.load(args.targets) if args.targets else {}
         if args.repeats < 1:
             raise ValueError("--repeats must be at least 1")
         if self._tiny and (self._file or set(self._names) & set(cases.ENGINE_CASES)):
@@ -110,7 +111,7 @@ class Suite:
     def _show(self, row: results.Row, measurement: Measurement) -> None:
         times = [f"{us:.1f}" if us else "-" for us in (row["us"], row["peer_us"], row["floor_us"])]
         ratio = f"{row['peer_us'] / row['us']:.2f}" if row["peer_us"] else "-"
-        target = "-" if self._tiny else cases.TARGETS.get(row["case"], "-")
+        target = self._targets.get(row["case"], "-")
         ranked = sorted(measurement.times.items(), key=lambda item: item[1])
         peers = ", ".join(f"{name} {us:.1f}" for name, us in ranked if name != OURS)
         _say(_LINE.format(row["case"], *times, ratio, target, peers).rstrip())

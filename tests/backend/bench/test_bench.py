@@ -1,17 +1,17 @@
-"""The benchmark's cases, checks, command and published report."""
+"""The benchmark's cases, checks and command."""
 
 import argparse
 import json
 from dataclasses import replace
-from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from dsa_backend.bench import cases, command, report, results
-from dsa_backend.bench.attention import AttentionInputs
+from dsa_backend.bench import cases, command, results
 from dsa_backend.bench.runner import OURS, Runner
-from dsa_backend.bench.workload import Peer, WrongResultError
+from dsa_backend.bench.workload import Peer, Random, WrongResultError
+from dsa_backend.bench.workloads.attention import AttentionInputs
+from dsa_backend.bench.workloads.lists import draw_lists, union_growth
 
 CPU = torch.device("cpu")
 
@@ -33,7 +33,7 @@ def row(case, us=10.0, peer_us=15.0):
 
 
 def test_globs_reach_stress_and_engine_cases_only_on_request():
-    assert set(cases.matching([])) == set(cases.TARGETS) - set(cases.ENGINE_CASES)
+    assert set(cases.matching([])) == {x for x in cases.SHAPES if not x.startswith("stress/")}
     assert not set(cases.matching(["*"])) & set(cases.ENGINE_CASES)
     assert cases.matching(["engine_*"]) == cases.ENGINE_CASES
     assert cases.matching(["index_prefill/*/8k", "index_prefill/h32/8k"]) == [
@@ -56,6 +56,10 @@ def test_globs_reach_stress_and_engine_cases_only_on_request():
         ("score_recompute/h128/shared", 1550),
         ("index_backward/h64/shared", 520),
         ("index_prefill_bf16/h64/32k", 2580),
+        ("gqa_decode/h32/g8/b64", 132),
+        ("gqa_prefill/h32/g8/real", 176),
+        ("gqa_prefill/h32/g8/uniform", 5930),
+        ("gqa_backward/h32/g8/real", 433),
     ],
 )
 def test_floors(name, floor):
@@ -67,6 +71,22 @@ def test_neighbouring_lists_overlap_as_described(lists, low, high):
     shape = replace(cases.SHAPES[f"attend_prefill/bf16/h16/{lists}"], tokens=2)
     first, second = AttentionInputs(shape, CPU).indices
     assert low < torch.isin(first, second).float().mean() < high
+
+
+def test_real_lists_overlap_as_a_converted_models_do():
+    shape = replace(cases.SHAPES["gqa_prefill/h16/g1/real"], heads=1)
+    earlier = torch.full((320,), shape.context - shape.tokens)
+    lists = draw_lists(Random(CPU), earlier, shape.k, shape.lists, 320)
+    assert (lists.diff() > 0).all()
+    measured = {2: 1.24, 4: 1.56, 8: 1.96, 16: 2.48, 32: (2.48 * 3.83) ** 0.5, 64: 3.83}
+    assert {n: union_growth(lists, n) for n in measured} == pytest.approx(measured, rel=0.1)
+    pages = sum(len((row // 64).unique()) for row in lists) / len(lists)
+    assert pages / (earlier[0] / 64) == pytest.approx(0.41, rel=0.1)
+
+
+def test_union_growth_counts_distinct_keys_and_no_padding():
+    lists = torch.tensor([[0, 1, -1], [1, 2, 5], [7, -1, -1], [7, 8, -1], [3, 4, 9]])
+    assert union_growth(lists, 2) == (4 + 2) / (8 / 2)
 
 
 def test_a_training_step_selects_lists_that_overlap_as_described():
@@ -89,6 +109,10 @@ def test_every_kernel_case_runs_and_passes_its_check_when_tiny(capsys):
         ("stress/index_prefill/h64/32k/rising", lambda x: x - 20),
         ("attend_decode/fp8/h16/b16", lambda x: x * 1.02),
         ("attend_prefill/bf16/h8/shared", lambda x: x.index_fill(0, torch.tensor([3]), torch.nan)),
+        ("gqa_decode/h32/g8/b16", lambda x: x.roll(1, 1)),
+        ("gqa_backward/h32/g8/real", lambda x: (x[0] * 1.03, *x[1:])),
+        ("gqa_backward/h32/g8/real", lambda x: (x[0], x[1] * 1.03, x[2])),
+        ("gqa_backward/h32/g8/real", lambda x: (*x[:2], x[2].roll(1, 1))),
         ("v4_decode/h8/b128", lambda x: x * 1.02),
         ("score_recompute/h128/shared", lambda x: x._replace(target=x.target.roll(1, 1))),
         ("attend_backward/h16/shared", lambda x: x._replace(kv_grad=x.kv_grad * 1.03)),
@@ -151,26 +175,6 @@ def test_saving_replaces_only_the_same_case(tmp_path):
         results.save(tmp_path / "results.json", new)
     saved = json.loads((tmp_path / "results.json").read_text())
     assert saved == {"rows": [row("a", us=7.0), row("b")]}
-
-
-def test_redrawing_replaces_only_the_marked_part(tmp_path):
-    rows = [row("attend_decode/fp8/h8/b128"), row("index_prefill/h64/8k"), row("old", peer_us=None)]
-    for new in rows:
-        results.save(tmp_path / "benchmarks.json", new)
-    page = tmp_path / "performance.md"
-    page.write_text(f"above\n{report.BEGIN}\nstale\n{report.END}\nbelow\n")
-    report.redraw(tmp_path)
-    text = page.read_text()
-    assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
-    assert "| `index_prefill/h64/8k` | 10.0 | 15.0 | 5.0 | 1.50 | 1.10 | FlashMLA | H200 |" in text
-    assert "| 1.50 | 1.80 (missed) |" in text
-    labels = [element.text for element in ElementTree.parse(tmp_path / "benchmarks.svg").iter()]
-    assert labels.count("1.50") == 2 and "old" not in labels
-
-    page.write_text("no markers")
-    with pytest.raises(ValueError, match="needs the lines"):
-        report.redraw(tmp_path)
-    assert page.read_text() == "no markers"
 
 
 @pytest.mark.gpu

@@ -15,9 +15,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dsa_backend.bench import cases, indexer_peers
+from dsa_backend.bench import cases
+from dsa_backend.bench.peers import indexer as indexer_peers
 from dsa_backend.bench.runner import OURS, Runner
-from dsa_kernels import indexer_topk, paged_indexer_topk, sparse_attention, top_k
+from dsa_kernels import (
+    indexer_topk,
+    paged_gqa_sparse_attention,
+    paged_indexer_topk,
+    sparse_attention,
+    top_k,
+)
 from dsa_kernels.jit import driver
 from dsa_kv_cache import read_latent
 
@@ -130,7 +137,14 @@ def dequantize_and_gather_k_cache(
         out[request, offset : offset + count] = read_latent(k_cache, slots)
 
 
-def flash_attn_varlen_func(q, k, v, q_v, seqused_k, block_table, softmax_scale, **_):
+def flash_attn_varlen_func(q, k, v, seqused_k, block_table, softmax_scale, q_v=None, **more):
+    if q_v is None:  # grouped-query, with the causal mask aligned to each request's last key
+        bounds, rows = more["cu_seqlens_q"], torch.arange(len(q))
+        requests = torch.bucketize(rows, bounds, right=True).int() - 1
+        ends = (seqused_k[requests] - (bounds[requests + 1] - 1 - rows) * more["causal"]).int()
+        every = torch.arange(more["max_seqlen_k"]).int().expand(len(q), -1)
+        arguments = q, k, v, every, softmax_scale, block_table, requests
+        return paged_gqa_sparse_attention(*arguments, ends=ends)[0]
     rows = torch.cat([v, k], 3)[:, 0, 0]
     return sparse_attention((q_v, q), rows, block_table, softmax_scale, lengths=seqused_k)[0]
 
@@ -244,6 +258,10 @@ def stand_ins():
         "train_step/h128/shared",
         "v4_decode/h8/b128",
         "v4_prefill/h64",
+        "index_prefill/h8/128k",
+        "gqa_decode/h32/g8/b16",
+        "gqa_prefill/h16/g1/real",
+        "gqa_backward/h32/g8/real",
     ],
 )
 def test_peers_are_asked_for_the_same_result(name, stand_ins, monkeypatch):
@@ -254,7 +272,7 @@ def test_peers_are_asked_for_the_same_result(name, stand_ins, monkeypatch):
     monkeypatch.setattr(indexer_peers, "_LOGITS_BYTES", 7000)  # several uneven chunks
 
     workload = cases.build(cases.SHAPES[name].shrunk(), "cpu")
-    peers = [peer for peer in workload.peers if peer.name != "FlashInfer"]
+    peers = [peer for peer in workload.peers if peer.name not in ("FlashInfer", "dense cuDNN")]
     measurement = Runner(torch.device("cpu"), repeats=1).measure(replace(workload, peers=peers))
     assert peers and not measurement.faults
     assert set(measurement.times) == {OURS, *(peer.name for peer in peers)}

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from dsa_backend.bench import workload
-from dsa_backend.bench.attention import LATENT, NEIGHBOURS, SCALE, WIDTH, Lists, draw_lists
-from dsa_backend.bench.indexer import WIDTH as INDEX_WIDTH
 from dsa_backend.bench.workload import TOP_K, Random
+from dsa_backend.bench.workloads.attention import LATENT, SCALE, WIDTH
+from dsa_backend.bench.workloads.indexer import WIDTH as INDEX_WIDTH
+from dsa_backend.bench.workloads.lists import NEIGHBOURS, Lists, draw_lists
 from dsa_kernels import indexer_loss, indexer_topk, sparse_attention
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.ops import choose_steps

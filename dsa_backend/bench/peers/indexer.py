@@ -9,18 +9,25 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dsa_backend.bench.indexer import IndexerInputs
 from dsa_backend.bench.workload import PAGE, Call, Peer
+from dsa_backend.bench.workloads.indexer import IndexerInputs
 from dsa_kernels.jit import driver
 
 _LOGITS_BYTES = 512 << 20  # vLLM's limit for one chunk of prefill
 _COOPERATIVE_ROWS = 64  # vLLM's limit for its cooperative selector
 _CUDNN_LOGITS_BYTES = 2 << 30
+_PADDED_HEADS = (16, 32)  # the fewest that DeepGEMM takes, in its newer and older releases
 
 Selector = Callable[[Tensor, slice], Tensor]  # the logits of these rows -> their indices
 
 
 def peers(inputs: IndexerInputs) -> list[Peer]:
+    if inputs.shape.heads < min(_PADDED_HEADS):
+        padded = functools.partial(_deep_gemm_prefill, inputs, _vllm_prefill_top_k)
+        return [
+            Peer(f"DeepGEMM padded to {heads} + vLLM top-k", functools.partial(padded, heads))
+            for heads in _PADDED_HEADS
+        ]
     score = _deep_gemm_decode if inputs.shape.decode else _deep_gemm_prefill
     selectors = {
         "vLLM": _vllm_decode_top_k if inputs.shape.decode else _vllm_prefill_top_k,
@@ -38,10 +45,13 @@ def peers(inputs: IndexerInputs) -> list[Peer]:
 
 
 def _deep_gemm_prefill(
-    inputs: IndexerInputs, selector: Callable[[IndexerInputs, Tensor], Selector]
+    inputs: IndexerInputs, selector: Callable[[IndexerInputs, Tensor], Selector], heads: int = 0
 ) -> Call:
     from vllm.utils import deep_gemm
 
+    padding = max(0, heads - inputs.shape.heads)
+    q = torch.nn.functional.pad(inputs.q.view(torch.uint8), (0, 0, 0, padding)).view(inputs.q.dtype)
+    weights = torch.nn.functional.pad(inputs.weights, (0, padding))
     out, starts, tokens = inputs.new_indices(), torch.zeros_like(inputs.ends), inputs.shape.tokens
     select, chunks = selector(inputs, out), []
     for request, context in enumerate(inputs.shape.contexts):
@@ -51,8 +61,8 @@ def _deep_gemm_prefill(
             chunks.append((slice(first, min(first + step, last)), keys, context))
 
     def score(rows: slice, keys: tuple[Tensor, Tensor], context: int) -> Tensor:
-        queries, bounds = (inputs.q[rows], None), (starts[rows], inputs.ends[rows])
-        return deep_gemm.fp8_fp4_mqa_logits(queries, keys, inputs.weights[rows], *bounds, context)
+        queries, bounds = (q[rows], None), (starts[rows], inputs.ends[rows])
+        return deep_gemm.fp8_fp4_mqa_logits(queries, keys, weights[rows], *bounds, context)
 
     return lambda: [select(score(*chunk), chunk[0]) for chunk in chunks]
 

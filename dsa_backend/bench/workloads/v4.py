@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from dsa_backend.bench import workload
-from dsa_backend.bench.attention import LATENT, SCALE, check_output, draw_lists
 from dsa_backend.bench.workload import PAGE, Random
-from dsa_kernels import Window, paged_sparse_attention
+from dsa_backend.bench.workloads.attention import LATENT, SCALE, check_output
+from dsa_backend.bench.workloads.lists import draw_lists
+from dsa_kernels import Window, formats, paged_sparse_attention
 from dsa_kv_cache import empty_latent_pages, read_latent, write_latent
 
 RATIO = 4
-_ROW_BYTES = 584
+_ROW_BYTES = formats.PLANAR_LATENT_BYTES
 
 
 @dataclass(frozen=True)

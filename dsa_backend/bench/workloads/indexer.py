@@ -9,10 +9,10 @@ from torch import Tensor
 
 from dsa_backend.bench import workload
 from dsa_backend.bench.workload import PAGE, TOP_K, Random, WrongResultError
-from dsa_kernels import Selection, paged_indexer_topk
+from dsa_kernels import Selection, formats, paged_indexer_topk
 
 FP8 = torch.float8_e4m3fn
-WIDTH = 128
+WIDTH = formats.INDEX_DIM
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dsa_backend.bench.attention import LATENT, SCALE
-from dsa_backend.bench.attention_peers import FLASHMLA_HEADS
-from dsa_backend.bench.v4 import RATIO, V4Inputs
+from dsa_backend.bench.peers.attention import FLASHMLA_HEADS
 from dsa_backend.bench.workload import PAGE, Call, Peer
+from dsa_backend.bench.workloads.attention import LATENT, SCALE
+from dsa_backend.bench.workloads.v4 import RATIO, V4Inputs
 
 
 def peers(inputs: V4Inputs) -> list[Peer]:

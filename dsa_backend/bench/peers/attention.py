@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dsa_backend.bench.attention import LATENT, SCALE, WIDTH, AttentionInputs
 from dsa_backend.bench.workload import PAGE, Call, Peer
+from dsa_backend.bench.workloads.attention import LATENT, SCALE, WIDTH, AttentionInputs
 
 FLASHMLA_HEADS = 64
 _CONVERTING_HEADS = 32  # from this many, vLLM's FP8 prefill converts the cache to BF16 first

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from dsa_backend.bench import workload
 from dsa_backend.bench.workload import PAGE, TOP_K, Random
-from dsa_kernels import paged_sparse_attention
+from dsa_backend.bench.workloads.lists import NEIGHBOURS, Lists, draw_lists
+from dsa_kernels import formats, paged_sparse_attention
 
-LATENT, WIDTH, FP8_ROW_BYTES = 512, 576, 656
+LATENT, WIDTH = formats.LATENT_DIM, formats.LATENT_DIM + formats.ROPE_DIM
 SCALE = 0.07
-NEIGHBOURS = 256  # queries whose `shared` lists come from one base
-Lists = Literal["uniform", "shared"]  # neighbours have about 80% of `shared` ones in common
 
+_ROW_BYTES = {"bf16": 2 * WIDTH, "fp8": formats.FP8_LATENT_BYTES}
 # Bytes per microsecond when gathering random rows on an H200, by the most rows in the pool.
 _GATHER_RATES = {
     "bf16": {32768: 9.0e6, 131072: 5.8e6, float("inf"): 4.8e6},
@@ -48,10 +47,9 @@ class AttentionShape:
         """
         pairs = self.tokens * sum(min(count, self.k) for count in self.candidates())
         multiplying = 2 * (WIDTH + LATENT) * self.heads * pairs / workload.BF16_FLOPS
-        rows = pairs / min(self.tokens, NEIGHBOURS) if self.lists == "shared" else pairs
-        pool, rates = sum(self.contexts), _GATHER_RATES[self.cache]
-        rate = next(rate for most, rate in rates.items() if pool <= most)
-        gathering = rows * (FP8_ROW_BYTES if self.cache == "fp8" else 2 * WIDTH) / rate
+        rows = pairs if self.lists == "uniform" else pairs / min(self.tokens, NEIGHBOURS)
+        row_bytes = _ROW_BYTES[self.cache]
+        gathering = rows * row_bytes / gather_rate(self.cache, sum(self.contexts) * row_bytes)
         return workload.EMPTY_GRAPH_US + max(multiplying, gathering)
 
 
@@ -91,19 +89,9 @@ class AttentionInputs:
         check_output(out, self.q, lambda row: _decode_rows(pool[slots[row][slots[row] >= 0]]))
 
 
-def draw_lists(random: Random, candidates: Tensor, k: int, kind: Lists, tokens: int) -> Tensor:
-    """Ascending positions and then -1, as the indexer leaves them, for `tokens` a request."""
-    width, group, lists = max(int(candidates.max()), k), min(tokens, NEIGHBOURS), []
-    positions = torch.arange(width, device=candidates.device)
-    for limits in candidates[:, None].split(NEIGHBOURS // group * group):
-        scores = random.normal(len(limits), width)
-        if kind == "shared":
-            bases = random.normal(-(-len(limits) // group), width)
-            scores += 6 * bases.repeat_interleave(group, 0)[: len(limits)]
-        scores.masked_fill_(positions >= limits, -torch.inf)
-        chosen = scores.topk(k, sorted=False).indices.sort().values
-        lists.append(chosen.where(chosen < limits, -1))
-    return torch.cat(lists).int()
+def gather_rate(cache: str, pool_bytes: int) -> float:
+    rows = pool_bytes / _ROW_BYTES[cache]
+    return next(rate for most, rate in _GATHER_RATES[cache].items() if rows <= most)
 
 
 def check_output(

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_backend.bench.attention import LATENT, SCALE
-from dsa_backend.bench.training import Results, TrainingInputs
 from dsa_backend.bench.workload import Call, Peer
+from dsa_backend.bench.workloads.attention import LATENT, SCALE
+from dsa_backend.bench.workloads.training import Results, TrainingInputs
 
 
 def peers(inputs: TrainingInputs) -> list[Peer]:
