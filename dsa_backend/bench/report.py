@@ -4,7 +4,7 @@ From benchmarks.json and development/targets.csv it draws benchmarks.svg, and re
 parts of the folder's pages and of the README beside it:
 
     <!-- results: begin -->the chart and the table of every row<!-- results: end -->
-    <!-- ratio: GLOB ... -->these rows' ratios, such as 1.16× to 1.18×<!-- end -->
+    <!-- ratio: GLOB ... -->these rows' ratios, lowest to highest<!-- end -->
 """
 
 import argparse
@@ -113,7 +113,8 @@ def _span(rows: list[Row], patterns: str) -> str:
         if not (found := [ratio for row in named if (ratio := _ratio(row))]):
             raise ValueError(f"no recorded ratio matches {pattern}")
         ratios += found
-    return " to ".join(dict.fromkeys(f"{ratio:.2f}×" for ratio in (min(ratios), max(ratios))))
+    ends = (f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in (min(ratios), max(ratios)))
+    return " to ".join(dict.fromkeys(ends))
 
 
 def _ratio(row: Row) -> float | None:

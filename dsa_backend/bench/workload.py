@@ -29,9 +29,7 @@ class Peer:
     name: str
     prepare: Callable[[], Call]  # imports the library and does whatever is not timed
     capturable: bool = True  # in a CUDA graph
-    check: Callable[[Any], None] | None = (
-        None  # if it computes something else, as a dense peer does
-    )
+    check: Callable[[Any], None] | None = None  # for a dense peer, whose result differs
 
 
 @dataclass(frozen=True)

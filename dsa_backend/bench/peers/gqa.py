@@ -20,10 +20,9 @@ def peers(inputs: GqaInputs) -> list[Peer]:
         # cuDNN aligns a causal mask with the first key. Without a mask, these are as many pairs.
         seen = positions[: shape.context - shape.tokens // 2]
         check = partial(inputs.check_queries, slots_of=lambda _: seen)
+        prepare = partial(_dense_backward, inputs, len(seen))
         return [
-            Peer(
-                f"dense {name}", partial(_dense_backward, inputs, backend, len(seen)), False, check
-            )
+            Peer(f"dense {name}", partial(prepare, backend), capturable=False, check=check)
             for name, backend in DENSE_BACKENDS.items()
         ]
 
@@ -32,11 +31,10 @@ def peers(inputs: GqaInputs) -> list[Peer]:
         return workload.slots_of(inputs.table, inputs.requests[query, None], seen)[0]
 
     check = partial(inputs.check_queries, slots_of=causal_slots)
+    prepare = partial(_flash_attention_3, inputs)
     return [
-        Peer("FlashAttention-3", partial(_flash_attention_3, inputs, dense=False)),
-        Peer(
-            "dense FlashAttention-3", partial(_flash_attention_3, inputs, dense=True), True, check
-        ),
+        Peer("FlashAttention-3", partial(prepare, dense=False)),
+        Peer("dense FlashAttention-3", partial(prepare, dense=True), check=check),
     ]
 
 
@@ -66,7 +64,7 @@ def _flash_attention_3(inputs: GqaInputs, *, dense: bool) -> Call:
     )
 
 
-def _dense_backward(inputs: GqaInputs, backend: SDPBackend, keys: int) -> Call:
+def _dense_backward(inputs: GqaInputs, keys: int, backend: SDPBackend) -> Call:
     q, k, v = inputs.leaves()
     leaves = q, *(x[:keys].detach().requires_grad_() for x in (k, v))
     with sdpa_kernel(backend):

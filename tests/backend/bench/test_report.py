@@ -26,9 +26,9 @@ def docs(tmp_path):
 def test_redrawing_replaces_only_the_marked_parts(docs):
     readme = docs.parent / "README.md"
     marked = "is <!-- ratio: fast/* -->{}<!-- end --> and <!-- ratio: fast/b -->{}<!-- end -->.\n"
-    readme.write_text(marked.format("9×", ""))
+    readme.write_text(marked.format("9\xd7", ""))
     report.redraw(docs)
-    assert readme.read_text() == marked.format("1.50× to 2.00×", "2.00×")
+    assert readme.read_text() == marked.format("1.50\xd7 to 2.00\xd7", "2.00\xd7")
     text = re.sub(" +", " ", (docs / "performance.md").read_text())
     assert text.startswith("above\n") and text.endswith("|\n" + report.END + "\nbelow\n")
     assert "| `fast/a` | 10.0 | 15.0 | 5.0 | 1.50 | 1.10 | FlashMLA | H200 |" in text
