@@ -2,8 +2,9 @@
 
 import torch
 
-from dsa_kernels.attention.sm90 import gradients, grouping
-from dsa_kernels.attention.sm90 import launch as attention
+from dsa_kernels.attention.sm90 import grouping
+from dsa_kernels.attention.sm90.backward import launch as gradients
+from dsa_kernels.attention.sm90.forward import launch as attention
 from dsa_kernels.gqa.call import WIDTHS
 from dsa_kernels.gqa.sm90 import launch as gqa
 from dsa_kernels.indexer.sm90 import launch as indexer

@@ -90,7 +90,7 @@ def test_forward_kernels_fit(capability, name, heads):
 def test_backward_kernels_fit(capability, name, deterministic):
     with recorded(capability) as kernels, deterministic_algorithms(deterministic):
         train(name)
-    backward = [kernel for kernel in kernels if "differentiate" in kernel.name]
+    backward = [kernel for kernel in kernels if "backward" in kernel.name]
     assert len(backward) == (1 if name == "fp8" else 2)
     for kernel in backward:
         kernel.assert_fits(most_spilled=64)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dsa_kernels import sparse_attention
-from dsa_kernels.attention.sm90 import gradients
+from dsa_kernels.attention.sm90.backward import launch as gradients
 from tests.kernels.attention_problem import AttentionProblem
 from tests.kernels.compare import assert_within
 from tests.kernels.determinism import deterministic_algorithms

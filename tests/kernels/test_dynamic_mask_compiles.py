@@ -56,7 +56,7 @@ def test_no_launch_reads_a_value_on_the_host(mask):
         portable.backward(call, q, lse, q, lse)
         decode(1, 4, 128)
     names = {kernel.name for kernel in kernels}
-    assert {"dsa_mask_attend", "dsa_mask_key_gradients", "dsa_combine"} <= names
+    assert {"dsa_mask_attend", "dsa_mask_backward_dkv", "dsa_combine"} <= names
 
 
 def test_the_benchmarks_shape_gathers_asynchronously_into_hoppers_matrix_products():

@@ -10,19 +10,17 @@ from dsa_kernels.attention.call import AttentionCall
 _CHUNK_SLOTS = 1 << 23
 
 
-def bound_on_kv_grad(
-    call: AttentionCall, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
-) -> Tensor:
+def bound_on_dkv(call: AttentionCall, lse: Tensor, dout: Tensor, dlse: Tensor) -> Tensor:
     """No sum of the gradient's terms exceeds this. It is finite only if all inputs that count are.
 
     A head's probabilities add up to at most 1, and its output is a mean of its values. So its
-    logits' gradients add up to at most scale * (2 |out_grad| |largest value| + |lse_grad|).
+    logits' gradients add up to at most scale * (2 |dout| |largest value| + |dlse|).
     """
-    upstream = _norms(out_grad, 1)
+    upstream = _norms(dout, 1)
     q = _norms(call.q_latent, math.inf)
     if call.q_rope is not None:
         q = q.maximum(_norms(call.q_rope, math.inf))
-    logits = abs(call.scale) * (2 * upstream * _largest_listed(call)[:, None] + lse_grad.abs())
+    logits = abs(call.scale) * (2 * upstream * _largest_listed(call)[:, None] + dlse.abs())
     heads = logits * q + upstream
     if call.sink is not None:
         heads = heads.masked_fill(call.sink.isnan(), math.nan)

@@ -271,8 +271,8 @@ def _backward_op(
     sink: Tensor | None,
     out: Tensor,
     lse: Tensor,
-    out_grad: Tensor,
-    lse_grad: Tensor,
+    dout: Tensor,
+    dlse: Tensor,
     scale: float,
     implementation: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -280,8 +280,8 @@ def _backward_op(
     has_work = indices.numel() > 0 and kv.numel() > 0 and out.numel() > 0
     chosen = _choose_backward(call, implementation) if has_work else "reference"
     with without_autocast(latent.device):
-        q_grad, kv_grad, sink_grad = _module(chosen).backward(call, out, lse, out_grad, lse_grad)
-    return q_grad, kv_grad.to(latent.dtype), sink_grad
+        dq, dkv, dsink = _module(chosen).backward(call, out, lse, dout, dlse)
+    return dq, dkv.to(latent.dtype), dsink
 
 
 @_differentiable_op.register_fake
@@ -306,20 +306,18 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     ctx.save_for_backward(latent, rope, kv, indices, lengths, sink, *output)
 
 
-def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     _, rope, kv, _, _, sink, _, _ = saved
-    q_grad, kv_grad, sink_grad = _backward_op(
-        *saved, out_grad, lse_grad, ctx.scale, ctx.implementation
-    )
+    dq, dkv, dsink = _backward_op(*saved, dout, dlse, ctx.scale, ctx.implementation)
     return (
-        q_grad[:, :, :LATENT_DIM],
-        None if rope is None else q_grad[:, :, LATENT_DIM:],
-        None if kv.dtype == torch.uint8 else kv_grad,
+        dq[:, :, :LATENT_DIM],
+        None if rope is None else dq[:, :, LATENT_DIM:],
+        None if kv.dtype == torch.uint8 else dkv,
         None,
         None,
         None,
-        None if sink is None else sink_grad.to(sink.dtype),
+        None if sink is None else dsink.to(sink.dtype),
         None,
     )
 

@@ -39,26 +39,26 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
 
 @torch.no_grad()
 def backward(
-    call: AttentionCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
+    call: AttentionCall, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of the whole queries, of contiguous `kv` (empty if FP8) and the sink."""
     dtype = checks.statistics_dtype(call.q_latent)
     queries, heads, _ = call.q_latent.shape
     quantised = call.kv.dtype == torch.uint8
-    q_grad = call.q_latent.new_zeros((queries, heads, _width(call)))
-    kv_grad = call.kv.new_zeros((0,) if quantised else call.kv.shape, dtype=dtype)
-    sink_grad = call.kv.new_zeros(heads, dtype=dtype)
+    dq = call.q_latent.new_zeros((queries, heads, _width(call)))
+    dkv = call.kv.new_zeros((0,) if quantised else call.kv.shape, dtype=dtype)
+    dsink = call.kv.new_zeros(heads, dtype=dtype)
     if call.kv.numel() == 0:
-        return q_grad, kv_grad, sink_grad
+        return dq, dkv, dsink
 
     for rows, q in _query_tiles(call, dtype):
         empty = lse[rows, :, None] == -math.inf
         row_lse = lse[rows, :, None].masked_fill(empty, 0)
         share = _share_of_keys(call, row_lse)
-        upstream = out_grad[rows].to(dtype).masked_fill(empty, 0)
+        upstream = dout[rows].to(dtype).masked_fill(empty, 0)
         delta = (upstream * out[rows]).sum(2, keepdim=True)
-        sink_grad -= ((1 - share) * delta).sum((0, 2))
-        baseline = (share * delta - lse_grad[rows, :, None]).masked_fill(empty, 0)
+        dsink -= ((1 - share) * delta).sum((0, 2))
+        baseline = (share * delta - dlse[rows, :, None]).masked_fill(empty, 0)
         upstream *= share
         row_grad = torch.zeros_like(q)
         for positions, kv, logits in _key_tiles(call, rows, q):
@@ -69,9 +69,9 @@ def backward(
                 slot_grad = logit_grad.mT @ q
                 slot_grad[:, :, :LATENT_DIM] += weights.mT @ upstream
                 slot_grad.masked_fill_(positions[:, :, None] < 0, 0)
-                kv_grad.index_add_(0, positions.clamp(min=0).flatten(), slot_grad.flatten(0, 1))
-        q_grad[rows] = row_grad
-    return q_grad, kv_grad, sink_grad
+                dkv.index_add_(0, positions.clamp(min=0).flatten(), slot_grad.flatten(0, 1))
+        dq[rows] = row_grad
+    return dq, dkv, dsink
 
 
 def _width(call: AttentionCall) -> int:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_kernels.attention.bound import bound_on_kv_grad
+from dsa_kernels.attention.bound import bound_on_dkv
 from dsa_kernels.attention.call import AttentionCall
-from dsa_kernels.attention.portable import forward, gradients, rows, tiles
+from dsa_kernels.attention.portable import dq_dkv, forward, rows, tiles
 from dsa_kernels.formats import LATENT_DIM, is_planar
 from dsa_kernels.portable import gpu, split_kv
 from dsa_kernels.runtime import fixed_point, workspace
@@ -23,7 +23,7 @@ from dsa_kernels.runtime.layout import (
 )
 from dsa_kernels.verdict import Unsupported, Verdict
 
-_PIECE, _SLOT_TILE = rows.PIECE.value, gradients.SLOT_TILE.value
+_PIECE, _SLOT_TILE = rows.PIECE.value, dq_dkv.SLOT_TILE.value
 _GRID_ROWS = 65535
 _LONGEST_WINDOW = 1 << 30  # leaves int32 room to count its tiles
 
@@ -67,46 +67,44 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
 
 
 def can_implement_backward(call: AttentionCall) -> Verdict:
-    if _term_bytes(call) > workspace.BYTES:
+    if _p_ds_bytes(call) > workspace.BYTES:
         return Unsupported("one query's list outgrows the workspace")
     return can_implement(call)
 
 
 def backward(
-    call: AttentionCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
+    call: AttentionCall, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the whole queries, of contiguous `kv` (empty if FP8) and of the sink."""
     card, (tokens, heads), kv = gpu.describe(out.device), lse.shape, call.kv
     is_fp8, pieces = kv.dtype == torch.uint8, LATENT_DIM // _PIECE + (call.q_rope is not None)
-    tile, out_grad, lse_grad = tiles.BACKWARD, out_grad.contiguous(), lse_grad.contiguous()
-    q_grad, sink_parts = out.new_empty(tokens, heads, pieces * _PIECE), torch.empty_like(lse)
+    tile, dout, dlse = tiles.BACKWARD, dout.contiguous(), dlse.contiguous()
+    dq, sink_parts = out.new_empty(tokens, heads, pieces * _PIECE), torch.empty_like(lse)
     fixed_scale = None
     if torch.are_deterministic_algorithms_enabled() and not is_fp8:
-        fixed_scale = fixed_point.scale_for(bound_on_kv_grad(call, lse, out_grad, lse_grad))
+        fixed_scale = fixed_point.scale_for(bound_on_dkv(call, lse, dout, dlse))
     sum_type = torch.float32 if fixed_scale is None else torch.int64
-    kv_grad = kv.new_zeros((0,) if is_fp8 else kv.shape, dtype=sum_type)
-    terms = None if is_fp8 else workspace.borrow(out.device).view(torch.bfloat16)
+    dkv = kv.new_zeros((0,) if is_fp8 else kv.shape, dtype=sum_type)
+    p_ds = None if is_fp8 else workspace.borrow(out.device).view(torch.bfloat16)
 
     inputs, sink = (*_queries(call), *_lists(call)), _sink(call)
     row_blocks = pieces * ceil_div(call.indices.shape[1], _SLOT_TILE)
     with torch.cuda.device_of(out):
-        for first, size in chunks(tokens, min(workspace.BYTES // _term_bytes(call), _GRID_ROWS), 1):
-            shared = (*inputs, first, heads, out_grad, terms)
-            gradients.dsa_differentiate_queries[(size * ceil_div(heads, tile.heads),)](
+        for first, size in chunks(tokens, min(workspace.BYTES // _p_ds_bytes(call), _GRID_ROWS), 1):
+            shared = (*inputs, first, heads, dout, p_ds)
+            dq_dkv.dsa_backward_dq[(size * ceil_div(heads, tile.heads),)](
                 *shared, kv, len(kv), _strides(kv)[0], sink, call.scale,
-                out, lse, lse_grad, q_grad, sink_parts, **_options(call, card, tile),
+                out, lse, dlse, dq, sink_parts, **_options(call, card, tile),
             )  # fmt: skip
             if not is_fp8:
-                add = gradients.dsa_differentiate_rows[row_blocks, size]
-                add(
-                    *shared, kv_grad, len(kv), fixed_scale, PIECES=pieces, num_warps=8, num_stages=2
-                )
+                add = dq_dkv.dsa_backward_dkv[row_blocks, size]
+                add(*shared, dkv, len(kv), fixed_scale, PIECES=pieces, num_warps=8, num_stages=2)
     if fixed_scale is not None:
-        kv_grad = fixed_point.to_float(kv_grad, fixed_scale)
-    return q_grad, kv_grad, sink_parts.sum(0)
+        dkv = fixed_point.to_float(dkv, fixed_scale)
+    return dq, dkv, sink_parts.sum(0)
 
 
-def _term_bytes(call: AttentionCall) -> int:
+def _p_ds_bytes(call: AttentionCall) -> int:
     return 4 * call.q_latent.shape[1] * ceil_div(call.indices.shape[1], _SLOT_TILE) * _SLOT_TILE
 
 

@@ -1,1 +1,1 @@
-"""Sparse attention on Hopper. `launch.py` runs on the host; the compiler traces the kernels."""
+"""Sparse attention on Hopper. See docs/development/kernels.md."""

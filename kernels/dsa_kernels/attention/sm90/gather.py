@@ -1,7 +1,7 @@
 """Bring the selected cache rows into shared memory as BF16 tiles.
 
 A tile is nine blocks of 64 rows: eight of latent channels and one of rotary channels. Each of
-eight warps owns eight rows. FP8 rows land in the odd blocks and are widened where they lie, so
+eight warps owns eight rows. FP8 rows land in the odd blocks and are dequantised where they lie, so
 they need no staging buffer and hold no registers while in flight. A planar row's eighth block
 arrives as BF16, so its last 64 FP8 values and its scales land in the ninth, which it does not use.
 """
@@ -82,12 +82,12 @@ def shifted_pair(word: Int32, low: int, high: int) -> Int32:
     return (pair << 4) & (0x87F087F0 - 2**32)
 
 
-def widen_word(word: Int32, factor: Int32) -> list[Int32]:
+def dequantise_word(word: Int32, factor: Int32) -> list[Int32]:
     return [ptx.multiply_bf16x2(shifted_pair(word, i, i + 1), factor) for i in (0, 2)]
 
 
-def widening_factors(scale: Float32) -> tuple[Int32, Int32]:
-    """The factor for `widen_word`, and what is left to multiply by if the scale is large."""
+def dequantising_factors(scale: Float32) -> tuple[Int32, Int32]:
+    """The factor for `dequantise_word`, and what is left to multiply by if the scale is large."""
     first = ptx.fmin(scale, _LARGE_SCALE) * EXPONENT_GAP
     rest = ptx.fmax(scale * (1 / _LARGE_SCALE), 1.0)
     return ptx.pack_bf16(first, first), ptx.pack_bf16(rest, rest)
@@ -99,7 +99,7 @@ def planar_scale(word: Int32, index: Int32) -> Float32:
 
 
 @cute.jit
-def widen_rows(tile: Int32, warp: Int32, planar: Constexpr) -> None:
+def dequantise_rows(tile: Int32, warp: Int32, planar: Constexpr) -> None:
     """Dequantise a warp's eight rows in place. A lane takes two blocks of one row."""
     lane = ptx.lane()
     group = lane >> 3
@@ -107,7 +107,7 @@ def widen_rows(tile: Int32, warp: Int32, planar: Constexpr) -> None:
     sync.warp()  # other lanes copied these bytes
     scales = _scales_of_blocks(first_chunk, group, planar)
     sync.warp()  # the scales are about to be overwritten
-    factors = [widening_factors(scale) for scale in scales]
+    factors = [dequantising_factors(scale) for scale in scales]
     base = first_chunk + group * (2 * BLOCK_BYTES)
     codes = base + ptx.choose(group == 3, BLOCK_BYTES, 0) if const_expr(planar) else base
     owns = [None, group < 3 if const_expr(planar) else None]
@@ -119,7 +119,7 @@ def widen_rows(tile: Int32, warp: Int32, planar: Constexpr) -> None:
         for half in range_constexpr(2):
             target = (base ^ ((2 * chunk + half) % 8 << 4)) + chunk // 4 * BLOCK_BYTES
             low, high = current[2 * half : 2 * half + 2]
-            wide = widen_word(low, factor) + widen_word(high, factor)
+            wide = dequantise_word(low, factor) + dequantise_word(high, factor)
             memory.store(target, *wide, when=owns[chunk // 4])
     if (scales[0] > _LARGE_SCALE) | (scales[1] > _LARGE_SCALE):
         for index in cutlass.range(16, unroll=1):

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from dsa_kernels.attention.sm90.parameters import TILE, UNITED_SLOTS, Attend, Unite
+from dsa_kernels.attention.sm90.parameters import TILE, UNION_SLOTS, Attend, IndexUnion
 from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.runtime import workspace
@@ -28,11 +28,11 @@ def queries_per_block(heads: int) -> int:
     return TILE // next((size for size in HEAD_CLASSES if heads <= size), TILE)
 
 
-def queries_to_unite(p: Attend) -> int:
-    """United lists pay off when they still fill the GPU and neighbours mostly share a request."""
+def queries_per_union(p: Attend) -> int:
+    """Index unions pay off when they still fill the GPU and neighbours mostly share a request."""
     queries = queries_per_block(p.heads)
     prefill = 2 * p.tokens >= queries * max(p.multiprocessors, 4 * p.cache.table_rows)
-    return queries if prefill and p.slots <= UNITED_SLOTS else 1
+    return queries if prefill and p.slots <= UNION_SLOTS else 1
 
 
 def in_groups(
@@ -40,7 +40,7 @@ def in_groups(
 ) -> Iterator[tuple[int, Attend]]:
     """Yield a first token and the call for a chunk from it, with one list for each `queries`.
 
-    Chunks start at a multiple of `step` lists. United lists last until the next is asked for.
+    Chunks start at a multiple of `step` lists. Unions last until the next is asked for.
     """
     if queries == 1:
         for first, size in chunks(p.tokens, most_lists, step):
@@ -52,17 +52,22 @@ def in_groups(
     for first, size in chunks(p.tokens, fitting * queries, step * queries):
         part, groups = some_tokens(p, first, size), ceil_div(size, queries)
         lengths = scratch.data_ptr() + groups * list_bytes
-        driver.run(uniter(queries, window), device, (groups, 1, 1), Unite(part, scratch, lengths))
-        united = part._replace(
+        driver.run(
+            union_variant(queries, window),
+            device,
+            (groups, 1, 1),
+            IndexUnion(part, scratch, lengths),
+        )
+        grouped = part._replace(
             indices=scratch,
             indices_stride=list_bytes,
             slots=slots,
             lengths=lengths,
             split_tiles=queries * p.split_tiles,
         )
-        yield first, united
+        yield first, grouped
 
 
 @functools.cache
-def uniter(queries: int, window: bool) -> Variant:
-    return Variant.of("attention.sm90.unite", window=window, queries=queries)
+def union_variant(queries: int, window: bool) -> Variant:
+    return Variant.of("attention.sm90.index_union", window=window, queries=queries)

@@ -1,7 +1,7 @@
 """Walk a list of indices 64 at a time, and mask the scores of keys that a query does not see.
 
 Eight warps each look up eight entries; lane i takes entry i % 8. With several `queries` the list
-is one from `unite.py`. Bit q of a key's mask says whether the block's query q sees it.
+is one from `index_union.py`. Bit q of a key's mask says whether the block's query q sees it.
 Otherwise a `window` fills whole tiles ahead of the list.
 """
 
@@ -11,18 +11,18 @@ from dsa_kernels.attention.sm90 import rows
 from dsa_kernels.attention.sm90.gather import Source
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.rows import Row
-from dsa_kernels.attention.sm90.work import Work, window_slots
+from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, window_slots
 from dsa_kernels.sm90 import memory, ptx
 
 ALL_SEEN = 0x0F0F0F0F  # from `read_mask`, for one query
 
 
-def _slot(work: Work, warp: Int32, tile: Int32) -> Int32:
+def _slot(work: WorkTile, warp: Int32, tile: Int32) -> Int32:
     return (work.first_tile + tile) * TILE + 8 * warp + (ptx.lane() & 7)
 
 
 def read_entry(
-    p: Attend, work: Work, queries: int, warp: Int32, tile: Int32, window: bool = False
+    p: Attend, work: WorkTile, queries: int, warp: Int32, tile: Int32, window: bool = False
 ) -> list[Int32]:
     slot, kinds = _slot(work, warp, tile), "rr" if queries > 1 else "r"
     leads = window and queries == 1
@@ -36,7 +36,7 @@ def read_entry(
 
 def locate(
     p: Attend,
-    work: Work,
+    work: WorkTile,
     queries: int,
     warp: Int32,
     request: Int32,

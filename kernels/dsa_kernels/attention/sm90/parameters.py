@@ -5,15 +5,15 @@ from typing import NamedTuple
 from dsa_kernels.jit.parameters import Float, Int, Long, Pointer
 
 TILE = 64  # keys in a tile, and query rows in a thread block
-UNITED_SLOTS = 2048  # the longest lists that can be united
-WIDENED_ROWS = 8  # by one thread block
-TERM_ROWS = 8  # by one thread block
-HEAD_BLOCKS = 2  # in a unit of the wide backward pass
-FACTOR_BYTES = 2 * 2 * TILE * TILE  # of a tile, for one block of heads
+UNION_SLOTS = 2048  # the longest lists that an index union takes
+DEQUANTISED_ROWS = 8  # by one thread block
+PREPROCESS_ROWS = 8  # by one thread block
+HEAD_BLOCKS = 2  # in a unit of the two-step backward pass
+P_DS_BYTES = 2 * 2 * TILE * TILE  # of a tile, for one block of heads
 
 
 def channel_slices(rope: bool) -> int:
-    """How many thread blocks of `products.py` share a unit."""
+    """How many thread blocks of `gemms.py` share a unit."""
     return 3 if rope else 4
 
 
@@ -54,23 +54,23 @@ class Attend(NamedTuple):
     multiprocessors: Int
     kv_policy: Long
     split_tiles: Int
-    partial_out: Pointer  # null unless the keys are split; see merge.py for the layout
+    partial_out: Pointer  # null unless the keys are split; see combine.py for the layout
     partial_lse: Pointer
 
 
-class Unite(NamedTuple):
+class IndexUnion(NamedTuple):
     call: Attend
     lists: Pointer  # [groups, queries x (slots + window_size), 2]
     lengths: Pointer
 
 
-class Widen(NamedTuple):
+class Dequantise(NamedTuple):
     cache: Cache
     rows: Pointer  # a BF16 page for each entry of the block table
     table: Pointer
 
 
-class Merge(NamedTuple):
+class Combine(NamedTuple):
     partial_out: Pointer
     partial_lse: Pointer
     splits: Int
@@ -85,39 +85,39 @@ class Backward(NamedTuple):
 
     call: Attend  # of contiguous BF16 rows
     units: Int
-    out_grad: Pointer
+    dout: Pointer
     # For each head: its base-2 LSE, the share of its softmax that the sink leaves to the keys, and
-    # a and b such that a logit's gradient is probability * (a * dot(out_grad, value) - b).
-    terms: Pointer
-    q_grad: Pointer
-    kv_grad: Pointer  # FP32, in the order of `scatter.py`
+    # a and b such that dS = P * (a * dP - b).
+    stats: Pointer
+    dq: Pointer
+    dkv: Pointer  # FP32, in the order of `scatter.py`
     # A unit has room for `call.split_tiles` tiles in each of these, where they are in use.
     targets: Pointer  # each key's row of kv, or -1
-    pieces: Pointer  # each key's BF16 gradient, in the deterministic mode
-    factors: Pointer  # for each block of heads, two swizzled blocks of [head, key]
+    partial_dkv: Pointer  # each key's BF16 dKV, in the deterministic mode
+    p_ds: Pointer  # for each block of heads, dS and P: two swizzled blocks of [head, key]
 
 
-class WideBackward(NamedTuple):
-    factored: Backward
-    multiplied: Backward  # factored by the launch before
+class TwoStep(NamedTuple):
+    p_ds: Backward
+    gemms: Backward  # whose P and dS the launch before computed
 
 
-class Collect(NamedTuple):
-    pieces: Pointer
-    order: Pointer  # int64: the pieces, sorted by their target
+class SegmentedReduction(NamedTuple):
+    partial_dkv: Pointer
+    order: Pointer  # int64: the partials, sorted by their target
     bounds: Pointer  # [rows + 1]: where each row of kv starts in `order`
-    kv_grad: Pointer
+    dkv: Pointer
     width: Int
 
 
-class Terms(NamedTuple):
+class Preprocess(NamedTuple):
     rows: Int  # tokens x heads
     heads: Int
     scale: Float
     sink: Pointer
     out: Pointer
     lse: Pointer
-    out_grad: Pointer
-    lse_grad: Pointer
-    terms: Pointer
+    dout: Pointer
+    dlse: Pointer
+    stats: Pointer
     sink_parts: Pointer

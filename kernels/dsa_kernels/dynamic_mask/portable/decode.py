@@ -7,7 +7,7 @@ query's keys, `split_kv.combine` joins their results.
 import triton
 import triton.language as tl
 
-from dsa_kernels.dynamic_mask.portable import terms
+from dsa_kernels.dynamic_mask.portable import common
 from dsa_kernels.portable.jit import kernel
 from dsa_kernels.portable.softmax import LOG2_E, LOWEST, NO_KEYS, normalised, online_softmax
 
@@ -48,7 +48,7 @@ def dsa_mask_decode(
     token, key_head = selection // KEY_HEADS, selection % KEY_HEADS
     member = tl.program_id(0) % PARTS * ROWS + tl.arange(0, ROWS)
     head, exists = key_head * GROUP + member, member < GROUP
-    query = terms.load_rows(terms.locate(q, token, head), exists, WIDTH, PADDED)
+    query = common.load_rows(common.locate(q, token, head), exists, WIDTH, PADDED)
     table += tl.load(requests + token) * table_stride
     positions += selection * keep
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -62,17 +62,17 @@ def dsa_mask_decode(
         position = tl.load(positions + entry, entry < keep, -1)
         chosen = position >= 0
         page, slot = tl.load(table + position // PAGE, chosen, 0), position % PAGE
-        key_rows = terms.load_rows(_locate(k, page, slot, key_head), chosen, WIDTH, PADDED)
-        values = terms.load_rows(_locate(v, page, slot, key_head), chosen, WIDTH, PADDED)
+        key_rows = common.load_rows(_locate(k, page, slot, key_head), chosen, WIDTH, PADDED)
+        values = common.load_rows(_locate(v, page, slot, key_head), chosen, WIDTH, PADDED)
         offsets = tl.load(_locate(importance, page, slot, key_head), chosen, NO_KEYS)
-        logits, _ = terms.capped(tl.dot(query, tl.trans(key_rows)), rule)
+        logits, _ = common.capped(tl.dot(query, tl.trans(key_rows)), rule)
         logits += offsets.to(tl.float32)[None, :] * LOG2_E
         weights, decay, peak, total = online_softmax(logits, peak, total)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * decay)
 
     mixed, row_lse = normalised(mixed, peak, total)
     part = (selection * GROUP + member) * splits + split
-    terms.store_rows(out + part * WIDTH, mixed, exists, WIDTH)
+    common.store_rows(out + part * WIDTH, mixed, exists, WIDTH)
     tl.store(lse + part, row_lse, exists)
 
 

@@ -6,7 +6,7 @@ keeps come last, and their blocks only write zeros.
 
 import triton.language as tl
 
-from dsa_kernels.dynamic_mask.portable import terms
+from dsa_kernels.dynamic_mask.portable import common
 from dsa_kernels.portable.jit import kernel
 from dsa_kernels.portable.softmax import LOG2_E, NO_KEYS
 
@@ -14,7 +14,7 @@ _NEVER = tl.constexpr(2**31 - 1)
 
 
 @kernel(unaligned="")
-def dsa_mask_key_gradients(
+def dsa_mask_backward_dkv(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
     keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
     order: tl.tensor, out_grad: tl.tuple, peaks: tl.tensor, baselines: tl.tensor, tokens: tl.int64,
@@ -30,8 +30,8 @@ def dsa_mask_key_gradients(
     entry = key_head * keys + key
     starts, ends = tl.load(plan[3] + entry, exists, 0), tl.load(plan[4] + entry, exists, 0)
     is_used = starts < ends
-    key_rows = terms.load_rows(terms.locate(k, key, key_head), is_used, WIDTH, PADDED)
-    values = terms.load_rows(terms.locate(v, key, key_head), is_used, WIDTH, PADDED)
+    key_rows = common.load_rows(common.locate(k, key, key_head), is_used, WIDTH, PADDED)
+    values = common.load_rows(common.locate(v, key, key_head), is_used, WIDTH, PADDED)
     if not DENSE:
         offsets = tl.load(bias + entry, is_used, NO_KEYS)[:, None]
 
@@ -46,8 +46,8 @@ def dsa_mask_key_gradients(
             head = key_head * GROUP + step % GROUP
             token = first + step // GROUP * QUERIES + tl.arange(0, QUERIES)
             inside = token < stop
-            query = terms.load_rows(terms.locate(q, token, head), inside, WIDTH, PADDED)
-            upstream = terms.load_rows(terms.locate(out_grad, token, head), inside, WIDTH, PADDED)
+            query = common.load_rows(common.locate(q, token, head), inside, WIDTH, PADDED)
+            upstream = common.load_rows(common.locate(out_grad, token, head), inside, WIDTH, PADDED)
             peak = tl.load(peaks + head * tokens + token, inside, 0.0)
             baseline = tl.load(baselines + head * tokens + token, inside, 0.0)
             kept = (starts[:, None] <= token[None, :]) & (token[None, :] < ends[:, None])
@@ -56,10 +56,10 @@ def dsa_mask_key_gradients(
                 pairs = entry[:, None] * dense_queries + token[None, :] % dense_queries
                 offsets = tl.load(bias + pairs, kept, NO_KEYS).to(tl.float32)
 
-            logits, slope = terms.capped(tl.dot(key_rows, tl.trans(query)), rule)
+            logits, slope = common.capped(tl.dot(key_rows, tl.trans(query)), rule)
             weights = tl.where(kept, tl.exp2(logits + offsets * LOG2_E - peak[None, :]), 0.0)
             row = token[None, :].to(tl.int64) * HEADS + head
-            retained = terms.after_dropout(weights, drop, row, key[:, None])
+            retained = common.after_dropout(weights, drop, row, key[:, None])
             value_sum = tl.dot(retained.to(upstream.dtype), upstream, value_sum)
             weight_grad = tl.dot(values, tl.trans(upstream))
             logit_grad = retained * weight_grad - weights * baseline[None, :]
@@ -72,7 +72,7 @@ def dsa_mask_key_gradients(
         first = tl.min(tl.where(is_used & (ends > stop), tl.maximum(starts, stop), _NEVER), 0)
 
     row_start = (key.to(tl.int64) * KEY_HEADS + key_head) * WIDTH
-    terms.store_rows(k_grad + row_start, key_sum * rule[0], exists, WIDTH)
-    terms.store_rows(v_grad + row_start, value_sum, exists, WIDTH)
+    common.store_rows(k_grad + row_start, key_sum * rule[0], exists, WIDTH)
+    common.store_rows(v_grad + row_start, value_sum, exists, WIDTH)
     if not DENSE:
         tl.store(bias_grad + entry, bias_sum, exists)

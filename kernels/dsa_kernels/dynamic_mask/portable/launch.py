@@ -29,8 +29,8 @@ class Tiles(NamedTuple):
 
 class Tiling(NamedTuple):
     forward: Tiles
-    query_gradients: Tiles
-    key_gradients: Tiles
+    dq: Tiles
+    dkv: Tiles
 
 
 # By the widest head that they take. The list and the rows that it names share the stages.
@@ -71,14 +71,14 @@ def backward(
     with torch.cuda.device_of(out):
         plan = make_plan(call)
         operands, upstream = _operands(call, plan), _strided(dense_rows(out_grad))
-        queries.dsa_mask_query_gradients[_query_blocks(call, plan, tiling.query_gradients)](
+        queries.dsa_mask_backward_dq[_query_blocks(call, plan, tiling.dq)](
             *operands, out.contiguous(), lse.contiguous(), upstream, lse_grad.contiguous(),
-            q_grad, *statistics, **_sizes(call), SPAN=SPAN, **tiling.query_gradients._asdict(),
+            q_grad, *statistics, **_sizes(call), SPAN=SPAN, **tiling.dq._asdict(),
         )  # fmt: skip
-        blocks = ceil_div(call.k.shape[0], tiling.key_gradients.KEYS) * call.k.shape[1]
-        keys.dsa_mask_key_gradients[(blocks,)](
+        blocks = ceil_div(call.k.shape[0], tiling.dkv.KEYS) * call.k.shape[1]
+        keys.dsa_mask_backward_dkv[(blocks,)](
             *operands, keys_by_run(plan), upstream, *statistics, k_grad, v_grad, bias_grad,
-            **_sizes(call), **tiling.key_gradients._asdict(),
+            **_sizes(call), **tiling.dkv._asdict(),
         )  # fmt: skip
     return q_grad, k_grad, v_grad, bias_grad
 

@@ -8,7 +8,7 @@ mask. Neighbouring blocks are the heads of a group, which find each other's rows
 import triton
 import triton.language as tl
 
-from dsa_kernels.dynamic_mask.portable import terms
+from dsa_kernels.dynamic_mask.portable import common
 from dsa_kernels.portable.jit import kernel
 from dsa_kernels.portable.softmax import LOG2_E, LOWEST, NO_KEYS, normalised, online_softmax
 
@@ -23,7 +23,7 @@ def dsa_mask_attend(
 ) -> None:  # fmt: skip
     head, token, exists, walk = _place(plan, HEADS, GROUP, SPAN, QUERIES)
     row = token.to(tl.int64) * HEADS + head
-    query = terms.load_rows(terms.locate(q, token, head), exists, WIDTH, PADDED)
+    query = common.load_rows(common.locate(q, token, head), exists, WIDTH, PADDED)
     source = (k, v, bias, plan, keys, dense_queries, head // GROUP, walk)
 
     peak = tl.full([QUERIES], LOWEST, tl.float32)
@@ -36,16 +36,16 @@ def dsa_mask_attend(
                 query, token, exists, source, slot, rule, masked, WIDTH, DENSE, KEYS
             )
             weights, decay, peak, total = online_softmax(logits, peak, total)
-            weights = terms.after_dropout(weights, drop, row[:, None], key[None, :])
+            weights = common.after_dropout(weights, drop, row[:, None], key[None, :])
             mixed = tl.dot(weights.to(values.dtype), values, mixed * decay)
 
     mixed, row_lse = normalised(mixed, peak, total)
-    terms.store_rows(out + row * WIDTH, mixed, exists, WIDTH)
+    common.store_rows(out + row * WIDTH, mixed, exists, WIDTH)
     tl.store(lse + row, row_lse, exists)
 
 
 @kernel(unaligned="lse_grad")
-def dsa_mask_query_gradients(
+def dsa_mask_backward_dq(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
     keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
     out: tl.tensor, lse: tl.tensor, out_grad: tl.tuple, lse_grad: tl.tensor,
@@ -58,9 +58,9 @@ def dsa_mask_query_gradients(
     row = token.to(tl.int64) * HEADS + head
     row_lse = tl.load(lse + row, exists, NO_KEYS)
     has_keys = row_lse != NO_KEYS
-    query = terms.load_rows(terms.locate(q, token, head), has_keys, WIDTH, PADDED)
-    upstream = terms.load_rows(terms.locate(out_grad, token, head), has_keys, WIDTH, PADDED)
-    result = terms.load_rows(out + row * WIDTH, has_keys, WIDTH, PADDED)
+    query = common.load_rows(common.locate(q, token, head), has_keys, WIDTH, PADDED)
+    upstream = common.load_rows(common.locate(out_grad, token, head), has_keys, WIDTH, PADDED)
+    result = common.load_rows(out + row * WIDTH, has_keys, WIDTH, PADDED)
     baseline = tl.sum(upstream.to(tl.float32) * result, 1) - tl.load(lse_grad + row, has_keys, 0.0)
     peak = tl.where(has_keys, row_lse * LOG2_E, 0.0)
     tl.store(peaks + head * tokens + token, peak, exists)
@@ -75,10 +75,10 @@ def dsa_mask_query_gradients(
                 query, token, exists, source, slot, rule, masked, WIDTH, DENSE, KEYS
             )
             weight_grad = tl.dot(upstream, tl.trans(values))
-            weight_grad = terms.after_dropout(weight_grad, drop, row[:, None], key[None, :])
+            weight_grad = common.after_dropout(weight_grad, drop, row[:, None], key[None, :])
             logit_grad = tl.exp2(logits - peak[:, None]) * (weight_grad - baseline[:, None])
             gradient = tl.dot((logit_grad * slope).to(key_rows.dtype), key_rows, gradient)
-    terms.store_rows(q_grad + row * WIDTH, gradient * rule[0], exists, WIDTH)
+    common.store_rows(q_grad + row * WIDTH, gradient * rule[0], exists, WIDTH)
 
 
 @triton.jit
@@ -117,15 +117,15 @@ def _score(
     slot = first_slot + tl.arange(0, KEYS)
     listed = slot < walk[2] if MASKED else tl.full([KEYS], True, tl.int1)
     key = tl.load(walk[0] + slot, listed, 0)
-    key_rows = terms.load_rows(terms.locate(k, key, key_head), listed, WIDTH, query.shape[1])
-    values = terms.load_rows(terms.locate(v, key, key_head), listed, WIDTH, query.shape[1])
+    key_rows = common.load_rows(common.locate(k, key, key_head), listed, WIDTH, query.shape[1])
+    values = common.load_rows(common.locate(v, key, key_head), listed, WIDTH, query.shape[1])
     entry = key_head * keys + key
     if DENSE:
         pairs = bias + entry[None, :] * dense_queries + token[:, None] % dense_queries
         offsets = tl.load(pairs, exists[:, None] & listed[None, :], NO_KEYS).to(tl.float32)
     else:
         offsets = tl.load(bias + entry, listed, NO_KEYS)[None, :]
-    logits, slope = terms.capped(tl.dot(query, tl.trans(key_rows)), rule)
+    logits, slope = common.capped(tl.dot(query, tl.trans(key_rows)), rule)
     logits += offsets * LOG2_E
     if MASKED:
         starts, ends = tl.load(plan[3] + entry, listed, 0), tl.load(plan[4] + entry, listed, 0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.indexer.call import IndexerCall, Selection
-from dsa_kernels.indexer.portable import score, selection, summarise, widen
+from dsa_kernels.indexer.portable import dequantise, score, selection, summarise
 from dsa_kernels.indexer.portable.ranks import TILE
 from dsa_kernels.portable import gpu
 from dsa_kernels.runtime import workspace
@@ -27,7 +27,7 @@ MAX_KEYS = 31 << 20  # one row of scores has to fit the workspace
 _FP8 = torch.float8_e4m3fn
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _PADDING = 4  # of the workspace's rows, for 16-byte loads
-_DEPTH, _TILE = widen.DEPTH.value, TILE.value
+_DEPTH, _TILE = dequantise.DEPTH.value, TILE.value
 
 
 def can_implement_top_k(scores: Tensor) -> Verdict:
@@ -150,14 +150,14 @@ class _Scorer:
 
         heads = call.q.shape[1]
         native = self.card.has_fp8 if self.q_scales is None else self.card.capability >= 100
-        self.widens = call.q.dtype == _FP8 and not native
-        self.words_per_row = heads * _DEPTH // 2 if self.widens else 0
+        self.dequantises = call.q.dtype == _FP8 and not native
+        self.words_per_row = heads * _DEPTH // 2 if self.dequantises else 0
         self.heads = {"HEADS": heads, "PADDED_HEADS": dot_size(heads)}
 
         # The warps fix the order of the heads' sum, so nothing about the batch may change them.
         self.warps = 4 if heads <= 64 else 8
 
-        self.keys = _keys(call, torch.uint8 if self.widens else call.q.dtype)
+        self.keys = _keys(call, torch.uint8 if self.dequantises else call.q.dtype)
         self.paging: tuple[Tensor | int | None, ...] = (None, 0, 0, 0)
         self.page, self.existing = 1, len(call.keys)
         if call.block_table is not None:
@@ -168,10 +168,10 @@ class _Scorer:
     def run(self, part: slice, out: _Rows, staged: Tensor) -> None:
         q, q_scales = self.q[part], from_row(self.q_scales, part.start)
         count, has_fp8 = len(q), self.card.has_fp8
-        if self.widens:
+        if self.dequantises:
             wide = staged.view(torch.float16 if q_scales is None else torch.bfloat16)
             wide = wide[: q.numel()].view(q.shape)
-            widen.dsa_widen_queries[count,](
+            dequantise.dsa_dequantise_queries[count,](
                 q.view(torch.uint8), *q.stride()[:2], q_scales, wide, **self.heads, HAS_FP8=has_fp8
             )
             q, q_scales = wide, None

@@ -1,7 +1,7 @@
 """Scores keys on the tensor cores: a tile of keys by the heads of one query at a time.
 
 In prefill a block holds a tile while a group of queries streams past it, so pages are translated
-and FP8 is widened once for up to 64 queries. In decode it holds the query, and the keys stream.
+and FP8 is dequantised once for up to 64 queries. In decode it holds the query, and keys stream.
 Both run the same product of the same shape, so a score has the same bits in either.
 
 A pair of 64 heads costs 16K FLOP. That is 2 cycles of a Hopper multiprocessor in FP8 and 8 of an
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dsa_kernels.indexer.portable.widen import BLOCKS, DEPTH, widened
+from dsa_kernels.indexer.portable.dequantise import BLOCKS, DEPTH, dequantised
 from dsa_kernels.portable.jit import kernel
 
 KEYS = tl.constexpr(128)  # in a tile
@@ -32,7 +32,7 @@ class Queries(NamedTuple):
 class Keys(NamedTuple):
     """Contiguous keys are pages of one row, without a table."""
 
-    data: tl.tensor  # uint8 if they have to be widened
+    data: tl.tensor  # uint8 if they have to be dequantised
     page_stride: tl.tensor
     slot_stride: tl.tensor
     channel_stride: tl.tensor
@@ -172,9 +172,9 @@ def _tile(
     if SCALED_MMA:
         exponents = (_exponents(keys.block_scales, page, exists),)
     elif keys.block_scales is not None:
-        values = widened(values, _exponents(keys.block_scales, page, exists), HAS_FP8)
+        values = dequantised(values, _exponents(keys.block_scales, page, exists), HAS_FP8)
     elif values.dtype == tl.uint8:
-        values = widened(values, None, HAS_FP8)
+        values = dequantised(values, None, HAS_FP8)
     return values, tl.where(exists, scales, float("nan")), exponents
 
 

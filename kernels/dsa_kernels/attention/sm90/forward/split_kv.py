@@ -1,4 +1,4 @@
-"""How to split queries' keys among thread blocks so that a small batch fills the GPU.
+"""Split-KV: how to split queries' keys among thread blocks so that a small batch fills the GPU.
 
 Times are estimates in units of one tile's time, fitted on an H200.
 """
@@ -12,7 +12,7 @@ from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div
 
 MOST_SPLITS = 32
-_START_UP, _MERGING, _MERGED_ROWS = 3.0, 1.5, 2500
+_START_UP, _COMBINING, _COMBINED_ROWS = 3.0, 1.5, 2500
 _SECOND_LAUNCH = 2.0
 _MOST_WAVES = 4  # after more, blocks of unequal lengths no longer end in waves
 
@@ -43,8 +43,8 @@ def _fastest(tokens: int, heads: int, tiles: int, multiprocessors: int) -> tuple
 
     def time(splits: int) -> float:
         waves = ceil_div(blocks * splits, multiprocessors)
-        merge = _MERGING + splits * partial_rows / _MERGED_ROWS if splits > 1 else 0
-        return waves * (ceil_div(tiles, splits) + _START_UP) + merge
+        combine = _COMBINING + splits * partial_rows / _COMBINED_ROWS if splits > 1 else 0
+        return waves * (ceil_div(tiles, splits) + _START_UP) + combine
 
     fitting = workspace.BYTES // (partial_rows * (LATENT_DIM + 1) * 4)
     return min((time(n), n) for n in range(1, max(min(fitting, tiles, MOST_SPLITS), 1) + 1))

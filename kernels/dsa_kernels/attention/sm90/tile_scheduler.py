@@ -1,4 +1,4 @@
-"""Which queries, heads and keys a thread block of `attend.py` takes.
+"""The tile scheduler: which queries, heads and keys a thread block takes.
 
 The grid is (lists of indices x blocks of heads, splits). A list belongs to one query, or to a
 group of neighbouring queries with few heads, which then share the block's 64 rows.
@@ -13,7 +13,7 @@ from dsa_kernels.attention.sm90.parameters import HEAD_BLOCKS, TILE, Attend
 from dsa_kernels.sm90 import ptx
 
 
-class Work(NamedTuple):
+class WorkTile(NamedTuple):
     list: Int32
     token: Int32  # the first of the list's queries
     head: Int32
@@ -33,7 +33,9 @@ def window_slots(p: Attend) -> Int32:
     return (p.window_size + (TILE - 1)) & -TILE
 
 
-def find_work(p: Attend, queries: int, ahead: Int32 | None = None, *, window: bool = False) -> Work:
+def current_work(
+    p: Attend, queries: int, ahead: Int32 | None = None, *, window: bool = False
+) -> WorkTile:
     """With `ahead`, only the queries and heads of the block that many places later."""
     block, split, _ = (Int32(index) for index in cute.arch.block_idx())
     if ahead is not None:
@@ -46,29 +48,29 @@ def find_work(p: Attend, queries: int, ahead: Int32 | None = None, *, window: bo
         length += window_slots(p)
     first_tile = split * p.split_tiles
     tiles = ptx.clamp(((length + (TILE - 1)) >> 6) - first_tile, p.split_tiles)
-    return Work(index, index * queries, head, split, first_tile, tiles, length)
+    return WorkTile(index, index * queries, head, split, first_tile, tiles, length)
 
 
-def work_of_unit(p: Attend, unit: Int32, head_block: Int32) -> Work:
-    """For the wide backward pass. The list's length is not read."""
+def work_of_unit(p: Attend, unit: Int32, head_block: Int32) -> WorkTile:
+    """For the two-step backward pass. The list's length is not read."""
     heads = TILE * HEAD_BLOCKS
     per_token = (p.heads + (heads - 1)) // heads
     token, zero = unit // per_token, Int32(0)
     head = (unit - token * per_token) * heads + head_block * TILE
-    return Work(token, token, head, zero, zero, zero, zero)
+    return WorkTile(token, token, head, zero, zero, zero, zero)
 
 
-def with_length(p: Attend, work: Work) -> Work:
+def with_length(p: Attend, work: WorkTile) -> WorkTile:
     length = rows.row_length(p, work.list)
     return work._replace(length=length, tiles=(length + (TILE - 1)) >> 6)
 
 
-def settled(work: Work) -> Work:
+def settled(work: WorkTile) -> WorkTile:
     """Waits for the list's length, and tells the assembler that the loops over it are uniform."""
     return work._replace(tiles=ptx.shuffle(work.tiles, 0))
 
 
-def query_of(p: Attend, work: Work, queries: int, row: Int32) -> Query:
+def query_of(p: Attend, work: WorkTile, queries: int, row: Int32) -> Query:
     """The token and head in a row of the block, and whether they exist; zeros if not."""
     token = work.token + (row * queries >> 6)
     head = work.head + (row & (TILE // queries - 1))

@@ -1,4 +1,4 @@
-"""Merge the splits of a query's keys. Latency is the limit, so all loads are issued at once.
+"""The split-KV combine. Latency is the limit, so all loads are issued at once.
 
 Partial outputs are FP32 and stay in the order of the accumulators that produced them, which makes
 both kernels' accesses contiguous: [token, split, head // 8, channel // 16, head % 8, 4 lanes, 4],
@@ -7,8 +7,8 @@ where lane c holds channels 2c, 2c + 1, 2c + 8 and 2c + 9. Partial LSEs are base
 
 from cutlass import Float32, Int32, Int64, cute
 
-from dsa_kernels.attention.sm90.parameters import Merge
-from dsa_kernels.attention.sm90.results import normaliser
+from dsa_kernels.attention.sm90.forward.epilogue import normaliser
+from dsa_kernels.attention.sm90.parameters import Combine
 from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, ptx, sync
 
@@ -16,7 +16,7 @@ from dsa_kernels.sm90 import memory, ptx, sync
 class Kernel:
     """The grid is (groups of 8 heads x 8 ranges of 64 channels, tokens)."""
 
-    Parameters = Merge
+    Parameters = Combine
     threads = 128
     resident_blocks = 1
     shared_bytes = 0
@@ -25,11 +25,11 @@ class Kernel:
         self.splits = splits
 
     @cute.kernel
-    def run(self, p: Merge) -> None:
+    def run(self, p: Combine) -> None:
         sync.griddepcontrol_wait()
-        self.merge(p)
+        self.combine(p)
 
-    def merge(self, p: Merge) -> None:
+    def combine(self, p: Combine) -> None:
         block, token, _ = (Int32(index) for index in cute.arch.block_idx())
         lane, step = ptx.lane(), (block & 7) * 4 + (ptx.thread() >> 5)
         head, padded_heads = (block & ~7) + (lane >> 2), (p.heads + 7) & ~7

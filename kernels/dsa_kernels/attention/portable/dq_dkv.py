@@ -1,9 +1,9 @@
 """The backward pass, in two kernels that meet in the workspace.
 
-The rows' gradient is bound by atomic additions: 2,304 bytes for each listed row. A block can hold
-only 16 heads, so one kernel would add each row eight times for 128 heads. Instead the first
-leaves its probabilities and the logits' gradients behind, 4 bytes for each head and row, and the
-second sums over all heads and adds once, without reading the cache.
+dKV is bound by atomic additions: 2,304 bytes for each listed row. A block can hold
+only 16 heads, so one kernel would add each row eight times for 128 heads. Instead the dQ
+kernel leaves P and dS behind, 4 bytes for each head and row, and the dKV kernel
+sums over all heads and adds once, without reading the cache.
 """
 
 import triton.language as tl
@@ -19,17 +19,17 @@ SLOT_TILE = tl.constexpr(128)
 _HEAD_STEP = tl.constexpr(32)
 
 
-@kernel("indices lengths sink lse lse_grad")
-def dsa_differentiate_queries(
+@kernel("indices lengths sink lse dlse")
+def dsa_backward_dq(
     q_latent: tl.tensor, latent_token_stride: tl.int64, latent_head_stride: tl.int64,
     q_rope: tl.tensor, rope_token_stride: tl.int64, rope_head_stride: tl.int64,
     indices: tl.tensor, indices_stride: tl.int64, slots: tl.int32, lengths: tl.tensor,
-    first_token: tl.int64, heads: tl.int32, out_grad: tl.tensor, terms: tl.tensor,
+    first_token: tl.int64, heads: tl.int32, dout: tl.tensor, p_ds: tl.tensor,
     kv: tl.tensor, kv_count: tl.int64, kv_stride: tl.int64, sink: tl.tensor, scale: tl.float32,
-    out: tl.tensor, lse: tl.tensor, lse_grad: tl.tensor, q_grad: tl.tensor, sink_parts: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, dlse: tl.tensor, dq: tl.tensor, sink_parts: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, HEADS: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`terms` is BF16 `[tokens from the first, heads, 2, slots in whole tiles]`, or None."""
+    """`p_ds` is BF16 `[tokens from the first, heads, 2, slots in whole tiles]`, or None."""
     local_token, head = token_and_heads(heads, HEADS)
     token, is_head = first_token + local_token, head < heads
     result = token * heads + head
@@ -39,7 +39,7 @@ def dsa_differentiate_queries(
     row_lse = tl.load(lse + result, is_head, NO_KEYS)
     has_keys = row_lse != NO_KEYS
 
-    upstream = rows.load_pieces(out_grad + result * LATENT, has_keys, LATENT_PIECES)
+    upstream = rows.load_pieces(dout + result * LATENT, has_keys, LATENT_PIECES)
     saved = rows.load_pieces(out + result * LATENT, has_keys, LATENT_PIECES)
     products = tl.zeros([HEADS, PIECE], tl.float32)
     for piece in tl.static_range(LATENT_PIECES):
@@ -47,7 +47,7 @@ def dsa_differentiate_queries(
     delta = tl.sum(products, 1)
     share = share_of_keys(row_lse, sink, tl.minimum(head, heads - 1))
     tl.store(sink_parts + result, (share - 1) * delta, is_head)
-    baseline = (share * delta - tl.load(lse_grad + result, has_keys, 0.0))[:, None]
+    baseline = (share * delta - tl.load(dlse + result, has_keys, 0.0))[:, None]
 
     entries, length = indices + token * indices_stride, rows.list_length(lengths, token, slots)
     sums = rows.zero_pieces(HEADS, len(q))
@@ -63,25 +63,25 @@ def dsa_differentiate_queries(
 
         logits = rows.dot_rows(q, keys) * (scale * LOG2_E) - row_lse[:, None] * LOG2_E
         weights = tl.where(has_keys[:, None] & exists[None, :], tl.exp2(logits), 0.0)
-        weights_grad = share[:, None] * rows.dot_rows(upstream, keys) - baseline
-        logits_grad = (weights * weights_grad * scale).to(tl.bfloat16)
-        sums = rows.add_weighted_rows(sums, 1.0, logits_grad, keys)
-        if terms is not None:
+        dp = share[:, None] * rows.dot_rows(upstream, keys) - baseline
+        ds = (weights * dp * scale).to(tl.bfloat16)
+        sums = rows.add_weighted_rows(sums, 1.0, ds, keys)
+        if p_ds is not None:
             padded = tl.cdiv(slots, SLOT_TILE) * SLOT_TILE
-            at = terms + (local_token * heads + head[:, None]) * 2 * padded
+            at = p_ds + (local_token * heads + head[:, None]) * 2 * padded
             at += tile * ROWS + tl.arange(0, ROWS)[None, :]
-            tl.store(at, logits_grad, is_head[:, None])
+            tl.store(at, ds, is_head[:, None])
             tl.store(at + padded, weights * share[:, None], is_head[:, None])
-    rows.store_pieces(q_grad + result * (len(q) * PIECE), sums, 1.0, is_head)
+    rows.store_pieces(dq + result * (len(q) * PIECE), sums, 1.0, is_head)
 
 
 @kernel("indices lengths fixed_scale")
-def dsa_differentiate_rows(
+def dsa_backward_dkv(
     q_latent: tl.tensor, latent_token_stride: tl.int64, latent_head_stride: tl.int64,
     q_rope: tl.tensor, rope_token_stride: tl.int64, rope_head_stride: tl.int64,
     indices: tl.tensor, indices_stride: tl.int64, slots: tl.int32, lengths: tl.tensor,
-    first_token: tl.int64, heads: tl.int32, out_grad: tl.tensor, terms: tl.tensor,
-    kv_grad: tl.tensor, kv_count: tl.int64, fixed_scale: tl.tensor, PIECES: tl.constexpr,
+    first_token: tl.int64, heads: tl.int32, dout: tl.tensor, p_ds: tl.tensor,
+    dkv: tl.tensor, kv_count: tl.int64, fixed_scale: tl.tensor, PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds one piece of a tile of one query's rows: in FP32, or with `fixed_scale` in int64."""
     piece, tile = tl.program_id(0) % PIECES, tl.program_id(0) // PIECES
@@ -100,22 +100,22 @@ def dsa_differentiate_rows(
             tl.where(is_value, source[2], rope_head_stride),
         )
 
-    # Terms past the list's end were never written, and reach only rows that are not added.
+    # P and dS past the list's end were never written, and reach only rows that are not added.
     padded, channel = tl.cdiv(slots, SLOT_TILE) * SLOT_TILE, tl.arange(0, PIECE)[None, :]
     slot = tile * SLOT_TILE + tl.arange(0, SLOT_TILE)[:, None]
     sums = tl.zeros([SLOT_TILE, PIECE], tl.float32)
     for first in range(0, heads, _HEAD_STEP):
         head = first + tl.arange(0, _HEAD_STEP)
         is_head = head < heads
-        at = terms + (local_token * heads + head[None, :]) * 2 * padded + slot
+        at = p_ds + (local_token * heads + head[None, :]) * 2 * padded + slot
         q = rows.load_pieces(rows.locate_heads(source, token, head), is_head, 1)[0]
         sums = tl.dot(tl.load(at, is_head[None, :], 0.0), q, sums)
-        upstream_row = out_grad + (token * heads + head) * LATENT + piece * PIECE
+        upstream_row = dout + (token * heads + head) * LATENT + piece * PIECE
         upstream = rows.load_pieces(upstream_row, is_head & is_value, 1)[0]
         sums = tl.dot(tl.load(at + padded, (is_head & is_value)[None, :], 0.0), upstream, sums)
 
     if fixed_scale is not None:
         sums = (sums * tl.load(fixed_scale)).to(tl.int64)
-    target = kv_grad + positions.to(tl.int64)[:, None] * (PIECES * PIECE) + piece * PIECE + channel
+    target = dkv + positions.to(tl.int64)[:, None] * (PIECES * PIECE) + piece * PIECE + channel
     exists = (positions >= 0) & (positions < kv_count)
     tl.atomic_add(target, sums, exists[:, None], sem="relaxed")

@@ -6,7 +6,7 @@ A warp takes a row. The limit is memory bandwidth, and the time is about 1% of t
 from cutlass import Int32, Int64, cute
 
 from dsa_kernels.attention.sm90 import gather, rows
-from dsa_kernels.attention.sm90.parameters import WIDENED_ROWS, Widen
+from dsa_kernels.attention.sm90.parameters import DEQUANTISED_ROWS, Dequantise
 from dsa_kernels.formats import (
     FP8_ROPE_OFFSET,
     FP8_SCALES_OFFSET,
@@ -20,8 +20,8 @@ from dsa_kernels.sm90 import memory, ptx, sync
 class Kernel:
     """The grid is (positions, requests)."""
 
-    Parameters = Widen
-    threads = 32 * WIDENED_ROWS
+    Parameters = Dequantise
+    threads = 32 * DEQUANTISED_ROWS
     resident_blocks = 4
     shared_bytes = 0
 
@@ -29,14 +29,14 @@ class Kernel:
         self.planar = planar
 
     @cute.kernel
-    def run(self, p: Widen) -> None:
+    def run(self, p: Dequantise) -> None:
         sync.griddepcontrol_wait()
-        self.widen_row(p)
+        self.dequantise_row(p)
 
-    def widen_row(self, p: Widen) -> None:
+    def dequantise_row(self, p: Dequantise) -> None:
         cache, lane = p.cache, ptx.lane()
         block, request, _ = (Int32(index) for index in cute.arch.block_idx())
-        position = block * WIDENED_ROWS + (ptx.thread() >> 5)
+        position = block * DEQUANTISED_ROWS + (ptx.thread() >> 5)
         row = rows.locate(cache, request, position)
         present, source = rows.exists(cache, row), rows.address_of(cache, row)
         column = position >> cache.page_shift
@@ -57,8 +57,8 @@ class Kernel:
             )
         rotary = present & (lane < 8)
         rope = memory.load_vector(source + Int64(rope_at + lane * 16), "rrrr", when=rotary)
-        factor, rest = gather.widening_factors(scale)
-        pairs = [pair for word in words for pair in gather.widen_word(word, factor)]
+        factor, rest = gather.dequantising_factors(scale)
+        pairs = [pair for word in words for pair in gather.dequantise_word(word, factor)]
         pairs = gather.scaled(pairs, rest)
         target = p.rows + Int64((page << cache.page_shift | row.offset) * (2 * (codes + ROPE_DIM)))
         for half in range(2):

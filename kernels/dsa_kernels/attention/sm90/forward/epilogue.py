@@ -1,11 +1,11 @@
-"""Write what a thread block of `attend.py` has accumulated: final results, or one split's."""
+"""The epilogue: write a thread block's final results, or one split's."""
 
 from operator import add
 
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from dsa_kernels.attention.sm90.parameters import Attend
-from dsa_kernels.attention.sm90.work import Query, Work, dense_row, query_of
+from dsa_kernels.attention.sm90.tile_scheduler import Query, WorkTile, dense_row, query_of
 from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
@@ -17,13 +17,13 @@ def normaliser(total: Float32, maximum: Float32, sink: Float32) -> Float32:
     return ptx.choose(total == 0.0, 0.0, share, "f")
 
 
-def partial_row(p: Attend, work: Work, token: Int64, head: Int64) -> Int64:
+def partial_row(p: Attend, work: WorkTile, token: Int64, head: Int64) -> Int64:
     splits = Int64(cute.arch.grid_dim()[1])
     return (token * splits + Int64(work.split)) * Int64((p.heads + 7) & ~7) + head
 
 
 def finish_row(
-    p: Attend, work: Work, query: Query, maximum: Float32, total: Float32, writes: Boolean
+    p: Attend, work: WorkTile, query: Query, maximum: Float32, total: Float32, writes: Boolean
 ) -> Float32:
     """Write a head's LSE, and return the factor that normalises its output."""
     token, head, real = query
@@ -37,7 +37,7 @@ def finish_row(
 
 
 def write_lse(
-    p: Attend, work: Work, queries: int, warp: Int32, maxima: list[Float32], sums: list[Float32]
+    p: Attend, work: WorkTile, queries: int, warp: Int32, maxima: list[Float32], sums: list[Float32]
 ) -> list[Float32]:
     """Returns the factors that normalise this thread's two rows."""
     lane, factors = ptx.lane(), []
@@ -51,7 +51,7 @@ def write_lse(
 @cute.jit
 def write_output(
     p: Attend,
-    work: Work,
+    work: WorkTile,
     queries: Constexpr,
     staging: Int32,
     warp: Int32,
@@ -66,7 +66,7 @@ def write_output(
 
 def _write_final(
     p: Attend,
-    work: Work,
+    work: WorkTile,
     queries: int,
     staging: Int32,
     warp: Int32,
@@ -94,7 +94,12 @@ def _write_final(
 
 
 def _write_partial(
-    p: Attend, work: Work, queries: int, warp: Int32, total: list[Float32], factors: list[Float32]
+    p: Attend,
+    work: WorkTile,
+    queries: int,
+    warp: Int32,
+    total: list[Float32],
+    factors: list[Float32],
 ) -> None:
     lane = ptx.lane()
     for half in range(2):

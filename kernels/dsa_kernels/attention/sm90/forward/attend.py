@@ -4,14 +4,14 @@ A key costs 34 tensor-core cycles per block of heads. With the queries in shared
 operand traffic would cost 37, and only two tiles would fit beside them. So the latent queries
 live in the registers of one warpgroup, which cuts the traffic to 30 cycles and frees a third tile:
 
-- the *scorer* warpgroup multiplies queries by keys and takes the softmax. It writes the
-  probabilities over the tile's spent rotary block;
-- two *summer* warpgroups each accumulate 256 output channels. They have little else to issue, so
-  they also gather the tiles, and dequantise one while their product runs.
+- the QK-softmax warpgroup computes S = QK^T and the online softmax. It writes P over the tile's
+  spent RoPE block;
+- two PV warpgroups each accumulate 256 output channels. They have little else to issue, so they
+  are also the producer: they gather the tiles, and dequantise one while their GEMM runs.
 
-The scorer releases a tile's probabilities only after it has queued the next tile's product, so
-the summers' product fills the tensor cores during the softmax. BF16 prefill keeps them busy for
-three quarters of the time; with FP8 rows the summers' copying and dequantising is the limit.
+A tile's P is released only after the next tile's QK is queued, so PV fills the tensor cores during
+the softmax. BF16 prefill keeps them busy for three quarters of the time; with FP8 rows the
+producer's copying and dequantising is the limit.
 
 The variants with a `window` are DeepSeek-V4's. Their FP8 rows are planar.
 """
@@ -21,10 +21,18 @@ from collections.abc import Sequence
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
-from dsa_kernels.attention.sm90 import gather, lists, results, rows
+from dsa_kernels.attention.sm90 import gather, lists, rows
+from dsa_kernels.attention.sm90.forward import epilogue
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Source
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
-from dsa_kernels.attention.sm90.work import Work, find_work, latent_of, query_of, rope_of, settled
+from dsa_kernels.attention.sm90.tile_scheduler import (
+    WorkTile,
+    current_work,
+    latent_of,
+    query_of,
+    rope_of,
+    settled,
+)
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 from dsa_kernels.sm90.pipeline import PipelineState, advance
@@ -33,12 +41,12 @@ STAGES = 3
 QUERY_TILE = (STAGES - 1) * TILE_BYTES  # the queries pass through the last stage
 QUERY_ROPE = STAGES * TILE_BYTES
 QUERY_TAIL = QUERY_ROPE + BLOCK_BYTES  # the last 16 latent channels, for want of four registers
-FACTORS = QUERY_TAIL + TILE * wgmma.STEP_BYTES  # a float for each row of each stage
-FINAL_FACTORS = QUERY_ROPE
-MASKS = FACTORS + STAGES * TILE * 4  # a byte for each key of each stage
+ROW_SCALES = QUERY_TAIL + TILE * wgmma.STEP_BYTES  # a float for each row of each stage
+FINAL_SCALES = QUERY_ROPE
+MASKS = ROW_SCALES + STAGES * TILE * 4  # a byte for each key of each stage
 TILE_READY = MASKS + STAGES * TILE
-PROBABILITIES_READY = TILE_READY + STAGES * 8
-SCORER, SUMMERS, QUERIES_READ, FINISHED = 1, 2, 3, 4  # numbered barriers
+P_READY = TILE_READY + STAGES * 8
+QK_SOFTMAX, PV, QUERIES_READ, FINISHED = 1, 2, 3, 4  # named barriers
 
 RESCALE_MARGIN = 6.0  # a stale maximum is kept while probabilities stay below 2**6
 
@@ -47,7 +55,7 @@ class Kernel:
     Parameters = Attend
     threads = 384
     resident_blocks = 1
-    shared_bytes = PROBABILITIES_READY + STAGES * 8
+    shared_bytes = P_READY + STAGES * 8
 
     def __init__(self, fp8: bool, rope: bool, queries: int, window: bool) -> None:
         self.fp8, self.rope, self.queries, self.window = fp8, rope, queries, window
@@ -59,53 +67,57 @@ class Kernel:
         shared, thread = memory.shared_base(), ptx.thread()
         arrivals = 8 if const_expr(self.fp8) else 8 + 256
         sync.initialise(shared + TILE_READY + thread * 8, arrivals, when=thread < STAGES)
-        sync.initialise(shared + PROBABILITIES_READY + thread * 8, 1, when=thread < STAGES)
+        sync.initialise(shared + P_READY + thread * 8, 1, when=thread < STAGES)
         sync.block()
         sync.griddepcontrol_wait()
         warp = ptx.warp()
         if warp < 4:
             sync.set_registers(184, grow=True)
-            self.score(p, shared, warp)
+            self.qk_softmax(p, shared, warp)
         else:
             sync.set_registers(160, grow=False)
-            self.sum_values(p, shared, warp - 4)
+            self.produce_and_pv(p, shared, warp - 4)
 
     @cute.jit
-    def score(self, p: Attend, shared: Int32, warp: Int32) -> None:
-        work = find_work(p, self.queries, window=self.window)
+    def qk_softmax(self, p: Attend, shared: Int32, warp: Int32) -> None:
+        work = current_work(p, self.queries, window=self.window)
         q = self.load_queries(p, work, shared, warp)
         work, leader = settled(work), ptx.thread() == 0
         maxima, sums = [Float32(ptx.NO_MAXIMUM)] * 2, [Float32(0)] * 2
         stage, parity, previous = Int32(0), Int32(0), Int32(0)
         for tile in cutlass.range(work.tiles, unroll=1):
             sync.wait(shared + TILE_READY + stage * 8, parity)
-            scores = self.start_scores(q, shared, shared + stage * TILE_BYTES)
+            scores = self.start_qk(q, shared, shared + stage * TILE_BYTES)
             seen = lists.read_mask(shared + MASKS + stage * TILE, warp, self.queries)
             complete = ptx.ballot(seen != lists.ALL_SEEN) == 0
             sync.fence_proxy_async()
             wgmma.wait_for_groups(1)
-            sync.named_barrier_sync(SCORER, 128)  # every warp has finished reading the rotary block
-            sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (tile > 0))
+            sync.named_barrier_sync(
+                QK_SOFTMAX, 128
+            )  # every warp has finished reading the rotary block
+            sync.arrive(shared + P_READY + previous * 8, when=leader & (tile > 0))
             scores = wgmma.wait(scores)
             if const_expr(self.queries > 1):
                 scores = lists.masked(scores, seen, self.queries)
             else:
                 if ~complete:
                     scores = lists.masked(scores, seen, 1)
-            maxima, sums, factors = _follow_maxima(p, scores, maxima, sums)
-            _store_factors(shared + FACTORS + stage * (TILE * 4), warp, factors)
-            sums = _write_probabilities(p, scores, maxima, sums, shared + stage * TILE_BYTES, warp)
+            maxima, sums, row_scales = _online_softmax(p, scores, maxima, sums)
+            _store_scales(shared + ROW_SCALES + stage * (TILE * 4), warp, row_scales)
+            sums = _write_p(p, scores, maxima, sums, shared + stage * TILE_BYTES, warp)
             previous = stage
             stage, parity = advance(PipelineState(stage, parity), STAGES)
         sync.fence_proxy_async()
-        sync.named_barrier_sync(SCORER, 128)
-        sync.arrive(shared + PROBABILITIES_READY + previous * 8, when=leader & (work.tiles > 0))
-        shares = results.write_lse(p, work, self.queries, warp, maxima, sums)
-        _store_factors(shared + FINAL_FACTORS, warp, shares)
+        sync.named_barrier_sync(QK_SOFTMAX, 128)
+        sync.arrive(shared + P_READY + previous * 8, when=leader & (work.tiles > 0))
+        shares = epilogue.write_lse(p, work, self.queries, warp, maxima, sums)
+        _store_scales(shared + FINAL_SCALES, warp, shares)
         sync.named_barrier_arrive(FINISHED, self.threads)
         self.prefetch_successor(p)
 
-    def load_queries(self, p: Attend, work: Work, shared: Int32, warp: Int32) -> list[list[Int32]]:
+    def load_queries(
+        self, p: Attend, work: WorkTile, shared: Int32, warp: Int32
+    ) -> list[list[Int32]]:
         """The warp's 16 rows of latent queries, as matrix fragments."""
         lane = ptx.lane()
         for part in range(4):
@@ -126,7 +138,7 @@ class Kernel:
         memory.commit_copies()
         memory.wait_for_copies()
         sync.fence_proxy_async()
-        sync.named_barrier_sync(SCORER, 128)
+        sync.named_barrier_sync(QK_SOFTMAX, 128)
         first = shared + QUERY_TILE + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
         fragments = [
             memory.load_matrices((first ^ (step % 4 << 5)) + step // 4 * BLOCK_BYTES)
@@ -135,7 +147,7 @@ class Kernel:
         sync.named_barrier_arrive(QUERIES_READ, self.threads)
         return fragments
 
-    def start_scores(self, q: list[list[Int32]], shared: Int32, tile: Int32) -> list[Float32]:
+    def start_qk(self, q: list[list[Int32]], shared: Int32, tile: Int32) -> list[Float32]:
         wgmma.begin()
         tail = wgmma.descriptor(tile, ROPE_BLOCK - BLOCK_BYTES + 3 * wgmma.STEP_BYTES)
         scores = wgmma.multiply(TILE, wgmma.narrow_descriptor(shared + QUERY_TAIL), tail)
@@ -153,7 +165,7 @@ class Kernel:
 
     def prefetch_successor(self, p: Attend) -> None:
         """Fetch into L2 the queries of a block that starts about when this one ends."""
-        work = find_work(p, self.queries, ahead=p.multiprocessors)
+        work = current_work(p, self.queries, ahead=p.multiprocessors)
         thread = ptx.thread()
         token, head, real = query_of(p, work, self.queries, thread >> 1)
         source = latent_of(p, token, head)
@@ -167,9 +179,9 @@ class Kernel:
         memory.prefetch(indices + Int64(thread * 128), when=listed)
 
     @cute.jit
-    def sum_values(self, p: Attend, shared: Int32, warp: Int32) -> None:
+    def produce_and_pv(self, p: Attend, shared: Int32, warp: Int32) -> None:
         queries, window = self.queries, self.window
-        work = find_work(p, queries, window=window)
+        work = current_work(p, queries, window=window)
         request = rows.table_row(p, work.token, window)
         # Indices run two tiles ahead of the copies and pages one, so no lookup is waited for.
         entries = [lists.read_entry(p, work, queries, warp, t, window) for t in range(STAGES + 2)]
@@ -187,32 +199,32 @@ class Kernel:
         self.finish_tile(work, shared, warp, 1, 1, 1)
 
         row, entry = located[STAGES], entries[STAGES + 1]
-        total = [Float32(0)] * 128
+        acc_o = [Float32(0)] * 128
         stage, parity = Int32(0), Int32(0)
         for index in cutlass.range(work.tiles, unroll=1):
-            sync.wait(shared + PROBABILITIES_READY + stage * 8, parity)
-            factors = _load_factors(shared + FACTORS + stage * (TILE * 4), warp)
-            if ptx.ballot((factors[0] != 1.0) | (factors[1] != 1.0)) != 0:
-                total = wgmma.rows_scaled(total, factors)
-            total = _start_values(total, shared + stage * TILE_BYTES, warp >> 2)
+            sync.wait(shared + P_READY + stage * 8, parity)
+            row_scales = _load_scales(shared + ROW_SCALES + stage * (TILE * 4), warp)
+            if ptx.ballot((row_scales[0] != 1.0) | (row_scales[1] != 1.0)) != 0:
+                acc_o = wgmma.rows_scaled(acc_o, row_scales)
+            acc_o = _start_pv(acc_o, shared + stage * TILE_BYTES, warp >> 2)
             before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
             source = lists.source_of(p, queries, row, window)
             row = lists.locate(p, work, queries, warp, request, entry, index + STAGES + 1, window)
             entry = lists.read_entry(p, work, queries, warp, index + STAGES + 2, window)
             self.finish_tile(work, shared, warp, index + STAGES - 1, before, 0)
-            total = wgmma.wait(total)
-            sync.named_barrier_sync(SUMMERS, 256)
+            acc_o = wgmma.wait(acc_o)
+            sync.named_barrier_sync(PV, 256)
             self.start_tile(p, work, shared, warp, source, index + STAGES, stage)
             stage, parity = advance(PipelineState(stage, parity), STAGES)
         sync.named_barrier_sync(FINISHED, self.threads)
-        shares = _load_factors(shared + FINAL_FACTORS, warp)
-        results.write_output(p, work, self.queries, shared, warp, total, shares)
+        shares = _load_scales(shared + FINAL_SCALES, warp)
+        epilogue.write_output(p, work, self.queries, shared, warp, acc_o, shares)
 
     @cute.jit
     def start_tile(
         self,
         p: Attend,
-        work: Work,
+        work: WorkTile,
         shared: Int32,
         warp: Int32,
         source: Source,
@@ -236,7 +248,7 @@ class Kernel:
     @cute.jit
     def finish_tile(
         self,
-        work: Work,
+        work: WorkTile,
         shared: Int32,
         warp: Int32,
         tile: Int32,
@@ -247,32 +259,32 @@ class Kernel:
         if const_expr(self.fp8):
             if tile < work.tiles:
                 memory.wait_for_copies(later)
-                gather.widen_rows(shared + stage * TILE_BYTES, warp, self.planar)
+                gather.dequantise_rows(shared + stage * TILE_BYTES, warp, self.planar)
                 sync.fence_proxy_async()
                 sync.warp()
                 sync.arrive(shared + TILE_READY + stage * 8, when=ptx.lane() == 0)
 
 
 @cute.jit
-def _follow_maxima(
+def _online_softmax(
     p: Attend, scores: list[Float32], maxima: list[Float32], sums: list[Float32]
 ) -> tuple[list[Float32], list[Float32], list[Float32]]:
     """The new maxima and sums, and the factors by which earlier sums shrink. Mostly ones."""
     tops = [ptx.largest(wgmma.row_of(scores, half)) * p.scale_log2 for half in range(2)]
-    factors = [Float32(1), Float32(1)]
+    row_scales = [Float32(1), Float32(1)]
     rises = (tops[0] > maxima[0] + RESCALE_MARGIN) | (tops[1] > maxima[1] + RESCALE_MARGIN)
     if ptx.ballot(rises) != 0:
         raised = [_row_maximum(ptx.fmax(tops[half], maxima[half])) for half in range(2)]
-        factors = [ptx.exp2(maxima[half] - raised[half]) for half in range(2)]
-        maxima, sums = raised, [sums[half] * factors[half] for half in range(2)]
-    return maxima, sums, factors
+        row_scales = [ptx.exp2(maxima[half] - raised[half]) for half in range(2)]
+        maxima, sums = raised, [sums[half] * row_scales[half] for half in range(2)]
+    return maxima, sums, row_scales
 
 
 def _row_maximum(value: Float32) -> Float32:
     return ptx.across_lanes(ptx.fmax, value, (1, 2))
 
 
-def _write_probabilities(
+def _write_p(
     p: Attend,
     scores: list[Float32],
     maxima: list[Float32],
@@ -296,25 +308,25 @@ def _write_probabilities(
     return sums
 
 
-def _own_factors(table: Int32, warp: Int32) -> Int32:
+def _own_scales(table: Int32, warp: Int32) -> Int32:
     return table + (warp & 3) * 64 + (ptx.lane() >> 2) * 8
 
 
-def _store_factors(table: Int32, warp: Int32, factors: Sequence[Float32]) -> None:
-    memory.store(_own_factors(table, warp), *factors, when=ptx.lane() & 3 == 0)
+def _store_scales(table: Int32, warp: Int32, row_scales: Sequence[Float32]) -> None:
+    memory.store(_own_scales(table, warp), *row_scales, when=ptx.lane() & 3 == 0)
 
 
-def _load_factors(table: Int32, warp: Int32) -> list[Float32]:
-    return memory.load_vector(_own_factors(table, warp), "ff")
+def _load_scales(table: Int32, warp: Int32) -> list[Float32]:
+    return memory.load_vector(_own_scales(table, warp), "ff")
 
 
-def _start_values(total: list[Float32], tile: Int32, half: Int32) -> list[Float32]:
+def _start_pv(acc_o: list[Float32], tile: Int32, half: Int32) -> list[Float32]:
     values = tile + half * (4 * BLOCK_BYTES)
-    total = wgmma.pin(total)
+    acc_o = wgmma.pin(acc_o)
     wgmma.begin()
     for step in range(4):
         probabilities = wgmma.descriptor(tile, ROPE_BLOCK + step * wgmma.STEP_BYTES)
         rows = wgmma.descriptor(values, step * 16 * ROW_BYTES)
-        total = wgmma.multiply(total, probabilities, rows, transpose_b=True)
+        acc_o = wgmma.multiply(acc_o, probabilities, rows, transpose_b=True)
     wgmma.commit()
-    return total
+    return acc_o

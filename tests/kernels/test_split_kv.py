@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dsa_kernels.attention.sm90 import splitting
+from dsa_kernels.attention.sm90.forward import split_kv
 from dsa_kernels.jit import driver
 from dsa_kernels.runtime import workspace
 from tests.kernels.attention_problem import AttentionProblem
@@ -13,7 +13,7 @@ from tests.kernels.pools import int32
 def test_plans_cover_each_token_once_within_the_workspace(seeded):
     for tokens, heads, tiles in (torch.rand(2000, 3) * torch.tensor([10, 8, 9])).exp2().tolist():
         tokens, heads, tiles, reached = int(tokens), int(heads), int(tiles), 0
-        for first, size, splits in splitting.plan(tokens, heads, tiles, 132):
+        for first, size, splits in split_kv.plan(tokens, heads, tiles, 132):
             assert first == reached and size > 0 and 1 <= splits <= min(tiles, 32)
             assert splits == 1 or size * splits * (heads + -heads % 8) * 513 * 4 <= workspace.BYTES
             reached += size
@@ -25,7 +25,7 @@ def test_plans_cover_each_token_once_within_the_workspace(seeded):
 @pytest.mark.only("emulated", "sm90")
 def test_a_batch_just_above_a_wave(target):
     count = driver.multiprocessors(target.device) + 1
-    assert [part.tokens for part in splitting.plan(count, 40, 48, count - 1)] == [count - 1, 1]
+    assert [part.tokens for part in split_kv.plan(count, 40, 48, count - 1)] == [count - 1, 1]
     problem = AttentionProblem.random(count, 40, 48 * 64, cache="bf16", length=48 * 64)
     problem.lengths, problem.sink = int32(torch.randint(600, (count,))), torch.randn(40)
     problem.lengths[-1] = 48 * 64

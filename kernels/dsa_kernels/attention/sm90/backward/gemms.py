@@ -1,10 +1,10 @@
-"""The wide backward pass's second step: one slice of both gradients' channels, for one unit.
+"""The second of the two steps: the dQ and dKV GEMMs, for one slice of one unit's channels.
 
-The limit is the L2 cache's inputs, which carry the additions and, for every slice, the factors.
+The limit is the L2 cache's inputs, which carry the atomics and, for every slice, P and dS.
 Blocks take the slices one after another, so that the part being added to stays in the cache.
 
-- One warpgroup gathers the keys' slice, sums the queries' gradient, and fetches the factors.
-- Two take the tiles in turn for the keys' gradient, so that one adds while the other multiplies.
+- One warpgroup gathers the keys' slice, accumulates dQ, and fetches P and dS.
+- Two take the tiles in turn for dKV, so that one adds while the other multiplies.
 """
 
 from typing import NamedTuple
@@ -12,16 +12,16 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
+from dsa_kernels.attention.sm90.backward.dkv_epilogue import DkvEpilogue, first_slot
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS
-from dsa_kernels.attention.sm90.key_gradients import Outlet, first_slot
 from dsa_kernels.attention.sm90.parameters import (
-    FACTOR_BYTES,
     HEAD_BLOCKS,
+    P_DS_BYTES,
     TILE,
     Backward,
     channel_slices,
 )
-from dsa_kernels.attention.sm90.work import (
+from dsa_kernels.attention.sm90.tile_scheduler import (
     dense_row,
     latent_of,
     query_of,
@@ -35,9 +35,9 @@ from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
 
 STAGES = 2
-STAGE_BYTES = HEAD_BLOCKS * FACTOR_BYTES
+STAGE_BYTES = HEAD_BLOCKS * P_DS_BYTES
 TARGET_BYTES = TILE * 4
-OF_QUERIES, OF_KEYS = 1, 2  # numbered barriers
+OF_DQ, OF_DKV = 1, 2  # named barriers
 
 
 class Share(NamedTuple):
@@ -46,14 +46,17 @@ class Share(NamedTuple):
     tiles: Int32
 
 
-class Products:
-    def __init__(self, rope: bool, pieces: bool) -> None:
+class Gemms:
+    def __init__(self, rope: bool, deterministic: bool) -> None:
         self.width, self.slices = LATENT_DIM + ROPE_DIM * rope, channel_slices(rope)
-        self.blocks, self.outlet = self.width // (64 * self.slices), Outlet(self.width, pieces)
+        self.blocks, self.epilogue = (
+            self.width // (64 * self.slices),
+            DkvEpilogue(self.width, deterministic),
+        )
         self.slice_bytes = self.blocks * BLOCK_BYTES
-        # Each block of heads' queries and outputs' gradients come first, in the factors' order.
-        self.factors_at = 2 * HEAD_BLOCKS * self.slice_bytes
-        self.keys_at = self.factors_at + STAGES * STAGE_BYTES
+        # Each block of heads' Q and dO come first, in the order of its dS and P.
+        self.p_ds_at = 2 * HEAD_BLOCKS * self.slice_bytes
+        self.keys_at = self.p_ds_at + STAGES * STAGE_BYTES
         # A stage's own targets, then those of the tile that takes it next.
         self.targets_at = self.keys_at + STAGES * self.slice_bytes
         self.full_at = self.targets_at + STAGES * 2 * TARGET_BYTES
@@ -65,7 +68,7 @@ class Products:
     def run(self, chunk: Backward, index: Int32) -> None:
         shared, thread, warp = memory.shared_base(), ptx.thread(), ptx.warp()
         unit, part = index % chunk.units, index // chunk.units
-        if const_expr(self.outlet.pieces):  # they leave the cache anyway, so share the factors
+        if const_expr(self.epilogue.deterministic):  # partials leave L2 anyway, so share P and dS
             unit, part = index // self.slices, index % self.slices
         sync.initialise(shared + self.full_at + thread * 8, 1, when=thread < STAGES)
         sync.initialise(shared + self.empty_at + thread * 8, 4, when=thread < STAGES)
@@ -76,27 +79,27 @@ class Products:
         share = Share(unit, part * self.blocks, work.tiles)
         if warp < 8:
             sync.set_registers(136, grow=False)
-            self.differentiate_keys(chunk, share, shared, warp)
+            self.compute_dkv(chunk, share, shared, warp)
         else:
             sync.set_registers(232, grow=True)
-            self.differentiate_queries(chunk, share, shared, warp - 8)
+            self.compute_dq(chunk, share, shared, warp - 8)
 
     @cute.jit
-    def differentiate_keys(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
+    def compute_dkv(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
         self.copy_operands(chunk, share, shared, warp)
         for tile in cutlass.range(warp >> 2, ptx.shuffle(share.tiles, 0), 2, unroll=1):
             stage = tile & (STAGES - 1)
             sync.wait(shared + self.full_at + stage * 8, tile // STAGES & 1)
             rows = scatter.own_rows(shared + self.targets_at + stage * (2 * TARGET_BYTES), warp)
-            total = self.key_gradient(shared, stage)
+            total = self.dkv_gemm(shared, stage)
             rows = wgmma.pin(rows, "r")
             sync.warp()
             sync.arrive(shared + self.empty_at + stage * 8, when=ptx.lane() == 0)
             slot = first_slot(chunk, share.unit, tile)
-            targets = self.outlet.targets(chunk, slot, share.first_block, rows, warp)
+            targets = self.epilogue.targets(chunk, slot, share.first_block, rows, warp)
             for block in range_constexpr(self.blocks):
                 traded = scatter.trade(wgmma.pin(total[32 * block : 32 * block + 32]))
-                self.outlet.send(targets, block, traded)
+                self.epilogue.send(targets, block, traded)
 
     def copy_operands(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
         p, lane = chunk.call, ptx.lane()
@@ -107,7 +110,7 @@ class Products:
                 row = 8 * warp + 4 * half + (lane >> 3)
                 token, head, real = query_of(p, work, 1, row)
                 latent = latent_of(p, token, head)
-                upstream = chunk.out_grad + dense_row(p, token, head) * (2 * LATENT_DIM)
+                dout = chunk.dout + dense_row(p, token, head) * (2 * LATENT_DIM)
                 rope = rope_of(p, token, head)
                 first = shared + 2 * head_block * self.slice_bytes + memory.swizzled(row, lane & 7)
                 for block in range(self.blocks):
@@ -117,35 +120,33 @@ class Products:
                     memory.copy_or_clear_chunk(target, q, ptx.choose(real, 16, 0))
                     memory.copy_or_clear_chunk(
                         target + self.slice_bytes,
-                        upstream + ptx.choose(is_latent, offset, 0, "l"),
+                        dout + ptx.choose(is_latent, offset, 0, "l"),
                         ptx.choose(real & is_latent, 16, 0),
                     )
         memory.commit_copies()
         memory.wait_for_copies()
         sync.fence_proxy_async()
-        sync.named_barrier_sync(OF_KEYS, 256)
+        sync.named_barrier_sync(OF_DKV, 256)
 
-    def key_gradient(self, shared: Int32, stage: Int32) -> list[Float32]:
-        factors = shared + self.factors_at + stage * STAGE_BYTES
+    def dkv_gemm(self, shared: Int32, stage: Int32) -> list[Float32]:
+        p_ds = shared + self.p_ds_at + stage * STAGE_BYTES
         total: list[Float32] | int = 64 * self.blocks
         wgmma.begin()
         for index in range(2 * HEAD_BLOCKS):
-            left, right = factors + index * BLOCK_BYTES, shared + index * self.slice_bytes
+            left, right = p_ds + index * BLOCK_BYTES, shared + index * self.slice_bytes
             total = wgmma.add_block_product(total, left, right, transpose_a=True)
         wgmma.commit()
         assert isinstance(total, list)
         return wgmma.wait(total)
 
     @cute.jit
-    def differentiate_queries(
-        self, chunk: Backward, share: Share, shared: Int32, warp: Int32
-    ) -> None:
+    def compute_dq(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
         """The loop has no fence and no global load, which would both wait for the additions."""
         own = (ptx.thread() >> 3 & 15) * 16  # eight threads copy four keys
         opening = [_read_targets(chunk, share, Int32(tile), own) for tile in range(STAGES)]
         share = share._replace(tiles=ptx.shuffle(share.tiles, 0))
         for tile in range_constexpr(STAGES):
-            self.fetch_factors(chunk, share, shared, Int32(tile))
+            self.fetch_p_ds(chunk, share, shared, Int32(tile))
         for tile in range_constexpr(STAGES):
             self.gather_keys(chunk, share, shared, Int32(tile), opening[tile])
 
@@ -156,22 +157,22 @@ class Products:
             following = shared + self.targets_at + (2 * stage + 1) * TARGET_BYTES
             rows = memory.load_vector(following + own, "rrrr")
             sync.wait(shared + self.gathered_at + stage * 8, parity)
-            totals = self.add_to_query_gradient(totals, shared, stage)
-            sync.named_barrier_sync(OF_QUERIES, 128)
+            totals = self.add_to_dq(totals, shared, stage)
+            sync.named_barrier_sync(OF_DQ, 128)
             self.gather_keys(chunk, share, shared, index + STAGES, rows)
             if warp == 0:
                 sync.wait(shared + self.empty_at + stage * 8, parity)
-                self.fetch_factors(chunk, share, shared, index + STAGES)
+                self.fetch_p_ds(chunk, share, shared, index + STAGES)
         for head_block in range_constexpr(HEAD_BLOCKS):
-            self.write_query_gradient(chunk, share, shared, warp, head_block, totals[head_block])
+            self.write_dq(chunk, share, shared, warp, head_block, totals[head_block])
 
-    def fetch_factors(self, chunk: Backward, share: Share, shared: Int32, tile: Int32) -> None:
+    def fetch_p_ds(self, chunk: Backward, share: Share, shared: Int32, tile: Int32) -> None:
         stage, wanted = tile & (STAGES - 1), (ptx.thread() == 256) & (tile < share.tiles)
         barrier = shared + self.full_at + stage * 8
-        target = shared + self.factors_at + stage * STAGE_BYTES
+        target = shared + self.p_ds_at + stage * STAGE_BYTES
         sync.arrive_expecting(barrier, STAGE_BYTES + 2 * TARGET_BYTES, when=wanted)
-        source = chunk.factors + first_slot(chunk, share.unit, tile) * (STAGE_BYTES // TILE)
-        policy = READ_AGAIN if self.outlet.pieces else READ_ONCE
+        source = chunk.p_ds + first_slot(chunk, share.unit, tile) * (STAGE_BYTES // TILE)
+        policy = READ_AGAIN if self.epilogue.deterministic else READ_ONCE
         memory.copy_bulk(target, source, STAGE_BYTES, barrier, policy=policy, when=wanted)
         for half, listed in enumerate((tile, ptx.imin(tile + STAGES, share.tiles - 1))):
             target = shared + self.targets_at + (2 * stage + half) * TARGET_BYTES
@@ -196,22 +197,22 @@ class Products:
                     memory.copy_or_clear_chunk(at, source + block * ROW_BYTES, size)
             sync.arrive_after_copies(shared + self.gathered_at + stage * 8)
 
-    def add_to_query_gradient(
+    def add_to_dq(
         self, totals: list[list[Float32]], shared: Int32, stage: Int32
     ) -> list[list[Float32]]:
-        factors = shared + self.factors_at + stage * STAGE_BYTES
+        p_ds = shared + self.p_ds_at + stage * STAGE_BYTES
         keys = shared + self.keys_at + stage * self.slice_bytes
         totals = [wgmma.pin(total) for total in totals]
         wgmma.begin()
         totals = [
-            wgmma.add_block_product(total, factors + index * FACTOR_BYTES, keys, transpose_a=False)
+            wgmma.add_block_product(total, p_ds + index * P_DS_BYTES, keys, transpose_a=False)
             for index, total in enumerate(totals)
         ]
         wgmma.commit()
         wgmma.wait_for_groups(0)
         return [wgmma.pin(total) for total in totals]
 
-    def write_query_gradient(
+    def write_dq(
         self,
         chunk: Backward,
         share: Share,
@@ -231,7 +232,7 @@ class Products:
         for part in range(4):
             row = 16 * warp + 4 * part + (lane >> 3)
             token, head, real = query_of(p, work, 1, row)
-            address = chunk.q_grad + dense_row(p, token, head) * (2 * self.width)
+            address = chunk.dq + dense_row(p, token, head) * (2 * self.width)
             address += Int64(share.first_block * ROW_BYTES + (lane & 7) * 16)
             for block in range(self.blocks):
                 source = staging + block * BLOCK_BYTES + memory.swizzled(row, lane & 7)

@@ -1,42 +1,40 @@
-"""Each head's terms for `backward.py`, and its part of the sink's gradient. A warp takes a head.
+"""The backward preprocess: each head's `stats` and part of the sink's gradient, a warp for each.
 
-Reading the output and its gradient once is the limit.
+Reading O and dO once is the limit.
 """
 
 from operator import add
 
 from cutlass import Float32, Int32, Int64, cute
 
-from dsa_kernels.attention.sm90.parameters import TERM_ROWS, Terms
+from dsa_kernels.attention.sm90.parameters import PREPROCESS_ROWS, Preprocess
 from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, ptx, sync
 
 
 class Kernel:
-    Parameters = Terms
-    threads = 32 * TERM_ROWS
+    Parameters = Preprocess
+    threads = 32 * PREPROCESS_ROWS
     resident_blocks = 4
     shared_bytes = 0
 
     @cute.kernel
-    def run(self, p: Terms) -> None:
+    def run(self, p: Preprocess) -> None:
         sync.griddepcontrol_wait()
-        _write_terms(p)
+        _write_stats(p)
 
 
-def _write_terms(p: Terms) -> None:
-    row, lane = Int32(cute.arch.block_idx()[0]) * TERM_ROWS + (ptx.thread() >> 5), ptx.lane()
+def _write_stats(p: Preprocess) -> None:
+    row, lane = Int32(cute.arch.block_idx()[0]) * PREPROCESS_ROWS + (ptx.thread() >> 5), ptx.lane()
     real, flat = row < p.rows, Int64(row)
     lse = memory.load(p.lse + flat * 4, "f", when=real)
-    lse_grad = memory.load(p.lse_grad + flat * 4, "f", when=real)
+    dlse = memory.load(p.dlse + flat * 4, "f", when=real)
     head = Int64(row % p.heads)
     sink = memory.load(p.sink + head * 4, "f", when=p.sink != 0, otherwise=-ptx.INF)
     delta = Float32(0)
     for half in range(2):
         offset = flat * (2 * LATENT_DIM) + Int64(half * LATENT_DIM + lane * 16)
-        outs, grads = (
-            memory.load_vector(x + offset, "rrrr", when=real) for x in (p.out, p.out_grad)
-        )
+        outs, grads = (memory.load_vector(x + offset, "rrrr", when=real) for x in (p.out, p.dout))
         for out, grad in zip(outs, grads, strict=True):
             for a, b in zip(ptx.unpack_bf16(out), ptx.unpack_bf16(grad), strict=True):
                 delta = ptx.fma(a, b, delta)
@@ -46,8 +44,8 @@ def _write_terms(p: Terms) -> None:
         return ptx.reciprocal(1.0 + ptx.exp2(x * -ptx.LOG2_E))
 
     share = sigmoid(lse - sink)
-    values = [lse * ptx.LOG2_E, share, share * p.scale, (share * delta - lse_grad) * p.scale]
+    values = [lse * ptx.LOG2_E, share, share * p.scale, (share * delta - dlse) * p.scale]
     values.append(-sigmoid(sink - lse) * delta)
-    *terms, sink_part = (ptx.choose(lse == -ptx.INF, 0.0, value, "f") for value in values)
-    memory.store(p.terms + flat * 16, *terms, when=real & (lane == 0))
+    *stats, sink_part = (ptx.choose(lse == -ptx.INF, 0.0, value, "f") for value in values)
+    memory.store(p.stats + flat * 16, *stats, when=real & (lane == 0))
     memory.store(p.sink_parts + flat * 4, sink_part, when=real & (lane == 0))

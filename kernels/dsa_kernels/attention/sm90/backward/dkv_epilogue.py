@@ -1,4 +1,4 @@
-"""Where the backward kernels send the keys' gradient: into `kv_grad`, or into pieces."""
+"""Where the backward kernels send dKV: to its rows atomically, or to `partial_dkv`."""
 
 from typing import NamedTuple
 
@@ -9,26 +9,26 @@ from dsa_kernels.sm90 import scatter
 
 
 def first_slot(p: Backward, unit: Int32, tile: Int32) -> Int64:
-    """Of a tile, in `targets` and `pieces`."""
+    """Of a tile, in `targets` and `partial_dkv`."""
     return (Int64(unit) * Int64(p.call.split_tiles) + Int64(tile)) * TILE
 
 
-class Outlet(NamedTuple):
+class DkvEpilogue(NamedTuple):
     width: int
-    pieces: bool
+    deterministic: bool
 
     def targets(
         self, p: Backward, slot: Int64, first_block: Int32, rows: list[Int32], warp: Int32
     ) -> list[scatter.Target]:
         """For the channels from `first_block` on."""
         channel = Int64(first_block) * 64
-        if self.pieces:
-            pieces = p.pieces + (slot * self.width + channel) * 2
-            return scatter.piece_targets(pieces, self.width, rows, warp)
-        return scatter.targets(p.kv_grad + channel * 4, self.width, rows, None)
+        if self.deterministic:
+            partial_dkv = p.partial_dkv + (slot * self.width + channel) * 2
+            return scatter.piece_targets(partial_dkv, self.width, rows, warp)
+        return scatter.targets(p.dkv + channel * 4, self.width, rows, None)
 
     def send(self, targets: list[scatter.Target], block: int, traded: list[Float32]) -> None:
-        if self.pieces:
+        if self.deterministic:
             scatter.store(targets, block, traded)
         else:
             scatter.add(targets, block, traded, None)

@@ -12,7 +12,7 @@ BLOCKS = tl.constexpr(4)  # MXFP8 scales to a row
 
 
 @triton.jit
-def widened(codes: tl.tensor, exponents: tl.tensor | None, HAS_FP8: tl.constexpr) -> tl.tensor:
+def dequantised(codes: tl.tensor, exponents: tl.tensor | None, HAS_FP8: tl.constexpr) -> tl.tensor:
     """FP16 for plain codes [n, DEPTH]. With E8M0 scales [n, BLOCKS], BF16, for its range."""
     # An identity that Triton cannot see through. It would otherwise decode inside every warp that
     # shares an operand, in a byte-wise layout that doubles the instructions of the scoring loop.
@@ -27,7 +27,7 @@ def widened(codes: tl.tensor, exponents: tl.tensor | None, HAS_FP8: tl.constexpr
 
 
 @kernel(unaligned="scales")
-def dsa_widen_queries(
+def dsa_dequantise_queries(
     q: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -47,4 +47,4 @@ def dsa_widen_queries(
     exponents = None
     if scales is not None:
         exponents = tl.load(scales + lines * BLOCKS + tl.arange(0, BLOCKS)[None, :], heads < HEADS)
-    tl.store(out + lines * DEPTH + channels, widened(codes, exponents, HAS_FP8), heads < HEADS)
+    tl.store(out + lines * DEPTH + channels, dequantised(codes, exponents, HAS_FP8), heads < HEADS)

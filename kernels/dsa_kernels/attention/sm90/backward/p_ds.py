@@ -1,9 +1,8 @@
-"""The backward pass's first half: 64 heads' probabilities, and their logits' gradients.
+"""The first of the two steps: P and dS of 64 heads.
 
-A warp keeps 8 heads in registers, their queries stacked on their outputs' gradients. One product
-then gives a thread both the logit and the probability's gradient of its keys, so warps exchange
-nothing, and shared memory is free for three tiles. Two warpgroups take turns at the tensor cores,
-which are the limit, at 36 cycles a key.
+A warp keeps 8 heads in registers, their Q stacked on their dO. One GEMM then gives a thread both S
+and dP of its keys, so warps exchange nothing, and shared memory is free for three tiles. Two
+consumer warpgroups take turns at the tensor cores, which are the limit, at 36 cycles a key.
 
 Keys are stored in the order that gives each thread 16 adjacent bytes.
 """
@@ -12,11 +11,11 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.attention.sm90 import gather, lists
+from dsa_kernels.attention.sm90.backward.dkv_epilogue import first_slot
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
-from dsa_kernels.attention.sm90.key_gradients import first_slot
-from dsa_kernels.attention.sm90.parameters import FACTOR_BYTES, HEAD_BLOCKS, TILE, Attend, Backward
-from dsa_kernels.attention.sm90.work import (
-    Work,
+from dsa_kernels.attention.sm90.parameters import HEAD_BLOCKS, P_DS_BYTES, TILE, Attend, Backward
+from dsa_kernels.attention.sm90.tile_scheduler import (
+    WorkTile,
     dense_row,
     latent_of,
     query_of,
@@ -33,10 +32,10 @@ STAGES = 3
 MASKS = STAGES * TILE_BYTES
 FULL = MASKS + STAGES * TILE
 EMPTY = FULL + STAGES * 8
-TURNS = 1  # two numbered barriers
+TURNS = 1  # two named barriers
 
 
-class Factors:
+class PdS:
     shared_bytes = EMPTY + STAGES * 8
 
     def __init__(self, rope: bool) -> None:
@@ -53,17 +52,17 @@ class Factors:
         if warp < 8:
             sync.set_registers(224, grow=True)
             block = first_slot(chunk, unit, Int32(0)) // TILE * HEAD_BLOCKS + Int64(head_block)
-            out = chunk.factors + block * FACTOR_BYTES
-            self.differentiate(chunk, work, shared, warp, out)
+            out = chunk.p_ds + block * P_DS_BYTES
+            self.consume(chunk, work, shared, warp, out)
         else:
             sync.set_registers(56, grow=False)
-            self.load(chunk, settled(work), shared, warp - 8, unit, head_block)
+            self.produce(chunk, settled(work), shared, warp - 8, unit, head_block)
 
     @cute.jit
-    def load(
+    def produce(
         self,
         chunk: Backward,
-        work: Work,
+        work: WorkTile,
         shared: Int32,
         warp: Int32,
         unit: Int32,
@@ -84,14 +83,16 @@ class Factors:
         memory.commit_copies()
         memory.wait_for_copies()
 
-    def read_entries(self, p: Attend, work: Work, warp: Int32, tile: Int32) -> list[list[Int32]]:
+    def read_entries(
+        self, p: Attend, work: WorkTile, warp: Int32, tile: Int32
+    ) -> list[list[Int32]]:
         """Each of the four warps does the work of two of those in `lists.py`."""
         return [lists.read_entry(p, work, 1, 2 * warp + i, tile) for i in (0, 1)]
 
     def start_tile(
         self,
         p: Attend,
-        work: Work,
+        work: WorkTile,
         shared: Int32,
         warp: Int32,
         entries: list[list[Int32]],
@@ -109,14 +110,14 @@ class Factors:
         return ptx.choose(ptx.lane() < 8, *found)
 
     @cute.jit
-    def differentiate(
-        self, chunk: Backward, work: Work, shared: Int32, warp: Int32, out: Int64
+    def consume(
+        self, chunk: Backward, work: WorkTile, shared: Int32, warp: Int32, out: Int64
     ) -> None:
         p, lane, group = chunk.call, ptx.lane(), warp >> 2
         row = 8 * warp + (lane >> 2)
         token, head, real = query_of(p, work, 1, row)
-        terms_at = chunk.terms + dense_row(p, token, head) * 16
-        terms = memory.load_vector(terms_at, "ffff", when=real)
+        stats_at = chunk.stats + dense_row(p, token, head) * 16
+        stats = memory.load_vector(stats_at, "ffff", when=real)
         operands = self.take_operands(chunk, work, shared, warp)
         tiles, place = settled(work).tiles, pipeline.start()
         offsets = [Int64(memory.swizzled(row, 4 * half + (lane & 3))) for half in range(2)]
@@ -129,14 +130,14 @@ class Factors:
             dots = wgmma.wait(dots)
             sync.warp()
             sync.arrive(shared + EMPTY + place.stage * 8, when=lane == 0)
-            _write_factors(p, dots, seen, terms, [out + at for at in offsets])
-            out += HEAD_BLOCKS * FACTOR_BYTES
+            _write_p_ds(p, dots, seen, stats, [out + at for at in offsets])
+            out += HEAD_BLOCKS * P_DS_BYTES
             place = pipeline.advance(place, STAGES)
 
     def take_operands(
-        self, chunk: Backward, work: Work, shared: Int32, warp: Int32
+        self, chunk: Backward, work: WorkTile, shared: Int32, warp: Int32
     ) -> list[list[Int32]]:
-        """They pass through the last two stages, which are then handed to the loader."""
+        """They pass through the last two stages, which are then handed to the producer."""
         p, lane = chunk.call, ptx.lane()
         staged, column = shared + (1 + (warp >> 2)) * TILE_BYTES, Int64((lane & 7) * 16)
         sync.arrive(shared + EMPTY, when=lane == 0)
@@ -147,9 +148,9 @@ class Factors:
             upper = staged + memory.swizzled(16 * (warp & 3) + row, lane & 7)
             lower = upper + 8 * ROW_BYTES
             latent = latent_of(p, token, head)
-            upstream = chunk.out_grad + dense_row(p, token, head) * (2 * LATENT_DIM)
+            dout = chunk.dout + dense_row(p, token, head) * (2 * LATENT_DIM)
             for block in range(LATENT_BLOCKS):
-                for target, source in ((upper, latent + column), (lower, upstream + column)):
+                for target, source in ((upper, latent + column), (lower, dout + column)):
                     at = target + block * BLOCK_BYTES
                     memory.copy_or_clear_chunk(at, source + block * ROW_BYTES, size)
             if self.rope:
@@ -171,17 +172,17 @@ def _stored_place(key: Int32) -> Int32:
     return key & 33 | (key & 6) << 2 | (key & 24) >> 2
 
 
-def _write_factors(
-    p: Attend, dots: list[Float32], seen: Int32, terms: list[Float32], halves: list[Int64]
+def _write_p_ds(
+    p: Attend, dots: list[Float32], seen: Int32, stats: list[Float32], halves: list[Int64]
 ) -> None:
-    lse, share, slope, baseline = terms
-    logit_grads, weights = [], []
+    lse, share, slope, baseline = stats
+    ds, weights = [], []
     for key, (logit, dot) in enumerate(zip(*(wgmma.row_of(dots, i) for i in (0, 1)), strict=True)):
         counts = seen & Int32(1) << key % 4 * 8 + key // 4 != 0
         probability = ptx.exp2(ptx.fma(logit, p.scale_log2, -lse))
-        logit_grads.append(ptx.choose(counts, probability * ptx.fma(dot, slope, -baseline), 0, "f"))
+        ds.append(ptx.choose(counts, probability * ptx.fma(dot, slope, -baseline), 0, "f"))
         weights.append(ptx.choose(counts, probability * share, 0, "f"))
-    for block, values in enumerate((logit_grads, weights)):
+    for block, values in enumerate((ds, weights)):
         pairs = [ptx.pack_bf16(*values[first:][:2]) for first in range(0, 16, 2)]
         for half, address in enumerate(halves):
             memory.store(address + block * BLOCK_BYTES, *pairs[4 * half :][:4], streaming=True)

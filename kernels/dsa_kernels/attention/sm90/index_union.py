@@ -1,14 +1,14 @@
-"""Unite the index lists of neighbouring queries, so that each cache row is gathered once.
+"""The union of neighbouring queries' index lists, so that each cache row is gathered once.
 
 With few heads, prefill is limited by gathering rows from L2, and neighbouring queries choose
-mostly the same ones. A united list lets 2, 4 or 8 queries share the 64 rows of `attend.py`.
+mostly the same ones. A union lets 2, 4 or 8 queries share the 64 rows of `attend.py`.
 Its entries are two words: the page, and `offset in page << 8 | a bit for each query that sees it`.
 
 A bitmap of the positions gives each its rank in the union. Groups that a bit a query cannot
 describe (a repeated index, or two requests) get their lists end to end instead, which costs what
 the queries would cost alone. The limit is the rate of shared-memory atomics.
 
-With a `window`, the positions that the queries' windows span follow the united list.
+With a `window`, the positions that the queries' windows span follow the union.
 """
 
 from functools import reduce
@@ -18,13 +18,13 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.attention.sm90 import rows
-from dsa_kernels.attention.sm90.parameters import UNITED_SLOTS, Attend, Unite
+from dsa_kernels.attention.sm90.parameters import UNION_SLOTS, Attend, IndexUnion
 from dsa_kernels.sm90 import memory, ptx, scan, sync
 
 THREADS = 512
 STRETCH = 1 << 17  # positions in the bitmap; a wider range takes several passes
 WORDS = STRETCH // 32 // THREADS  # of the bitmap, for each thread
-ROUNDS = UNITED_SLOTS // THREADS
+ROUNDS = UNION_SLOTS // THREADS
 NOWHERE = 2**31 - 1
 
 BITMAP = 0
@@ -34,21 +34,21 @@ ENTRIES = SCRATCH + scan.SHARED_BYTES  # position in the stretch << 8 | queries
 
 
 class Kernel:
-    Parameters = Unite
+    Parameters = IndexUnion
     threads = THREADS
     resident_blocks = 2
 
     def __init__(self, queries: int, window: bool) -> None:
         self.queries, self.window = queries, window
-        self.shared_bytes = ENTRIES + queries * UNITED_SLOTS * 4
+        self.shared_bytes = ENTRIES + queries * UNION_SLOTS * 4
 
     @cute.kernel
-    def run(self, parameters: Unite) -> None:
+    def run(self, parameters: IndexUnion) -> None:
         sync.griddepcontrol_wait()
         p, shared, group = parameters.call, memory.shared_base(), Int32(cute.arch.block_idx()[0])
         first = group * self.queries
         slots = p.slots + p.window_size if const_expr(self.window) else p.slots
-        united = parameters.lists + Int64(group) * Int64(self.queries * slots * 8)
+        union = parameters.lists + Int64(group) * Int64(self.queries * slots * 8)
         request = rows.table_row(p, first)
         last = ptx.imin(first + self.queries, p.tokens) - 1
         other = rows.table_row(p, ptx.imin(first + (ptx.thread() & (self.queries - 1)), last))
@@ -60,13 +60,13 @@ class Kernel:
             apart = _mark_queries(positions, stretch, shared)
             for rank in cutlass.range(ptx.thread(), size, THREADS, unroll=4):
                 entry = memory.load(shared + ENTRIES + rank * 4)
-                _write(p, united, count + rank, request, stretch + (entry >> 8), entry & 255)
+                _write(p, union, count + rank, request, stretch + (entry >> 8), entry & 255)
             count += size
             stretch = _first_from(positions, ptx.imin(stretch, NOWHERE - STRETCH) + STRETCH, shared)
         if apart:
-            count = self.concatenate(p, united, first, last)
+            count = self.concatenate(p, union, first, last)
         if const_expr(self.window):
-            count += self.append_windows(p, united + Int64(count * 8), first, last)
+            count += self.append_windows(p, union + Int64(count * 8), first, last)
         memory.store(parameters.lengths + Int64(group) * 4, count, when=ptx.thread() == 0)
 
     def read_positions(self, p: Attend, first: Int32, last: Int32) -> list[list[Int32]]:
@@ -83,7 +83,7 @@ class Kernel:
         return positions
 
     @cute.jit
-    def concatenate(self, p: Attend, united: Int64, first: Int32, last: Int32) -> Int32:
+    def concatenate(self, p: Attend, union: Int64, first: Int32, last: Int32) -> Int32:
         count = Int32(0)
         for token in cutlass.range(first, last + 1, unroll=1):
             request, length = rows.table_row(p, token), rows.row_length(p, token)
@@ -91,12 +91,12 @@ class Kernel:
                 position = memory.load(
                     p.indices + Int64(token) * p.indices_stride + Int64(slot * 4)
                 )
-                _write(p, united, count + slot, request, position, Int32(1) << (token - first))
+                _write(p, union, count + slot, request, position, Int32(1) << (token - first))
             count += length
         return count
 
     @cute.jit
-    def append_windows(self, p: Attend, united: Int64, first: Int32, last: Int32) -> Int32:
+    def append_windows(self, p: Attend, union: Int64, first: Int32, last: Int32) -> Int32:
         """Windows that lie far apart, or in different requests, go end to end."""
         size, tokens = p.window_size, [ptx.imin(first + q, last) for q in range(self.queries)]
         ends = [_window_end(p, token) for token in tokens]
@@ -113,7 +113,7 @@ class Kernel:
                 request, seen = rows.table_row(p, first + query, True), Int32(1) << query
                 position = _window_end(p, first + query) - size + (slot - query * size)
             row = rows.locate_in_either(p, True, request, ptx.choose(seen != 0, position, -1))
-            _store_entry(united, slot, row, seen)
+            _store_entry(union, slot, row, seen)
         return count
 
 
@@ -128,13 +128,13 @@ def _whose_windows_hold(position: Int32, ends: list[Int32], size: Int32) -> Int3
 
 
 def _write(
-    p: Attend, united: Int64, slot: Int32, request: Int32, position: Int32, queries: Int32
+    p: Attend, union: Int64, slot: Int32, request: Int32, position: Int32, queries: Int32
 ) -> None:
-    _store_entry(united, slot, rows.locate(p.cache, request, position), queries)
+    _store_entry(union, slot, rows.locate(p.cache, request, position), queries)
 
 
-def _store_entry(united: Int64, slot: Int32, row: rows.Row, queries: Int32) -> None:
-    memory.store(united + Int64(slot * 8), row.page, row.offset << 8 | queries)
+def _store_entry(union: Int64, slot: Int32, row: rows.Row, queries: Int32) -> None:
+    memory.store(union + Int64(slot * 8), row.page, row.offset << 8 | queries)
 
 
 def _first_from(positions: list[list[Int32]], start: Int32, shared: Int32) -> Int32:

@@ -1,13 +1,13 @@
-"""Sparse attention over FP8 rows for 8 or 16 heads, limited by reading 656 bytes a key.
+"""Swap-AB attention over FP8 rows for 8 or 16 heads, limited by reading 656 bytes a key.
 
 That read takes 36 cycles a key on an H200; padding the heads to 64 and dequantising into shared
 memory takes about 70. So here the operands are swapped: keys, and then channels, are the rows of
 the products and heads their columns. The cache rows stay as they arrived, one bulk copy each, and
-are widened in registers on the way to the tensor cores, at three integer instructions a pair.
+are converted in registers on the way to the tensor cores, at three integer instructions a pair.
 The scales, being powers of two, are applied to the scores and the probabilities instead.
 
-One warpgroup keeps a ring of tiles filled. The others take tiles in turn, each with a softmax of
-its own, and their results are merged at the end.
+A producer warpgroup keeps the pipeline's stages filled. The consumers take tiles in turn, each with
+a softmax of its own, and the epilogue combines their results.
 """
 
 from collections.abc import Sequence
@@ -17,14 +17,15 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dsa_kernels.attention.sm90 import gather, results, rows
+from dsa_kernels.attention.sm90 import gather, rows
+from dsa_kernels.attention.sm90.forward import epilogue
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, shifted_pair
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.rows import Row
-from dsa_kernels.attention.sm90.work import (
-    Work,
+from dsa_kernels.attention.sm90.tile_scheduler import (
+    WorkTile,
+    current_work,
     dense_row,
-    find_work,
     latent_of,
     query_of,
     rope_of,
@@ -35,12 +36,12 @@ from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
 
 STAGES = 4
-WORKERS = 15  # a numbered barrier; each warpgroup has one too
+CONSUMERS = 15  # a named barrier; each warpgroup has one too
 SCALES = 4
 PITCH = FP8_LATENT_BYTES  # an odd number of chunks, so eight rows never share a bank
 TILE_BYTES = TILE * PITCH
 OUTPUT_PITCH = 4 * LATENT_DIM + 16
-# Widened values are 2**120 too small. Queries and probabilities make up most of that, which keeps
+# Converted values are 2**120 too small. Q and P make up most of that, which keeps
 # the products normal; they overflow only above 2**40.
 BOOST = 2.0**88
 REMAINDER = gather.EXPONENT_GAP / BOOST
@@ -49,7 +50,7 @@ REMAINDER = gather.EXPONENT_GAP / BOOST
 class Tile(NamedTuple):
     rows: Int32
     present: Int32  # a bit for each of the warp's 16 rows; the others hold stale bytes
-    empty: Int32  # the barrier that returns it to the loader
+    empty: Int32  # the barrier that returns it to the producer
 
 
 class Kernel:
@@ -58,17 +59,19 @@ class Kernel:
 
     def __init__(self, rope: bool, heads: int) -> None:
         self.rope, self.heads = rope, heads
-        self.workers = workers = 3 if heads == 8 else 2  # 16 heads spill with a third's registers
-        self.threads = 128 * (workers + 1)
+        self.consumers = consumers = (
+            3 if heads == 8 else 2
+        )  # 16 heads spill with a third's registers
+        self.threads = 128 * (consumers + 1)
         self.row_bytes = PITCH if rope else FP8_ROPE_OFFSET
-        # A worker only ever waits on barriers of its own, so it cannot mistake an older phase.
-        self.turns = STAGES * workers
+        # A consumer only ever waits on barriers of its own, so it cannot mistake an older phase.
+        self.turns = STAGES * consumers
         self.block_bytes = heads * ROW_BYTES  # the queries are nine such blocks
         self.probabilities_at = (LATENT_BLOCKS + 1) * self.block_bytes  # a block for each scale
-        self.tiles_at = self.probabilities_at + workers * SCALES * self.block_bytes
+        self.tiles_at = self.probabilities_at + consumers * SCALES * self.block_bytes
         self.maxima_at = self.tiles_at + STAGES * TILE_BYTES  # [warpgroup, head, warp]
-        self.sums_at = self.maxima_at + workers * heads * 16
-        self.present_at = self.sums_at + workers * heads * 16  # [stage, warp]
+        self.sums_at = self.maxima_at + consumers * heads * 16
+        self.present_at = self.sums_at + consumers * heads * 16  # [stage, warp]
         self.full_at = self.present_at + STAGES * 16
         self.empty_at = self.full_at + self.turns * 8
         self.shared_bytes = self.empty_at + STAGES * 8
@@ -79,17 +82,17 @@ class Kernel:
         sync.initialise(shared + self.full_at + thread * 8, 4, when=thread < self.turns + STAGES)
         sync.block()
         sync.griddepcontrol_wait()
-        if warp >= 4 * self.workers:
-            sync.set_registers(32 if self.workers == 3 else 40, grow=False)
-            self.load(p, shared, warp & 3)
+        if warp >= 4 * self.consumers:
+            sync.set_registers(32 if self.consumers == 3 else 40, grow=False)
+            self.produce(p, shared, warp & 3)
         else:
-            sync.set_registers(160 if self.workers == 3 else 232, grow=True)
-            self.attend(p, shared, warp)
+            sync.set_registers(160 if self.consumers == 3 else 232, grow=True)
+            self.consume(p, shared, warp)
 
     @cute.jit
-    def load(self, p: Attend, shared: Int32, warp: Int32) -> None:
+    def produce(self, p: Attend, shared: Int32, warp: Int32) -> None:
         """Indices run ahead of pages, and pages of copies, so no lookup is waited for."""
-        work, lane = find_work(p, 1), ptx.lane()
+        work, lane = current_work(p, 1), ptx.lane()
         request = rows.table_row(p, work.token)
         indices = [_read_index(p, work, pair) for pair in range(3)]
         located = [_locate(p, work, request, indices[pair], pair) for pair in range(2)]
@@ -116,35 +119,35 @@ class Kernel:
                 turn = ptx.choose(turn == self.turns - 1, 0, turn + 1)
 
     @cute.jit
-    def attend(self, p: Attend, shared: Int32, warp: Int32) -> None:
-        work, worker = find_work(p, 1), warp >> 2
-        heads = [warp + first for first in range(0, self.heads, 4 * self.workers)]
+    def consume(self, p: Attend, shared: Int32, warp: Int32) -> None:
+        work, consumer = current_work(p, 1), warp >> 2
+        heads = [warp + first for first in range(0, self.heads, 4 * self.consumers)]
         queries = [self.read_queries(p, work, head) for head in heads]
         for i in cutlass.range_constexpr(len(heads)):
             self.store_queries(shared, heads[i], queries[i])
         sync.fence_proxy_async()
-        sync.named_barrier_sync(WORKERS, 128 * self.workers)
+        sync.named_barrier_sync(CONSUMERS, 128 * self.consumers)
 
         work, columns = settled(work), self.heads // 4  # the heads that a thread holds
         maxima, sums = [Float32(ptx.NO_MAXIMUM)] * columns, [Float32(0)] * columns
         total = [Float32(0)] * (LATENT_BLOCKS * 2 * columns)
         taken = Int32(0)
-        for index in cutlass.range(worker, work.tiles, self.workers, unroll=1):
-            stage, turn = index & (STAGES - 1), (taken & (STAGES - 1)) * self.workers + worker
+        for index in cutlass.range(consumer, work.tiles, self.consumers, unroll=1):
+            stage, turn = index & (STAGES - 1), (taken & (STAGES - 1)) * self.consumers + consumer
             sync.wait(shared + self.full_at + turn * 8, taken >> 2 & 1)
             present = memory.load(shared + self.present_at + stage * 16 + (warp & 3) * 4)
             tile = Tile(self.tile_at(shared, stage), present, shared + self.empty_at + stage * 8)
-            scores = self.score(p, shared, warp, tile)
+            scores = self.qk(p, shared, warp, tile)
             maxima, sums, total = self.softmax(shared, warp, tile, scores, maxima, sums, total)
-            total = self.add_values(shared, warp, tile, total)
+            total = self.pv(shared, warp, tile, total)
             taken += 1
-        sync.named_barrier_sync(WORKERS, 128 * self.workers)
+        sync.named_barrier_sync(CONSUMERS, 128 * self.consumers)
         self.pool(shared, warp, maxima, sums, total)
-        sync.named_barrier_sync(WORKERS, 128 * self.workers)
-        for piece in cutlass.range(ptx.thread(), 32 * self.heads, 128 * self.workers, unroll=1):
-            self.write_results(p, work, shared, piece)
+        sync.named_barrier_sync(CONSUMERS, 128 * self.consumers)
+        for item in cutlass.range(ptx.thread(), 32 * self.heads, 128 * self.consumers, unroll=1):
+            self.write_results(p, work, shared, item)
 
-    def read_queries(self, p: Attend, work: Work, row: Int32) -> list[Int32]:
+    def read_queries(self, p: Attend, work: WorkTile, row: Int32) -> list[Int32]:
         """Sixteen latent channels of a head, and for eight threads of each a rotary chunk."""
         lane = ptx.lane()
         token, head, real = query_of(p, work, 1, row)
@@ -192,7 +195,7 @@ class Kernel:
         assert not isinstance(total, int)
         return list(total)
 
-    def score(self, p: Attend, shared: Int32, warp: Int32, tile: Tile) -> list[Float32]:
+    def qk(self, p: Attend, shared: Int32, warp: Int32, tile: Tile) -> list[Float32]:
         """Scaled base-2 scores of two keys, laid out as an accumulator."""
         lane = ptx.lane()
         row = tile.rows + (16 * (warp & 3) + (lane & 15)) * PITCH + (lane >> 4) * 16
@@ -264,9 +267,7 @@ class Kernel:
         sync.named_barrier_sync(1 + (warp >> 2), 128)
         return new_maxima, sums, total
 
-    def add_values(
-        self, shared: Int32, warp: Int32, tile: Tile, total: list[Float32]
-    ) -> list[Float32]:
+    def pv(self, shared: Int32, warp: Int32, tile: Tile, total: list[Float32]) -> list[Float32]:
         """In product b, a warp's rows r and r + 8 are channels 64b + 16 warp + 2r and + 1."""
         column = tile.rows + ptx.lane() * PITCH + (warp & 3) * 16
         size, updated, total = self.heads // 2, [], wgmma.pin(total)
@@ -306,17 +307,17 @@ class Kernel:
                 at = (entry // 4 * 8 + entry % 2) * OUTPUT_PITCH + block * 256
                 memory.store(first + at, total[index], total[index + 2])
 
-    def write_results(self, p: Attend, work: Work, shared: Int32, piece: Int32) -> None:
-        """A piece is 16 channels of one head."""
-        row, step = (piece >> 8) * 8 + (piece & 7), piece >> 3 & 31
-        cells = [shared + (group * self.heads + row) * 16 for group in range(self.workers)]
+    def write_results(self, p: Attend, work: WorkTile, shared: Int32, item: Int32) -> None:
+        """An item is 16 channels of one head."""
+        row, step = (item >> 8) * 8 + (item & 7), item >> 3 & 31
+        cells = [shared + (group * self.heads + row) * 16 for group in range(self.consumers)]
         maxima = [memory.load(cell + self.maxima_at, "f") for cell in cells]
         maximum = ptx.largest(maxima)
         weights = [ptx.exp2(own - maximum) for own in maxima]
         sums = [sum(memory.load_vector(cell + self.sums_at, "ffff")) for cell in cells]
         total = sum(value * weight for value, weight in zip(sums, weights, strict=True))
         token, head, real = query = query_of(p, work, 1, row)
-        share = results.finish_row(p, work, query, maximum, total, step == 0)
+        share = epilogue.finish_row(p, work, query, maximum, total, step == 0)
 
         values = [Float32(0)] * 16
         for group, weight in enumerate(weights):
@@ -330,9 +331,9 @@ class Kernel:
         pairs = [ptx.pack_bf16(*values[i:][:2]) for i in range(0, 16, 2)]
         for half in range(2):
             memory.store(final + 16 * half, *pairs[4 * half :][:4], when=real & whole)
-        partial = p.partial_out + results.partial_row(p, work, token, head & ~7) * (4 * LATENT_DIM)
-        partial += Int64((piece & 255) * 64)
-        for quarter in range(4):  # in the order that merge.py reads
+        partial = p.partial_out + epilogue.partial_row(p, work, token, head & ~7) * (4 * LATENT_DIM)
+        partial += Int64((item & 255) * 64)
+        for quarter in range(4):  # in the order that combine.py reads
             four = [values[2 * quarter + i] for i in (0, 1, 8, 9)]
             memory.store(partial + 16 * quarter, *four, when=real & ~whole)
 
@@ -351,19 +352,19 @@ def _add_scaled(
     return wgmma.pin([ptx.fma(d, factors[i >> 1 & 1], scores[i]) for i, d in enumerate(dots)])
 
 
-def _slot(work: Work, pair: Int32) -> Int32:
-    """A loader warp looks up its 16 rows of two tiles at once."""
+def _slot(work: WorkTile, pair: Int32) -> Int32:
+    """A producer warp looks up its 16 rows of two tiles at once."""
     tile = work.first_tile + 2 * pair + (ptx.lane() >> 4)
     return tile * TILE + (ptx.thread() >> 5 & 3) * 16 + (ptx.lane() & 15)
 
 
-def _read_index(p: Attend, work: Work, pair: Int32) -> Int32:
+def _read_index(p: Attend, work: WorkTile, pair: Int32) -> Int32:
     slot = _slot(work, pair)
     address = p.indices + Int64(work.list) * p.indices_stride + Int64(slot * 4)
     return memory.load(address, when=slot < p.slots, otherwise=-1)
 
 
-def _locate(p: Attend, work: Work, request: Int32, index: Int32, pair: Int32) -> Row:
+def _locate(p: Attend, work: WorkTile, request: Int32, index: Int32, pair: Int32) -> Row:
     return rows.locate(p.cache, request, ptx.choose(_slot(work, pair) < work.length, index, -1))
 
 

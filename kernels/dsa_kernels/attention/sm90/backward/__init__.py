@@ -1,0 +1,1 @@
+"""The backward pass on Hopper: dQ, dKV and the gradient of the sink."""

@@ -1,0 +1,161 @@
+"""Choose the forward pass's kernels by shape and launch them."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.attention.sm90 import grouping
+from dsa_kernels.attention.sm90.describe import can_read, describe
+from dsa_kernels.attention.sm90.forward import split_kv
+from dsa_kernels.attention.sm90.parameters import (
+    DEQUANTISED_ROWS,
+    TILE,
+    Attend,
+    Cache,
+    Combine,
+    Dequantise,
+)
+from dsa_kernels.formats import FP8_LATENT_BYTES, LATENT_DIM, ROPE_DIM, is_planar
+from dsa_kernels.jit import driver
+from dsa_kernels.jit.compile_cache import Variant
+from dsa_kernels.runtime import workspace
+from dsa_kernels.runtime.layout import ceil_div
+from dsa_kernels.verdict import Unsupported, Verdict
+
+SWAP_AB_HEADS = 16
+SWAP_AB_TILES = 12  # with fewer, its slower start costs more than it saves
+MAX_WINDOW = 1 << 16  # the union of eight windows must fit the workspace many times
+
+_COMBINE = {
+    n: Variant.of("attention.sm90.forward.combine", splits=n) for n in (4, 8, split_kv.MOST_SPLITS)
+}
+_DEQUANTISE = {
+    planar: Variant.of("attention.sm90.forward.dequantise", planar=planar)
+    for planar in (False, True)
+}
+
+
+class Format(NamedTuple):
+    """What the kernels must know of the rows. FP8 rows with `window` are planar."""
+
+    fp8: bool
+    rope: bool
+    window: bool
+
+
+def variants(heads: int, rows: Format) -> list[Variant]:
+    found = [_attend_variant(rows, 1), *_COMBINE.values()]
+    if (queries := grouping.queries_per_block(heads)) > 1:
+        found += [grouping.union_variant(queries, rows.window), _attend_variant(rows, queries)]
+    if rows.fp8 and heads > SWAP_AB_HEADS:
+        found += [_DEQUANTISE[rows.window], _attend_variant(rows._replace(fp8=False), 1)]
+    elif rows.fp8 and not rows.window:
+        found.append(_swap_ab_variant(rows.rope, ceil_div(heads, 8) * 8))
+    return found
+
+
+def can_implement(call: AttentionCall) -> Verdict:
+    q, kv = call.q_latent, call.kv
+    if q.dtype != torch.bfloat16 or kv.dtype not in (torch.bfloat16, torch.uint8):
+        return Unsupported(
+            f"the queries are {q.dtype} and the cache {kv.dtype}, not BF16 or FP8 pages"
+        )
+    if not call.scale > 0:
+        return Unsupported(f"the scale, {call.scale}, is not positive")
+    if (window := call.window) is not None:
+        if call.q_rope is not None or kv.shape[2] == FP8_LATENT_BYTES:
+            return Unsupported("a window needs BF16 rows of 512 channels, or planar pages")
+        if window.size > MAX_WINDOW:
+            return Unsupported(f"the window has {window.size} positions, above {MAX_WINDOW}")
+        if (verdict := can_read(window.pages, True)) is not True:
+            return Unsupported(f"in the window, {verdict.reason}")
+    return can_read(kv, call.block_table is not None)
+
+
+def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
+    p = describe(call, out, lse)
+    windowed = call.window is not None or is_planar(call.kv)
+    rows = Format(call.kv.dtype == torch.uint8, call.q_rope is not None, windowed)
+    if (queries := grouping.queries_per_union(p)) > 1:
+        for _, grouped in grouping.in_groups(p, queries, windowed, p.tokens):
+            grid = ceil_div(grouped.tokens, queries), 1, 1
+            driver.run(_attend_variant(rows, queries), out.device, grid, grouped)
+    elif rows.fp8 and _is_worth_dequantising(p, rows):
+        # The workspace is taken, so the keys cannot be split.
+        _attend_singly(_dequantised(p, rows), rows._replace(fp8=False), splits=1)
+    else:
+        for first, size, splits in split_kv.plan(
+            p.tokens, p.heads, p.split_tiles, p.multiprocessors
+        ):
+            _attend_singly(grouping.some_tokens(p, first, size), rows, splits)
+
+
+def _attend_singly(p: Attend, rows: Format, splits: int) -> None:
+    device, blocks = p.out.device, p.tokens * ceil_div(p.heads, TILE)
+    padded_heads = ceil_div(p.heads, 8) * 8
+    tiles = ceil_div(p.split_tiles, splits)
+    swaps = rows.fp8 and not rows.window and p.heads <= SWAP_AB_HEADS and tiles >= SWAP_AB_TILES
+    variant = _swap_ab_variant(rows.rope, padded_heads) if swaps else _attend_variant(rows, 1)
+    if splits == 1:
+        driver.run(variant, device, (blocks, 1, 1), p)
+        return
+    scratch = workspace.borrow(device)
+    lses = scratch.data_ptr() + p.tokens * splits * padded_heads * LATENT_DIM * 4
+    p = p._replace(split_tiles=tiles, partial_out=scratch, partial_lse=lses)
+    driver.run(variant, device, (blocks, splits, 1), p)
+    combiner = next(variant for most, variant in _COMBINE.items() if splits <= most)
+    combine = Combine(scratch, lses, splits, p.heads, p.sink, p.out, p.lse)
+    driver.run(combiner, device, (padded_heads, p.tokens, 1), combine)
+
+
+def _caches_in_use(p: Attend) -> dict[str, Cache]:
+    used = {"cache": p.slots, "window": p.window_size}
+    return {name: getattr(p, name) for name, slots in used.items() if slots > 0}
+
+
+def _bf16_row_bytes(rows: Format) -> int:
+    return 2 * (LATENT_DIM if rows.window else LATENT_DIM + ROPE_DIM)
+
+
+def _is_worth_dequantising(p: Attend, rows: Format) -> bool:
+    """Whether the tables' FP8 pages fit the workspace as BF16, and are each read many times."""
+    if p.heads <= SWAP_AB_HEADS or p.tokens < 2 * p.multiprocessors:
+        return False
+    caches = _caches_in_use(p).values()
+    count = sum(cache.table_rows * cache.table_width << cache.page_shift for cache in caches)
+    return (
+        0 < count * (_bf16_row_bytes(rows) + 4) <= workspace.BYTES
+        and 16 * count <= p.tokens * (p.slots + p.window_size)
+        and all(cache.table_rows < 1 << 16 for cache in caches)  # the grid's limit
+    )
+
+
+def _dequantised(p: Attend, rows: Format) -> Attend:
+    """Rows fill the workspace from its start, and their tables from its end."""
+    scratch, row_bytes = workspace.borrow(p.out.device), _bf16_row_bytes(rows)
+    for name, cache in _caches_in_use(p).items():
+        pages, page_bytes = cache.table_rows * cache.table_width, row_bytes << cache.page_shift
+        bf16, scratch, table = scratch.tensor_split([pages * page_bytes, -4 * pages])
+        grid = (
+            ceil_div(cache.table_width << cache.page_shift, DEQUANTISED_ROWS),
+            cache.table_rows,
+            1,
+        )
+        driver.run(_DEQUANTISE[rows.window], p.out.device, grid, Dequantise(cache, bf16, table))
+        layout = {"page_stride": page_bytes, "row_stride": row_bytes, "pages": pages}
+        dequantised = cache._replace(rows=bf16, table=table, table_stride=4 * cache.table_width)
+        p = p._replace(**{name: dequantised._replace(**layout)})
+    return p
+
+
+@functools.cache
+def _attend_variant(rows: Format, queries: int) -> Variant:
+    return Variant.of("attention.sm90.forward.attend", **rows._asdict(), queries=queries)
+
+
+@functools.cache
+def _swap_ab_variant(rope: bool, heads: int) -> Variant:
+    return Variant.of("attention.sm90.forward.swap_ab", rope=rope, heads=heads)
