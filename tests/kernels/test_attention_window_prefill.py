@@ -1,4 +1,4 @@
-"""V4's prefill on Hopper, where neighbours unite their windows and planar pages are widened."""
+"""V4's prefill on Hopper, where windows join the index union and planar pages are dequantised."""
 
 from unittest import mock
 
@@ -30,19 +30,20 @@ def test_neighbours_unite_windows_of_any_spacing(target, cache, heads, k):
     ends[16:24] = torch.tensor([30] * 7 + [190])  # with a gap that no query sees
     ends[24:32] = torch.tensor([5, 250, -7, 2**31 - 1, 0, 100, -(2**31), 256])
     problem.ends = int32(ends)
-    check(target, problem, "unite_window", page=2, window_page=16)
+    check(target, problem, "index_union_window", page=2, window_page=16)
 
 
 @pytest.mark.parametrize("k", [0, 64])
-def test_both_planar_caches_are_widened(target, k):
+def test_both_planar_caches_are_dequantised(target, k):
     count = target.sized(gpu=400, cpu=72)
     problem = WindowProblem.random([0] * count, 33, k, 100, cache="planar", exponents=(-7, 9))
     problem.selected.q /= 1 << 16
-    check(target, problem, "widen_planar", page=2, gap=560)
+    check(target, problem, "dequantise_planar", page=2, gap=560)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kernel"), [(8, "unite"), (16, "unite"), (32, "unite"), (33, "widen_planar")]
+    ("heads", "kernel"),
+    [(8, "index_union"), (16, "index_union"), (32, "index_union"), (33, "dequantise_planar")],
 )
 def test_planar_pages_need_no_window(target, heads, kernel):
     count = target.sized(gpu=700, cpu=72)

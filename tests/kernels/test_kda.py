@@ -81,6 +81,29 @@ def test_results_and_every_gradient(target, scan, options, decay):
 
 @without_hopper_kernels
 @pytest.mark.interpreted
+@pytest.mark.parametrize("options", [{}, FUSED], ids=["plain", "fused"])
+def test_a_sequence_does_not_depend_on_what_its_neighbours_hold(scan, options):
+    inputs = make_inputs([5, 21, 3], heads=(1, 1), dtype=torch.bfloat16, **options)
+    per_token, dout = ("q", "k", "v", "gate", "beta"), torch.randn_like(inputs["v"])
+
+    def both_directions():
+        leaves = tracked(inputs)
+        out, state = scan(inputs | leaves)
+        torch.autograd.backward((out, state), (dout, torch.ones_like(state)))
+        own = [out[5:26], state[1], leaves["initial_state"].grad[1]]
+        return own + [leaves[name].grad[5:26] for name in per_token]
+
+    clean = both_directions()
+    for tensor in *(inputs[name] for name in per_token), dout:
+        tensor[:5] = tensor[26:] = math.nan
+    inputs["initial_state"][::2] = math.nan
+    names = "out", "state", "initial_state", *per_token
+    for name, before, after in zip(names, clean, both_directions(), strict=True):
+        assert_same(name, after, before)
+
+
+@without_hopper_kernels
+@pytest.mark.interpreted
 def test_one_fp16_sequence_from_a_zero_state(target, scan):
     length = target.sized(gpu=2100, cpu=66)
     inputs = make_inputs([length], heads=(1, 1), widths=(128, 32), dtype=torch.float16, **FUSED)

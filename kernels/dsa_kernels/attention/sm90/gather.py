@@ -9,7 +9,7 @@ arrives as BF16, so its last 64 FP8 values and its scales land in the ninth, whi
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.formats import FP8_ROPE_OFFSET, FP8_SCALES_OFFSET, PLANAR_CODES
 from dsa_kernels.sm90 import memory, ptx, sync
@@ -96,6 +96,19 @@ def dequantising_factors(scale: Float32) -> tuple[Int32, Int32]:
 def planar_scale(word: Int32, index: Int32) -> Float32:
     """Scale `index` of a row, from the word that holds it."""
     return ptx.from_bits((word >> (index & 3) * 8 & 0xFF) << 23)
+
+
+def read_dequantised(row: Int64, scales_at: Int32, when: Boolean, planar: bool) -> list[Int32]:
+    """Straight from the cache: the 16 channels from 16 x the lane, as BF16 pairs."""
+    lane = ptx.lane()
+    words = memory.load_vector(row + Int64(lane * 16), "rrrr", when=when)
+    if planar:
+        word = memory.load(row + Int64(scales_at + (lane >> 4) * 4), when=when)
+        scale = planar_scale(word, lane >> 2)
+    else:
+        scale = memory.load(row + Int64(FP8_SCALES_OFFSET + (lane >> 3) * 4), "f", when=when)
+    factor, rest = dequantising_factors(scale)
+    return scaled([pair for word in words for pair in dequantise_word(word, factor)], rest)
 
 
 @cute.jit

@@ -99,7 +99,7 @@ class Kernel:
     def append_windows(self, p: Attend, union: Int64, first: Int32, last: Int32) -> Int32:
         """Windows that lie far apart, or in different requests, go end to end."""
         size, tokens = p.window_size, [ptx.imin(first + q, last) for q in range(self.queries)]
-        ends = [_window_end(p, token) for token in tokens]
+        ends = [rows.window_end(p, token) for token in tokens]
         requests = [rows.table_row(p, token, True) for token in tokens]
         lowest, highest = reduce(ptx.imin, ends), reduce(ptx.imax, ends)
         alike = reduce(ptx.imin, requests) == reduce(ptx.imax, requests)
@@ -111,15 +111,10 @@ class Kernel:
             if ~together:
                 query = slot // size
                 request, seen = rows.table_row(p, first + query, True), Int32(1) << query
-                position = _window_end(p, first + query) - size + (slot - query * size)
+                position = rows.window_end(p, first + query) - size + (slot - query * size)
             row = rows.locate_in_either(p, True, request, ptx.choose(seen != 0, position, -1))
             _store_entry(union, slot, row, seen)
         return count
-
-
-def _window_end(p: Attend, token: Int32) -> Int32:
-    """Planar pages take these variants even without a window."""
-    return ptx.imax(memory.load(p.window_ends + Int64(token) * 4, when=p.window_size > 0), 0)
 
 
 def _whose_windows_hold(position: Int32, ends: list[Int32], size: Int32) -> Int32:

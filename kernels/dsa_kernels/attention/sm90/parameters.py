@@ -64,6 +64,11 @@ class IndexUnion(NamedTuple):
     lengths: Pointer
 
 
+class Redo(NamedTuple):
+    call: Attend  # with each query's own list
+    queries: Int  # that shared a union
+
+
 class Dequantise(NamedTuple):
     cache: Cache
     rows: Pointer  # a BF16 page for each entry of the block table
@@ -121,3 +126,12 @@ class Preprocess(NamedTuple):
     dlse: Pointer
     stats: Pointer
     sink_parts: Pointer
+    shared_lengths: Pointer  # null without index unions; -1 keeps a query out of its union
+
+
+class Postprocess(NamedTuple):
+    call: Attend
+    shared_lengths: Pointer
+    dq: Pointer
+    dkv: Pointer  # BF16
+    width: Int

@@ -30,6 +30,11 @@ def row_length(p: Attend, token: Int32) -> Int32:
     return ptx.clamp(length, p.slots)
 
 
+def window_end(p: Attend, token: Int32) -> Int32:
+    """Planar pages take the variants with a window even without one."""
+    return ptx.imax(memory.load(p.window_ends + Int64(token) * 4, when=p.window_size > 0), 0)
+
+
 def locate(cache: Cache, request: Int32, position: Int32) -> Row:
     """Start translating an index. Nothing here waits for the block table."""
     page = position >> cache.page_shift

@@ -121,6 +121,10 @@ class Kernel:
         for half in range(2):
             row = 8 * warp + 4 * half + (lane >> 3)
             token, head, real = query_of(p, work, self.queries, row)
+            if self.queries > 1:  # a head that adds nothing may hold NaN, which a union would share
+                own = parameters.stats + dense_row(p, token, head) * 16
+                _, share, _, baseline = memory.load_vector(own, "ffff", when=real)
+                real = (share != 0.0) | (baseline != 0.0)
             size, column = ptx.choose(real, 16, 0), Int64((lane & 7) * 16)
             target, flat = shared + memory.swizzled(row, lane & 7), dense_row(p, token, head)
             latent = latent_of(p, token, head)

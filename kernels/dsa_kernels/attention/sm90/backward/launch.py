@@ -18,6 +18,7 @@ from dsa_kernels.attention.sm90.parameters import (
     TILE,
     Attend,
     Backward,
+    Postprocess,
     Preprocess,
     SegmentedReduction,
     TwoStep,
@@ -35,11 +36,12 @@ MOST_UNITS = 8192  # that use it at a time; keeps the two-step kernel's arithmet
 _Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # `targets`, `partial_dkv` and `p_ds`
 
 _PREPROCESS = Variant.of("attention.sm90.backward.preprocess")
+_POSTPROCESS = Variant.of("attention.sm90.backward.postprocess")
 _REDUCTION = Variant.of("attention.sm90.backward.segmented_reduction")
 
 
 def variants() -> list[Variant]:
-    found = [_PREPROCESS, _REDUCTION]
+    found = [_PREPROCESS, _POSTPROCESS, _REDUCTION]
     for rope, deterministic in itertools.product((False, True), repeat=2):
         groups = map(grouping.queries_per_block, grouping.HEAD_CLASSES)
         found += [
@@ -61,15 +63,16 @@ def backward(
     p, device = describe(call, out, lse), out.device
     dout, dlse = chunked(dout.contiguous()), dlse.contiguous()
     stats, sink_parts = lse.new_empty(*lse.shape, 4), torch.empty_like(lse)
-    saved = Preprocess(
-        lse.numel(), p.heads, call.scale, p.sink, out, lse, dout, dlse, stats, sink_parts
-    )
+    queries = grouping.queries_per_union(p)
+    shared_lengths = _copy_lengths(p) if queries > 1 else None
+    tensors = (p.sink, out, lse, dout, dlse, stats, sink_parts, shared_lengths)
+    saved = Preprocess(lse.numel(), p.heads, call.scale, *tensors)
     driver.run(_PREPROCESS, device, (ceil_div(lse.numel(), PREPROCESS_ROWS), 1, 1), saved)
 
-    size = (*lse.shape, call.kv.shape[1])
-    dq = workspace.allocate(size, out.dtype, device)
-    sums, queries = lse.new_zeros(call.kv.shape), grouping.queries_per_union(p)
-    parts = _chunks(p, queries, (dout, stats, dq), sums)
+    width, sums = call.kv.shape[1], lse.new_zeros(call.kv.shape)
+    dq = workspace.allocate((*lse.shape, width), out.dtype, device)
+    shared = p if shared_lengths is None else p._replace(lengths=shared_lengths)
+    parts = _chunks(shared, queries, (dout, stats, dq), sums)
     if p.heads > TILE:
         _run_two_steps(parts)
     else:
@@ -79,7 +82,16 @@ def backward(
             _reduce_partials(part)
     dkv = workspace.allocate(call.kv.shape, call.kv.dtype, device)
     dkv.view(-1, 2, 4, 2).copy_(sums.view(-1, 4, 2, 2).transpose(1, 2))
+    if shared_lengths is not None:
+        kept_apart = Postprocess(p, shared_lengths, dq, dkv, width)
+        driver.run(_POSTPROCESS, device, (ceil_div(p.tokens, PREPROCESS_ROWS), 1, 1), kept_apart)
     return dq, dkv, sink_parts.sum(0)
+
+
+def _copy_lengths(p: Attend) -> Tensor:
+    if p.lengths is None:
+        return p.indices.new_full((p.tokens,), p.slots)
+    return p.lengths.clamp(min=0)
 
 
 class _Needs(NamedTuple):

@@ -1,6 +1,7 @@
 """The backward preprocess: each head's `stats` and part of the sink's gradient, a warp for each.
 
-Reading O and dO once is the limit.
+Reading O and dO once is the limit. A query whose gradients cannot be finite is kept out of its
+index union, for `postprocess.py`.
 """
 
 from operator import add
@@ -47,5 +48,9 @@ def _write_stats(p: Preprocess) -> None:
     values = [lse * ptx.LOG2_E, share, share * p.scale, (share * delta - dlse) * p.scale]
     values.append(-sigmoid(sink - lse) * delta)
     *stats, sink_part = (ptx.choose(lse == -ptx.INF, 0.0, value, "f") for value in values)
+    # Every input that is not finite shows in b, since O and the LSE have met Q and the rows.
+    apart = (p.shared_lengths != 0) & (ptx.bits(stats[3]) & 0x7F800000 == 0x7F800000)
+    stats = [ptx.choose(apart, 0.0, value, "f") for value in stats]
+    memory.store(p.shared_lengths + Int64(row // p.heads) * 4, -1, when=real & apart & (lane == 0))
     memory.store(p.stats + flat * 16, *stats, when=real & (lane == 0))
     memory.store(p.sink_parts + flat * 4, sink_part, when=real & (lane == 0))

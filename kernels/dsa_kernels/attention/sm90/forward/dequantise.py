@@ -7,13 +7,7 @@ from cutlass import Int32, Int64, cute
 
 from dsa_kernels.attention.sm90 import gather, rows
 from dsa_kernels.attention.sm90.parameters import DEQUANTISED_ROWS, Dequantise
-from dsa_kernels.formats import (
-    FP8_ROPE_OFFSET,
-    FP8_SCALES_OFFSET,
-    LATENT_DIM,
-    PLANAR_CODES,
-    ROPE_DIM,
-)
+from dsa_kernels.formats import FP8_ROPE_OFFSET, LATENT_DIM, PLANAR_CODES, ROPE_DIM
 from dsa_kernels.sm90 import memory, ptx, sync
 
 
@@ -46,20 +40,11 @@ class Kernel:
 
         codes, rope_at = (PLANAR_CODES,) * 2 if self.planar else (LATENT_DIM, FP8_ROPE_OFFSET)
         coded = present & (lane * 16 < codes) if self.planar else present
-        words = memory.load_vector(source + Int64(lane * 16), "rrrr", when=coded)
-        if self.planar:
-            scales_at = rows.planar_scales_at(cache, row) + (lane >> 4) * 4
-            word = memory.load(source + Int64(scales_at), when=present)
-            scale = gather.planar_scale(word, lane >> 2)
-        else:
-            scale = memory.load(
-                source + Int64(FP8_SCALES_OFFSET + (lane >> 3) * 4), "f", when=present
-            )
         rotary = present & (lane < 8)
         rope = memory.load_vector(source + Int64(rope_at + lane * 16), "rrrr", when=rotary)
-        factor, rest = gather.dequantising_factors(scale)
-        pairs = [pair for word in words for pair in gather.dequantise_word(word, factor)]
-        pairs = gather.scaled(pairs, rest)
+        pairs = gather.read_dequantised(
+            source, rows.planar_scales_at(cache, row), coded, self.planar
+        )
         target = p.rows + Int64((page << cache.page_shift | row.offset) * (2 * (codes + ROPE_DIM)))
         for half in range(2):
             memory.store(target + Int64(lane * 32 + half * 16), *pairs[4 * half :][:4], when=coded)

@@ -17,6 +17,7 @@ from dsa_kernels.attention.sm90.parameters import (
     Cache,
     Combine,
     Dequantise,
+    Redo,
 )
 from dsa_kernels.formats import FP8_LATENT_BYTES, LATENT_DIM, ROPE_DIM, is_planar
 from dsa_kernels.jit import driver
@@ -50,6 +51,7 @@ def variants(heads: int, rows: Format) -> list[Variant]:
     found = [_attend_variant(rows, 1), *_COMBINE.values()]
     if (queries := grouping.queries_per_block(heads)) > 1:
         found += [grouping.union_variant(queries, rows.window), _attend_variant(rows, queries)]
+        found.append(_redo_variant(rows))
     if rows.fp8 and heads > SWAP_AB_HEADS:
         found += [_DEQUANTISE[rows.window], _attend_variant(rows._replace(fp8=False), 1)]
     elif rows.fp8 and not rows.window:
@@ -83,6 +85,8 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
         for _, grouped in grouping.in_groups(p, queries, windowed, p.tokens):
             grid = ceil_div(grouped.tokens, queries), 1, 1
             driver.run(_attend_variant(rows, queries), out.device, grid, grouped)
+        groups = ceil_div(p.tokens, queries)
+        driver.run(_redo_variant(rows), out.device, (groups, 1, 1), Redo(p, queries))
     elif rows.fp8 and _is_worth_dequantising(p, rows):
         # The workspace is taken, so the keys cannot be split.
         _attend_singly(_dequantised(p, rows), rows._replace(fp8=False), splits=1)
@@ -139,11 +143,8 @@ def _dequantised(p: Attend, rows: Format) -> Attend:
     for name, cache in _caches_in_use(p).items():
         pages, page_bytes = cache.table_rows * cache.table_width, row_bytes << cache.page_shift
         bf16, scratch, table = scratch.tensor_split([pages * page_bytes, -4 * pages])
-        grid = (
-            ceil_div(cache.table_width << cache.page_shift, DEQUANTISED_ROWS),
-            cache.table_rows,
-            1,
-        )
+        blocks = ceil_div(cache.table_width << cache.page_shift, DEQUANTISED_ROWS)
+        grid = blocks, cache.table_rows, 1
         driver.run(_DEQUANTISE[rows.window], p.out.device, grid, Dequantise(cache, bf16, table))
         layout = {"page_stride": page_bytes, "row_stride": row_bytes, "pages": pages}
         dequantised = cache._replace(rows=bf16, table=table, table_stride=4 * cache.table_width)
@@ -154,6 +155,11 @@ def _dequantised(p: Attend, rows: Format) -> Attend:
 @functools.cache
 def _attend_variant(rows: Format, queries: int) -> Variant:
     return Variant.of("attention.sm90.forward.attend", **rows._asdict(), queries=queries)
+
+
+@functools.cache
+def _redo_variant(rows: Format) -> Variant:
+    return Variant.of("attention.sm90.forward.redo", **rows._asdict())
 
 
 @functools.cache
