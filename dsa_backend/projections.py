@@ -4,41 +4,17 @@ The embedded runner and fine-tuning share these steps, so both select from the s
 are packed along the first axis.
 """
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dsa_backend.models import Indexer
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 
 __all__: list[str] = []
 
-# Whether the family's indexer rotates adjacent pairs; the attention always does.
-_INDEXER_INTERLEAVES = {"deepseek_v32": False, "glm_moe_dsa": True}
-_LATENT_WIDTHS = {"kv_lora_rank": LATENT_DIM, "qk_rope_head_dim": ROPE_DIM}
-_WIDTHS = {
-    "deepseek_v32": _LATENT_WIDTHS | {"index_head_dim": INDEX_DIM},
-    "glm_moe_dsa": _LATENT_WIDTHS | {"index_head_dim": INDEX_DIM},
-    "deepseek_v4": {
-        "head_dim": LATENT_DIM,
-        "qk_rope_head_dim": ROPE_DIM,
-        "index_head_dim": INDEX_DIM,
-    },
-    "kimi_linear": _LATENT_WIDTHS,
-}
-
 Angles = tuple[Tensor, Tensor]  # FP32 cosines and sines, a row for each token
-
-
-def config_obstacle(config: Any, user: str, model_types: Collection[str]) -> str | None:
-    """Say why `user` cannot run a model of this configuration, if it cannot."""
-    if config.model_type not in model_types:
-        return f"{user} supports the model types {', '.join(model_types)}, not {config.model_type}"
-    for name, width in _WIDTHS[config.model_type].items():
-        if getattr(config, name) != width:
-            return f"the model's {name} is {getattr(config, name)}; it must be {width}"
-    return None
 
 
 def rotary_angles(owner: Any, positions: Tensor) -> Angles:
@@ -81,13 +57,11 @@ def per_head(values: Tensor, matrices: Tensor) -> Tensor:
 
 
 def index_inputs(
-    attention: Any, hidden: Tensor, q_residual: Tensor, angles: Angles
+    indexer: Any, description: Indexer, hidden: Tensor, q_residual: Tensor, angles: Angles
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the indexer's queries [T, heads, 128], keys [T, 128] and FP32 weights [T, heads]."""
-    indexer, config = attention.indexer, attention.config
-    interleaved = getattr(
-        config, "indexer_rope_interleave", _INDEXER_INTERLEAVES[config.model_type]
-    )
+    assert description.rotary is not None
+    interleaved = description.rotary.interleaved
 
     def rotate_start(values: Tensor) -> Tensor:
         rotated = rotate(values[..., :ROPE_DIM], angles, interleaved=interleaved)

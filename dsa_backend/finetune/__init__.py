@@ -1,5 +1,6 @@
 """Fine-tuning on the operators that serve the model. See docs/finetune.md."""
 
+from dsa_backend.finetune.replay import ReplayCollator
 from dsa_backend.finetune.training import Training, enable
 
-__all__ = ["Training", "enable"]
+__all__ = ["ReplayCollator", "Training", "enable"]

@@ -14,8 +14,9 @@ from transformers.cache_utils import DynamicLayer
 import dsa_kernels
 from dsa_backend import compression
 from dsa_backend.compression import find_indexer
-from dsa_backend.finetune.layout import Layout, Ranges
+from dsa_backend.finetune.layout import Layout
 from dsa_backend.finetune.step import IndexInputs, Layer, Step, whole_tiles
+from dsa_backend.models.converted.layout import Ranges
 from dsa_backend.projections import Angles
 from dsa_kernels import Selection
 from dsa_kernels.formats import LATENT_DIM
@@ -34,9 +35,9 @@ def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
 
 
 def forward(
-    module: Any, hidden_states: Tensor, *, dsa_step: Step | None = None, **kwargs: Any
+    module: Any, hidden_states: Tensor, *, dsa_pass: Step | None = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    layer = _CompressedLayer(module, hidden_states, dsa_step, kwargs)
+    layer = _CompressedLayer(module, hidden_states, dsa_pass, kwargs)
     with layer.model_graph():
         out = layer.run()
     return layer.unpack(out), None
@@ -49,6 +50,7 @@ class _CompressedLayer(Layer):
         indexer = None if warmup and not self._learns else find_indexer(module)
         q_residual = compression.query_residual(module, self._hidden)
         kv, terms, index_terms = self._token_rows(compressor, indexer)
+        self._window_rows = len(kv)
         visible = selection = most = None
         if compressor is not None:
             entries = self._compress(compressor, terms)
@@ -140,10 +142,10 @@ class _CompressedLayer(Layer):
     def _attend_with_window(
         self, q: Tensor, kv: Tensor, rows: slice, entries: Tensor | None, counts: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        module, size = self._module, self._module.sliding_window
+        module, size = self._module, self._description.window
         starts, ends = self._tokens.starts[rows, None], self._tokens.ends[rows, None]
         window = ends + torch.arange(-size, 0, dtype=torch.int32, device=q.device)
-        first_token = len(kv) - len(self._step.layout.key_rows)
+        first_token = len(kv) - self._window_rows
         indices = (window + first_token).where(window >= starts, -1)
         if entries is not None:
             indices = torch.cat([indices, entries], 1)

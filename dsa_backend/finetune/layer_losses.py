@@ -2,24 +2,28 @@
 
 A layer returns only hidden states. A loss that left by another route would have no graph under
 reentrant checkpointing, and FSDP would not gather the layer's weights for its backward pass. So
-each loss is tied to its layer's output, and the total is tied to the last hidden states. Autograd
-then reaches the total before any layer, and the gradient that it finds there, with every factor
-that a trainer applied, is handed to the layers.
+each loss is tied to its layer's output, and their mean to the last hidden states. Autograd then
+reaches the mean before any layer. If the caller's loss holds it, the layers get its gradient, with
+every factor that a trainer applied. Otherwise they get the automatic weights.
 """
 
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+# From the gradient of the last hidden states, if they have one, to each token's weight, [T].
+Weigh = Callable[[Tensor | None], Tensor]
+
 
 class LayerLosses:
     """The per-token losses of one forward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, weigh: Weigh) -> None:
+        self.weigh = weigh
         self.values: dict[int, Tensor] = {}
-        self.gradients: dict[int, Tensor] = {}
+        self.gradients: dict[int, Tensor] = {}  # of the mean, for each layer yet to be reached
 
     @torch.compiler.disable
     def attach(self, layer: int, loss: Tensor, output: Tensor) -> Tensor:
@@ -28,39 +32,39 @@ class LayerLosses:
         return _Attach.apply(output, loss, self, layer)
 
     @torch.compiler.disable
-    def mean(self, last_hidden: Tensor) -> Tensor | None:
-        """Return the differentiable mean over layers, [T], or None if no layer has a loss."""
-        return _Mean.apply(last_hidden, self) if self.values else None
+    def join(self, last_hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the hidden states to go on with, and the layers' mean loss, [T], or None."""
+        return _Join.apply(last_hidden, self) if self.values else (last_hidden, None)
 
 
 class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, loss: Tensor, losses: LayerLosses, layer: int) -> Tensor:
-        ctx.losses, ctx.layer = losses, layer
+        ctx.losses, ctx.layer, ctx.device = losses, layer, loss.device
         ctx.set_materialize_grads(False)
         return output.view_as(output)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        loss_grad = ctx.losses.gradients.pop(ctx.layer, None)
-        if loss_grad is None:
-            warnings.warn(
-                "the indexer is trainable, but this backward pass leaves out its loss: pass labels "
-                "to the model, add Training.indexer_loss to your own loss, or freeze the indexer",
-                stacklevel=1,
-            )
-        return output_grad, loss_grad, None, None
+        grad = ctx.losses.gradients.pop(ctx.layer, None)
+        if grad is None:  # the caller's loss reads only earlier hidden states
+            grad = ctx.losses.weigh(None)
+        return output_grad, grad.to(ctx.device) / len(ctx.losses.values), None, None
 
 
-class _Mean(torch.autograd.Function):
+class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, last_hidden: Tensor, losses: LayerLosses) -> Tensor:
+    def forward(ctx: Any, last_hidden: Tensor, losses: LayerLosses) -> tuple[Tensor, Tensor]:
         ctx.losses = losses
-        ctx.devices = {layer: value.device for layer, value in losses.values.items()}
-        return torch.stack([v.to(last_hidden.device) for v in losses.values.values()]).mean(0)
+        ctx.set_materialize_grads(False)
+        values = [value.to(last_hidden.device) for value in losses.values.values()]
+        # Autograd would forbid the caller to change a view in place.
+        return last_hidden.clone(), torch.stack(values).mean(0)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        share = grad / len(ctx.devices)
-        ctx.losses.gradients = {layer: share.to(device) for layer, device in ctx.devices.items()}
-        return None, None
+    def backward(
+        ctx: Any, hidden_grad: Tensor | None, mean_grad: Tensor | None
+    ) -> tuple[Tensor | None, None]:
+        grad = ctx.losses.weigh(hidden_grad) if mean_grad is None else mean_grad
+        ctx.losses.gradients = dict.fromkeys(ctx.losses.values, grad)
+        return hidden_grad, None

@@ -9,11 +9,13 @@ import functools
 import importlib
 import importlib.metadata
 import logging
+import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from dsa_backend.finetune.selection import select_in_fp8
 from dsa_kernels import Selection, indexer_loss, indexer_topk, sparse_attention
 
 __all__ = ["register"]
@@ -25,13 +27,16 @@ _ROW_WIDTHS = (_LATENT, _LATENT + 64)
 _INDEX_WIDTH = 128
 
 _logger = logging.getLogger("dsa_backend")
+_fp8_indexer = True
 
 
-def register() -> str:
+def register(*, fp8_indexer: bool = True) -> str:
     """Add this backend to Megatron-Core, and return its name for `config.dsa_kernel_backend`.
 
-    Call it in every rank, before building the config. Calling it again changes nothing.
+    Call it in every rank, before building the config. `fp8_indexer` selects with queries and keys
+    rounded to FP8, as serving does; the latest call's value holds.
     """
+    global _fp8_indexer
     try:
         version = importlib.metadata.version("megatron-core")
     except importlib.metadata.PackageNotFoundError:
@@ -49,6 +54,7 @@ def register() -> str:
     hooks._BACKEND_MODULE_NAME_BY_BACKEND[_NAME] = __name__
     if _NAME not in utils._VALID_DSA_KERNEL_BACKENDS:
         utils._VALID_DSA_KERNEL_BACKENDS += (_NAME,)
+    _fp8_indexer = fp8_indexer
     return _NAME
 
 
@@ -61,17 +67,21 @@ def run_fused_qk_topk(
     starts: Tensor,
     ends: Tensor,
     use_relu: bool,
+    config: Any = None,
     **_: Any,
 ) -> tuple[Tensor, Tensor] | None:
     """Return indices [b, sq, K] and their lengths [b, sq]."""
     if _declines(_indexer_obstacle(q, use_relu)):
         return None
     indexer = _Indexer.pack(q, k, weights, starts, ends)
-    return indexer.unpack(indexer.select(index_topk, softmax=False).indices)
+    if config is None:  # Megatron's dispatcher has it, and passes it to the other hooks only
+        config = sys._getframe(1).f_locals["config"]
+    return indexer.unpack(indexer.select(index_topk, config, softmax=False).indices)
 
 
 def run_fused_qk_topk_with_loss(
     *,
+    config: Any,
     q: Tensor,
     k: Tensor,
     weights: Tensor,
@@ -92,7 +102,7 @@ def run_fused_qk_topk_with_loss(
     if _declines(_indexer_obstacle(q, use_relu) or _attention_obstacle(key, _LATENT)):
         return None
     indexer = _Indexer.pack(q, k, weights, starts, ends)
-    selection = indexer.select(index_topk, softmax=True)
+    selection = indexer.select(index_topk, config, softmax=True)
     losses = indexer_loss(
         *indexer.inputs,
         _pack(query),
@@ -132,6 +142,7 @@ def run_fused_absorbed_sparse_attention(
 
 def run_fused_dsa_attention(
     *,
+    config: Any,
     query: Tensor,
     key: Tensor,
     up_v_weight: Tensor | None,
@@ -163,7 +174,7 @@ def run_fused_dsa_attention(
         return None
 
     indexer = _Indexer.pack(q_indexer, k_indexer, indexer_weights, varlen_starts, varlen_ends)
-    selection = indexer.select(indexer_topk, softmax=loss_coeff > 0 and sparse_loss)
+    selection = indexer.select(indexer_topk, config, softmax=loss_coeff > 0 and sparse_loss)
     q, kv, indices = _pack(query), _pack(key[:, :, 0]), selection.indices
     latent, lse = sparse_attention(q, kv, indices, softmax_scale, lengths=_lengths(indices))
     out = torch.einsum("sbhc,hdc->sbhd", _unpack(latent, indexer.batch), up_v_weight)
@@ -200,16 +211,27 @@ class _Indexer(NamedTuple):
         inputs = _pack(q), _pack(k).to(q.dtype), _pack(weights).float()
         return cls(inputs, starts, ends, batch, keys)
 
-    def select(self, count: int, *, softmax: bool) -> Selection:
-        count = min(count, self.keys)
-        return indexer_topk(
-            *self.inputs, self.starts, self.ends, count, return_softmax=softmax, max_keys=self.keys
-        )
+    def select(self, count: int, config: Any, *, softmax: bool) -> Selection:
+        """The result has no softmax if it comes from rounded inputs."""
+        (q, keys, weights), count = self.inputs, min(count, self.keys)
+        arguments = (weights, self.starts, self.ends, count)
+        if not _fp8_indexer:
+            return indexer_topk(q, keys, *arguments, return_softmax=softmax, max_keys=self.keys)
+        if config.dsa_indexer_rotate_activation:
+            # vLLM rounds without Megatron's Hadamard rotation, which is its own inverse.
+            q, keys = (x.detach() @ _hadamard(x.dtype, x.device) for x in (q, keys))
+        return select_in_fp8(q, keys, *arguments, self.keys)
 
     def unpack(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         indices = indices.unflatten(0, (self.batch, -1))
         first = _first_keys(self.batch, self.keys, indices.device)[:, :, None]
         return (indices - first).clamp_(min=-1), _lengths(indices)
+
+
+@functools.cache
+def _hadamard(dtype: torch.dtype, device: torch.device) -> Tensor:
+    butterfly = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) * 0.5**0.5
+    return functools.reduce(torch.kron, [butterfly] * 7).to(device, dtype)  # 2**7 channels
 
 
 def _pack(tensor: Tensor) -> Tensor:

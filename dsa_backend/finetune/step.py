@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 import dsa_kernels
-import dsa_kv_cache
+from dsa_backend import models
 from dsa_backend.finetune.layer_losses import LayerLosses
-from dsa_backend.finetune.layout import Layout, Ranges
+from dsa_backend.finetune.layout import Layout
+from dsa_backend.finetune.selection import select_in_fp8
+from dsa_backend.models.converted.attention import find_cache
+from dsa_backend.models.converted.layout import Ranges
 from dsa_backend.projections import Angles
 from dsa_kernels import Selection
 
@@ -27,6 +30,7 @@ class Options:
     warmup: bool
     indexer_loss_weight: float
     fp8_indexer: bool
+    accumulation_steps: int | None
 
 
 class Step:
@@ -38,23 +42,23 @@ class Step:
     def __init__(
         self,
         options: Options,
+        layers: tuple[models.Layer, ...],
         layout: Layout,
         angles: list[Angles],
         replayed: dict[int, Tensor],
         learners: set[int],
+        losses: LayerLosses,
     ) -> None:
         self.options = options
+        self.layers = layers
         self.layout = layout
         self.angles = angles  # by layer
         self.replayed = replayed  # by layer, positions [batch, length, K] from a rollout
         self.learners = learners  # the layers that compute their indexer's loss
-        self.losses = LayerLosses()
-
-
-def find_cache(kwargs: dict[str, Any]) -> Any:
-    """The argument's name depends on the version of transformers."""
-    cache = kwargs.get("cache")
-    return kwargs.get("past_key_values") if cache is None else cache
+        self.losses = losses
+        self.shared: dict[int, Tensor] = {}  # by layer, the selections that later ones use
+        # Checkpointing runs layers again, last first, so they may ask for any earlier selection.
+        self.may_repeat = torch.is_grad_enabled()
 
 
 def whole_tiles(slots: int) -> int:
@@ -70,6 +74,7 @@ class Layer:
         if step is None:
             raise RuntimeError("a layer on the DSA operators runs only as a part of its model")
         self._module, self._step, self._cache = module, step, find_cache(kwargs)
+        self._description = step.layers[module.layer_idx]
         self._hidden = step.layout.pack(hidden_states)
         device = hidden_states.device
         cos, sin = step.angles[module.layer_idx]
@@ -100,33 +105,34 @@ class Layer:
         )
         return layout.pack_keys(rows[:, 0]), layout.pack_keys(index_rows[:, 0])
 
-    @torch.no_grad()
     def _select(self, inputs: IndexInputs, visible: Ranges) -> Selection:
+        step, number = self._step, self._module.layer_idx
+        selection = self._own_selection(inputs, visible)
+        if not step.may_repeat:
+            step.shared.clear()
+        if any(layer.indices_from == number for layer in step.layers):
+            step.shared[number] = selection.indices
+        return selection
+
+    def _shared_selection(self) -> Selection:
+        assert self._description.indices_from is not None
+        return Selection(self._step.shared[self._description.indices_from].to(self._hidden.device))
+
+    @torch.no_grad()
+    def _own_selection(self, inputs: IndexInputs, visible: Ranges) -> Selection:
         step, (q, keys, weights), (starts, ends, longest) = self._step, inputs, visible
         if step.replayed:
             positions = step.layout.pack(step.replayed[self._module.layer_idx]).to(q.device)
             valid = (positions >= 0) & (positions < (ends - starts)[:, None])
             return Selection((positions + starts[:, None]).where(valid, -1).int())
 
-        key_scales = None
+        assert self._description.indexer is not None
+        k = min(self._description.indexer.top_k, whole_tiles(longest))
         if step.options.fp8_indexer:
-            q, q_scales = dsa_kv_cache.quantize_index_queries(q)
-            weights = weights * q_scales
-            # The cache rounds a key just as it does one head of a query.
-            keys, key_scales = (x[:, 0] for x in dsa_kv_cache.quantize_index_queries(keys[:, None]))
-        k = min(self._module.config.index_topk, whole_tiles(longest))
-        # The loss can reuse the scores, unless they come from rounded inputs.
-        softmax = self._learns and key_scales is None
+            return select_in_fp8(q, keys, weights, starts, ends, k, longest)
+        # The loss can reuse scores that come from unrounded inputs.
         return dsa_kernels.indexer_topk(
-            q,
-            keys,
-            weights,
-            starts,
-            ends,
-            k,
-            key_scales=key_scales,
-            max_keys=longest,
-            return_softmax=softmax,
+            q, keys, weights, starts, ends, k, max_keys=longest, return_softmax=self._learns
         )
 
     def _list_lengths(self, indices: Tensor, visible: Ranges, rows: slice) -> Tensor | None:

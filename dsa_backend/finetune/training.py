@@ -1,8 +1,8 @@
 """Switches a loaded transformers model to our operators.
 
 No module or parameter is replaced, so the state dict, adapters and sharding see the same model.
-A hook on the decoder describes the batch, each attention module gets another `forward`, and the
-model's loss function gains the indexer's loss.
+One hook on the decoder describes the batch, and another ties the indexer's loss to its result. Each
+attention module gets another `forward`, and the model's loss function gains the indexer's loss.
 """
 
 import functools
@@ -14,19 +14,29 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from transformers import DynamicCache
 
-from dsa_backend import projections
-from dsa_backend.finetune import attention, compressed_attention
-from dsa_backend.finetune.layout import Layout, build_layout
-from dsa_backend.finetune.step import Options, Step, find_cache
+from dsa_backend import models, support
+from dsa_backend.finetune import (
+    caller,
+    compressed_attention,
+    grouped_attention,
+    idle,
+    latent_attention,
+    replay,
+)
+from dsa_backend.finetune.layer_losses import LayerLosses
+from dsa_backend.finetune.layout import build_layout
+from dsa_backend.finetune.step import Options, Step
+from dsa_backend.models.converted.attention import find_cache
 
 _STAGES = ("warmup", "sparse")
 # Each has `forward`, `find_indexer` and `rotary_angles`.
-_FAMILIES: dict[str, ModuleType] = {
-    "deepseek_v32": attention,
-    "glm_moe_dsa": attention,
-    "deepseek_v4": compressed_attention,
+_KINDS: dict[str, ModuleType] = {
+    "latent": latent_attention,
+    "compressed": compressed_attention,
+    "grouped": grouped_attention,
 }
 
 
@@ -35,19 +45,21 @@ def enable(
     *,
     stage: Literal["warmup", "sparse"] = "sparse",
     indexer_loss_weight: float = 1.0,
-    fp8_indexer: bool = False,
+    fp8_indexer: bool = True,
+    accumulation_steps: int | None = None,
 ) -> "Training":
-    """Run a DeepSeek-V3.2, V4 or GLM-5 causal model, bare or wrapped by PEFT, on our operators.
+    """Run a causal model with sparse attention, bare or wrapped by PEFT, on our operators.
 
-    The model changes in place, and its state dict does not. A later call replaces all three
-    options and returns the same object.
+    The model changes in place, and its state dict does not. Every backward pass through it then
+    trains the indexers. A later call replaces all options and returns the same object.
 
     Args:
-        stage: "warmup" attends densely, and the model's loss is the indexer's alone. "sparse"
+        stage: "warmup" attends densely, and trains the indexers alone, on their loss. "sparse"
             attends to the selected tokens, and adds the indexer's loss to the language loss.
-        indexer_loss_weight: multiplies the indexer's loss in the model's. With 0, the sparse stage
-            does not compute it.
+        indexer_loss_weight: multiplies the indexer's loss. With 0, it is not computed.
         fp8_indexer: select with queries and keys rounded to FP8, as serving does.
+        accumulation_steps: how many batches a hand-written loop accumulates, if it divides a loss
+            of its own by that number. `Trainer` and accelerate are asked instead.
     """
     if stage not in _STAGES:
         raise ValueError(f"stage must be {' or '.join(map(repr, _STAGES))}, not {stage!r}")
@@ -55,14 +67,17 @@ def enable(
         raise ValueError(f"indexer_loss_weight must be finite and >= 0, not {indexer_loss_weight}")
     if stage == "warmup" and indexer_loss_weight == 0:
         raise ValueError("the warm-up stage would train nothing with indexer_loss_weight=0")
+    if accumulation_steps is not None and (
+        type(accumulation_steps) is not int or accumulation_steps < 1
+    ):
+        raise ValueError(f"accumulation_steps must be an integer >= 1, not {accumulation_steps!r}")
     causal_model = _find_causal_model(model)
     _check_model(causal_model)
 
-    options = Options(stage == "warmup", indexer_loss_weight, fp8_indexer)
+    options = Options(stage == "warmup", indexer_loss_weight, fp8_indexer, accumulation_steps)
     if not hasattr(causal_model, "_dsa_training"):
         causal_model._dsa_training = Training(causal_model, options)
-    causal_model._dsa_training._options = options
-    _isolate_indexers(causal_model.model, options.warmup)
+    causal_model._dsa_training._start_stage(options)
     return causal_model._dsa_training
 
 
@@ -70,14 +85,20 @@ class Training:
     """What `enable` returns; it is not constructed directly."""
 
     def __init__(self, model: Any, options: Options) -> None:
-        self._options = options
+        self._model, self._options = model, options
+        self._before_warmup: dict[str, bool] = {}  # what was trainable
         self._language_loss = model.loss_function
         self._indexer_loss: Tensor | None = None
         self._token_losses: Tensor | None = None  # [batch, length], of the pass under way
         model.loss_function = self._loss
-        model.model.register_forward_pre_hook(self._before_decoder, with_kwargs=True)
+        # A converted decoder has a hook of its own, which must find our `dsa_pass`.
+        model.model.register_forward_pre_hook(self._before_decoder, with_kwargs=True, prepend=True)
         model.model.register_forward_hook(self._after_decoder, with_kwargs=True)
-        forward = _FAMILIES[model.config.model_type].forward
+        first = models.describe(model.config)[0]
+        rotary = first.indexer.rotary if first.indexer else None
+        if first.kind == "latent" and rotary and rotary.interleaved:
+            model.config.indexer_rope_interleave = True  # or vLLM takes it to be false
+        forward = _KINDS[first.kind].forward
         for layer in model.model.layers:
             layer.self_attn.forward = functools.partial(forward, layer.self_attn)
 
@@ -85,13 +106,23 @@ class Training:
     def indexer_loss(self) -> Tensor | None:
         """The unweighted KL divergence of the latest forward pass that computed it, if any has.
 
-        It is a differentiable scalar: the mean over indexers and over all tokens but padding.
+        It is a differentiable scalar: the mean over indexers and over all tokens but padding. In a
+        loss, it replaces the term that the backward pass would add.
         """
         return self._indexer_loss
 
     def __getstate__(self) -> dict[str, Any]:
         # Tensors within a graph cannot be copied, and would stop `copy.deepcopy(model)`.
         return self.__dict__ | {"_indexer_loss": None, "_token_losses": None}
+
+    def _start_stage(self, options: Options) -> None:
+        self._options = options
+        idle.isolate_indexers(self._model.model, options.warmup)
+        if options.warmup:
+            self._before_warmup = self._before_warmup or idle.trainable(self._model)
+        else:
+            idle.thaw(self._model, self._before_warmup)
+            self._before_warmup = {}
 
     @torch.compiler.disable
     def _before_decoder(
@@ -115,15 +146,23 @@ class Training:
             kwargs.get("position_ids"),
             kwargs.get("cu_seq_lens_q"),
         )
-        family = _FAMILIES[decoder.config.model_type]
-        found = (family.find_indexer(layer.self_attn) for layer in decoder.layers)
+        options, training_step = self._options, caller.find_training_step()
+        indices, items = kwargs.pop("dsa_indices", None), kwargs.get("num_items_in_batch")
+        if indices is None and training_step is not None and not options.warmup:
+            replay.check_not_dropped(training_step.trainer)
+        scaling = caller.find_scaling(training_step, items, options.accumulation_steps)
+        layers = models.describe(decoder.config)
+        kind = _KINDS[layers[0].kind]
+        found = (kind.find_indexer(layer.self_attn) for layer in decoder.layers)
         indexers = {layer: indexer for layer, indexer in enumerate(found) if indexer is not None}
-        kwargs["dsa_step"] = Step(
-            self._options,
+        kwargs["dsa_pass"] = Step(
+            options,
+            layers,
             layout,
-            family.rotary_angles(decoder, layout),
-            _by_layer(kwargs.pop("dsa_indices", None), layout, list(indexers)),
+            kind.rotary_angles(decoder, layout),
+            replay.by_layer(indices, layout, list(indexers)),
             self._learners(indexers),
+            LayerLosses(functools.partial(scaling.weigh, layout, options.indexer_loss_weight)),
         )
         # transformers takes a dictionary for finished masks, and builds no length x length one.
         kwargs["attention_mask"] = defaultdict(lambda: None, sliding_attention=None)
@@ -132,6 +171,7 @@ class Training:
     def _check_call(self, decoder: Any, cache: Any, kwargs: dict[str, Any]) -> None:
         if getattr(decoder, "_is_replica", False):
             raise ValueError("nn.DataParallel is not supported; start a process for each GPU")
+        caller.check_precision(next(decoder.parameters()))
         if kwargs.get("output_attentions"):
             raise ValueError("output_attentions is not supported: the weights are never stored")
         if cache is not None and not isinstance(cache, DynamicCache):
@@ -140,10 +180,6 @@ class Training:
             raise ValueError("the warm-up stage has no cache; enable the sparse stage to generate")
         if self._options.warmup and kwargs.get("dsa_indices") is not None:
             raise ValueError("the warm-up stage attends densely, and takes no dsa_indices")
-        # With them, V4 adds a loss that balances its experts.
-        balances = decoder.config.model_type == "deepseek_v4" and kwargs.get("output_router_logits")
-        if self._options.warmup and balances:
-            raise ValueError("the warm-up stage trains no router; turn output_router_logits off")
 
     def _learners(self, indexers: dict[int, nn.Module]) -> set[int]:
         if not torch.is_grad_enabled():
@@ -158,13 +194,17 @@ class Training:
         return trainable if self._options.indexer_loss_weight else set()
 
     @torch.compiler.disable
-    def _after_decoder(self, decoder: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        step = kwargs["dsa_step"]
-        losses = step.losses.mean(output[0])
+    def _after_decoder(self, decoder: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        step, hidden = kwargs["dsa_pass"], output[0]
+        if torch.is_grad_enabled() and (step.options.warmup or not step.learners):
+            hidden = idle.leave_idle(self._model, hidden, warmup=step.options.warmup)
+        hidden, losses = step.losses.join(hidden)
         self._token_losses = None
         if losses is not None:
             self._indexer_loss = losses.mean()
             self._token_losses = step.layout.unpack(losses)
+        # They are also the last of `hidden_states`.
+        return tree_map(lambda value: hidden if value is output[0] else value, output)
 
     def _loss(self, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self._token_losses is None:
@@ -193,34 +233,21 @@ def _reduce(
     return token_losses.where(counted, 0).sum() / count.to(counted.device).clamp(min=1)
 
 
-def _by_layer(indices: Tensor | None, layout: Layout, layers: list[int]) -> dict[int, Tensor]:
-    if indices is None:
-        return {}
-    batch, length = layout.shape
-    expected = f"dsa_indices must be int32 or int64 [{batch}, {length}, {len(layers)} indexers, K]"
-    if not isinstance(indices, Tensor):
-        raise TypeError(f"{expected}, not {type(indices).__name__}")
-    is_integer = indices.dtype in (torch.int32, torch.int64)
-    if not is_integer or indices.shape[:-1] != (batch, length, len(layers)) or not indices.numel():
-        raise ValueError(f"{expected}, not {indices.dtype} {list(indices.shape)}")
-    return dict(zip(layers, indices.unbind(2), strict=True))
-
-
 def _find_causal_model(model: nn.Module) -> Any:
     for module in model.modules():
         # Wrappers forward attributes, so look at the real children.
         if {"model", "lm_head"} <= dict(module.named_children()).keys():
             return module
     raise ValueError(
-        f"fine-tuning needs a DeepSeek-V3.2, V4 or GLM-5 model from AutoModelForCausalLM, "
-        f"not a {type(model).__name__}"
+        f"fine-tuning needs a model from AutoModelForCausalLM, not a {type(model).__name__}"
     )
 
 
 def _check_model(model: Any) -> None:
     config = model.config
-    if obstacle := projections.config_obstacle(config, "fine-tuning", _FAMILIES):
-        raise ValueError(obstacle)
+    layers = support.describe(config, "fine-tuning", _KINDS)
+    if any(layer.kind == "latent" and not layer.is_sparse for layer in layers):
+        raise ValueError("fine-tuning does not support a model with dense latent layers")
     if quantization := getattr(config, "quantization_config", None):
         settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
         method = settings.get("quant_method", "quantised")
@@ -232,27 +259,3 @@ def _check_model(model: Any) -> None:
         raise ValueError(f"attention_dropout must be 0, not {config.attention_dropout}")
     if (getattr(model, "tp_size", None) or 1) > 1:
         raise ValueError("transformers' tensor parallelism is not supported; shard with FSDP2")
-
-
-def _isolate_indexers(decoder: Any, isolate: bool) -> None:
-    """Keep all but attention out of the graph, whatever `requires_grad` says, or stop."""
-    # PEFT copies modules with their hooks, which the hooks' handles would then miss.
-    for module in decoder.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key in [key for key, hook in hooks.items() if hook in (_cut_input, _cut_output)]:
-                del hooks[key]
-    if isolate:
-        decoder.layers[0].register_forward_pre_hook(_cut_input)
-        for layer in decoder.layers:
-            for name in ("mlp", "attn_hc", "ffn_hc"):  # the last two mix V4's residual streams
-                if hasattr(layer, name):
-                    getattr(layer, name).register_forward_hook(_cut_output)
-
-
-def _cut_input(layer: nn.Module, args: tuple[Tensor]) -> Tensor:
-    # Reentrant checkpointing revisits a layer only if its input requires a gradient.
-    return args[0].detach().requires_grad_()
-
-
-def _cut_output(module: nn.Module, args: Any, output: Any) -> Any:
-    return output.detach() if isinstance(output, Tensor) else tuple(x.detach() for x in output)

@@ -88,7 +88,7 @@ def train_stage(model: Any, stage: Stage) -> list[Record]:
     if stage.name == "warmup":
         training = finetune.enable(model, stage="warmup")
     elif stage.name == "sparse":
-        training = finetune.enable(model, stage="sparse", fp8_indexer=True)
+        training = finetune.enable(model, stage="sparse")
 
     rng = random.Random(stage.name)
     optimizer = torch.optim.AdamW(

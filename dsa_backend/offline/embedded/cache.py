@@ -25,17 +25,29 @@ class Cache(PageAllocator):
         device: torch.device,
         max_sequences: int,
         max_step_tokens: int,
+        fp8_indexer: bool = True,
     ) -> None:
         super().__init__(num_pages, page_size)
         self.dtype, self.device, self.max_step_tokens = dtype, device, max_step_tokens
+        self.index_dtype = torch.float8_e4m3fn if fp8_indexer else dtype
         self.states = StateSlots(max_sequences)
         self.paged: list[Tensor] = []  # every layer's pages
+        self.fixed: list[Tensor] = []  # its states and windows, which do not grow with the pages
 
     def new_latent_pages(self, *, ratio: int = 1, **layout: Any) -> Tensor:
-        return self._new_pages(dsa_kv_cache.empty_latent_pages, ratio, layout)
+        return self._new_pages(dsa_kv_cache.empty_latent_pages, ratio, self.dtype, layout)
 
     def new_index_pages(self, *, ratio: int = 1) -> Tensor:
-        return self._new_pages(dsa_kv_cache.empty_index_pages, ratio, {})
+        return self._new_pages(dsa_kv_cache.empty_index_pages, ratio, self.index_dtype, {})
+
+    def new_window_pages(self, count: int, size: int, **layout: Any) -> Tensor:
+        empty = dsa_kv_cache.empty_latent_pages
+        self.fixed.append(empty(count, size, dtype=self.dtype, device=self.device, **layout))
+        return self.fixed[-1]
+
+    def new_states(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        self.fixed.append(self.states.new_pool(*shape, dtype=dtype, device=self.device))
+        return self.fixed[-1]
 
     def can_reserve(self, request: Hashable, tokens: int) -> bool:
         return super().can_reserve(request, tokens) and self.states.can_reserve(request)
@@ -52,9 +64,9 @@ class Cache(PageAllocator):
         for request in list(self._owned):
             self.release(request)
 
-    def _new_pages(self, empty: Any, ratio: int, layout: dict[str, Any]) -> Tensor:
+    def _new_pages(
+        self, empty: Any, ratio: int, dtype: torch.dtype, layout: dict[str, Any]
+    ) -> Tensor:
         rows = self.page_size // ratio
-        self.paged.append(
-            empty(self.num_pages, rows, dtype=self.dtype, device=self.device, **layout)
-        )
+        self.paged.append(empty(self.num_pages, rows, dtype=dtype, device=self.device, **layout))
         return self.paged[-1]

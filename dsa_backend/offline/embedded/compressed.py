@@ -9,7 +9,7 @@ from torch import Tensor
 
 import dsa_kernels
 import dsa_kv_cache
-from dsa_backend import compression
+from dsa_backend import compression, models
 from dsa_backend.offline.embedded import window
 from dsa_backend.offline.embedded.batch import Batch
 from dsa_backend.offline.embedded.cache import Cache
@@ -27,11 +27,12 @@ class _Step(NamedTuple):
 
 
 class CompressedLayers:
-    def __init__(self, decoder: Any, cache: Cache) -> None:
-        self._decoder = decoder
-        self._window = WindowAllocator(cache, decoder.config.sliding_window)
-        self.attentions = [
-            _Attention(layer.self_attn, cache, self._window.num_pages) for layer in decoder.layers
+    def __init__(self, decoder: Any, layers: tuple[models.Layer, ...], cache: Cache) -> None:
+        self._decoder, self._ratios = decoder, {n for layer in layers if (n := layer.compression)}
+        self._window = WindowAllocator(cache, max(layer.window for layer in layers))
+        self._attentions = [
+            _Attention(layer.self_attn, description, cache, self._window.num_pages)
+            for layer, description in zip(decoder.layers, layers, strict=True)
         ]
 
     def __call__(self, hidden: Tensor, batch: Batch, rows: list[int]) -> Tensor:
@@ -40,13 +41,10 @@ class CompressedLayers:
             batch,
             compression.rotary_angles(decoder, batch.positions),
             self._window.advance(batch),
-            {
-                n: (batch.positions % n == n - 1).nonzero()[:, 0]
-                for n in config.compress_rates.values()
-            },
+            {n: (batch.positions % n == n - 1).nonzero()[:, 0] for n in self._ratios},
         )
         streams = hidden[None, :, None].repeat(1, 1, config.hc_mult, 1)
-        for layer, attention in zip(decoder.layers, self.attentions, strict=True):
+        for layer, attention in zip(decoder.layers, self._attentions, strict=True):
             attend = functools.partial(attention, step=step)
             streams = _mix(streams, layer.attn_hc, layer.input_layernorm, attend)
             mlp = functools.partial(layer.mlp, input_ids=batch.token_ids)
@@ -82,15 +80,16 @@ class _Compressor:
 
 
 class _Attention:
-    def __init__(self, module: Any, cache: Cache, window_pages: int) -> None:
+    def __init__(
+        self, module: Any, description: models.Layer, cache: Cache, window_pages: int
+    ) -> None:
+        self._description = description
         self._module, self._indexer = module, compression.find_indexer(module)
         layout = {"rope": False, "planar": cache.dtype == torch.float8_e4m3fn}
-        self.window_pages = dsa_kv_cache.empty_latent_pages(
-            window_pages, window.PAGE_SIZE, dtype=cache.dtype, device=cache.device, **layout
-        )
-        self._pages, self._ratio = self.window_pages, 1  # never read without a compressor
-        if module.compressor is not None:
-            self._ratio = module.compressor.compress_rate
+        self._window_pages = cache.new_window_pages(window_pages, window.PAGE_SIZE, **layout)
+        self._pages, self._ratio = self._window_pages, 1  # never read without a compressor
+        if description.compression is not None:
+            self._ratio = description.compression
             self._pages = cache.new_latent_pages(ratio=self._ratio, **layout)
             self._compressor = _Compressor(module.compressor, cache)
         if self._indexer is not None:
@@ -101,7 +100,7 @@ class _Attention:
         module, hidden = self._module, hidden_states[0]
         angles = step.angles[module.rope_layer_type]
         keys = compression.window_keys(module, hidden, angles)
-        dsa_kv_cache.write_latent(self.window_pages, keys, None, step.window.slots)
+        dsa_kv_cache.write_latent(self._window_pages, keys, None, step.window.slots)
         if module.compressor is not None:
             entries, slots = self._compressor(hidden, step)
             dsa_kv_cache.write_latent(self._pages, entries, None, slots)
@@ -121,10 +120,10 @@ class _Attention:
                 lengths=(phase.ends // self._ratio).clamp(max=indices.shape[1]),
                 sink=module.sinks,
                 window=dsa_kernels.Window(
-                    self.window_pages,
+                    self._window_pages,
                     step.window.block_table[phase.sequences],
                     step.window.ends[phase.rows],
-                    module.sliding_window,
+                    self._description.window,
                 ),
                 out=out[phase.rows],
             )
@@ -133,9 +132,9 @@ class _Attention:
     def _select(self, hidden: Tensor, q_residual: Tensor, angles: Angles, step: _Step) -> Tensor:
         if self._module.compressor is None:
             return hidden.new_empty((len(hidden), 0), dtype=torch.int32)
-        if self._indexer is None:
+        if self._description.indexer is None:
             return select_all(step.batch, ratio=self._ratio)
         dsa_kv_cache.write_index_keys(self._index_pages, *self._index_compressor(hidden, step))
         q, weights = compression.index_queries(self._indexer, hidden, q_residual, angles)
-        k = self._module.config.index_topk
+        k = self._description.indexer.top_k
         return select(q, weights, self._index_pages, step.batch, k, ratio=self._ratio)

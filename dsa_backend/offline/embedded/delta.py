@@ -21,8 +21,7 @@ class DeltaAttention:
         self._taps = module.conv1d.weight[:, 0].T.float().contiguous()
         span, channels = self._taps.shape
         self._inputs = History(cache, span, channels, module.q_proj.weight.dtype)
-        shape = (module.num_heads, module.head_dim, module.head_dim)
-        self._states = cache.states.new_pool(*shape, device=cache.device)
+        self._states = cache.new_states(module.num_heads, module.head_dim, module.head_dim)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         module = self._module

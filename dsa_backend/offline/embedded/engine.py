@@ -9,16 +9,14 @@ import torch
 
 from dsa_backend.offline.embedded import loading
 from dsa_backend.offline.embedded.batch import build_batch
-from dsa_backend.offline.embedded.cache import Cache
-from dsa_backend.offline.embedded.model import PagedModel, page_bytes, page_size
+from dsa_backend.offline.embedded.memory import build_cache
+from dsa_backend.offline.embedded.model import PagedModel, page_size
 from dsa_backend.offline.embedded.options import Options
 from dsa_backend.offline.embedded.sampler import sample
 from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
 from dsa_backend.offline.engine import Request, Sampling, Steps, Update
 from dsa_backend.offline.errors import InputError
 from dsa_kernels.runtime import dispatch
-
-_CPU_CACHE_BYTES = 2 << 30
 
 logger = logging.getLogger(__name__)
 
@@ -50,16 +48,7 @@ class EmbeddedEngine:
             return
         options = self._options
         model = loading.load_model(self._name, options, self._device)
-        is_fp8 = options.kv_cache_dtype.startswith("fp8")
-        cache_dtype = torch.float8_e4m3fn if is_fp8 else model.dtype
-        cache = Cache(
-            self._count_pages(page_bytes(model, self._page_size, cache_dtype)),
-            self._page_size,
-            dtype=cache_dtype,
-            device=self._device,
-            max_sequences=options.max_num_seqs,
-            max_step_tokens=options.max_num_batched_tokens,
-        )
+        cache = build_cache(model, options, self._page_size, self.max_length)
         capacity = cache.num_pages * cache.page_size
         self.max_length = min(self.max_length, capacity)
         self._model = PagedModel(model, cache)
@@ -69,7 +58,7 @@ class EmbeddedEngine:
         ):
             self._end_tokens.update([ids] if isinstance(ids, int) else ids or [])
         logger.info("Operators: %s, because %s", *self._choice)
-        logger.info("Cache: %d tokens of %s on %s", capacity, cache_dtype, self._device)
+        logger.info("Cache: %d tokens of %s on %s", capacity, cache.dtype, self._device)
 
     def run(self, requests: abc.Sequence[Request], sampling: Sampling) -> Steps:
         assert self._model is not None, "start() comes first"
@@ -99,19 +88,6 @@ class EmbeddedEngine:
 
     def close(self) -> None:
         self._model = None
-
-    def _count_pages(self, size: int) -> int:
-        options = self._options
-        if options.kv_cache_memory_bytes is not None:
-            budget = options.kv_cache_memory_bytes
-        elif self._device.type == "cuda":
-            budget = torch.cuda.mem_get_info(self._device)[0] // 2
-        else:
-            budget = _CPU_CACHE_BYTES
-        if budget < size:
-            raise InputError(f"the cache has {budget} bytes, but one page takes {size}")
-        most_needed = options.max_num_seqs * -(-self.max_length // self._page_size)
-        return min(budget // size, most_needed) if size else most_needed
 
     def _finish_reason(self, sequence: Sequence, sampling: Sampling) -> str | None:
         if sequence.token_ids[-1] in self._end_tokens and not sampling.ignore_eos:

@@ -10,7 +10,7 @@ from dsa_backend.offline.embedded.cache import Cache
 
 class History:
     def __init__(self, cache: Cache, span: int, width: int, dtype: torch.dtype) -> None:
-        self._pool = cache.states.new_pool(span - 1, width, dtype=dtype, device=cache.device)
+        self._pool = cache.new_states(span - 1, width, dtype=dtype)
 
     def advance(self, batch: Batch, rows: Tensor, wanted: Tensor) -> Tensor:
         """Add the batch's `rows`, and return those that end at each token in `wanted`.

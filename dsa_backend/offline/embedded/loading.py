@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config
 
 from dsa_backend.offline.embedded.model import check_config
 from dsa_backend.offline.embedded.options import Options
@@ -19,10 +19,10 @@ def load_config(name: str, options: Options) -> Any:
             name, revision=options.revision, trust_remote_code=False
         )
     check_config(config)
-    if quantization := getattr(config, "quantization_config", None):
+    if (method := _quantization(config)) not in (None, "fp8"):
         raise InputError(
-            f"{name} has {quantization.get('quant_method', 'quantised')} weights, which need vLLM "
-            "and a GPU; the embedded runner reads BF16, FP16 and FP32 checkpoints"
+            f"{name} has {method} weights, which need vLLM and a GPU; the embedded runner reads "
+            "FP8, BF16, FP16 and FP32 checkpoints"
         )
     return config
 
@@ -37,6 +37,7 @@ def load_tokenizer(name: str, options: Options) -> Any:
 
 
 def load_model(name: str, options: Options, device: torch.device) -> Any:
+    is_fp8 = _quantization(load_config(name, options)) == "fp8"
     with _reading("weights", name):
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
@@ -44,6 +45,7 @@ def load_model(name: str, options: Options, device: torch.device) -> Any:
             trust_remote_code=False,
             use_kernels=False,  # or transformers may swap in layers that it fetches from the Hub
             dtype=torch.float32 if options.dtype == "float32" else torch.bfloat16,
+            quantization_config=FineGrainedFP8Config(dequantize=True) if is_fp8 else None,
             output_loading_info=True,
         )
     # transformers would fill these with random values and carry on.
@@ -52,6 +54,11 @@ def load_model(name: str, options: Options, device: torch.device) -> Any:
             f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}"
         )
     return model.to(device).eval().requires_grad_(False)
+
+
+def _quantization(config: Any) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    return settings.get("quant_method", "quantised") if settings else None
 
 
 @contextlib.contextmanager

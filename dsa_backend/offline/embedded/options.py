@@ -1,4 +1,4 @@
-"""The engine arguments of vLLM that the embedded runner also takes, under the same names."""
+"""The embedded runner's options: some of vLLM's, under the same names, and `fp8_indexer`."""
 
 import argparse
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ _COUNTS = (
     "max_num_seqs",
     "tensor_parallel_size",
 )
+_MOST = {"block_size": 65536, "max_num_seqs": 65536}
+_SWITCHES = ("fp8_indexer", "skip_tokenizer_init")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class Options:
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     kv_cache_memory_bytes: int | None = None
+    fp8_indexer: bool = True
     block_size: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -42,6 +45,11 @@ class Options:
             value = getattr(self, name)
             if value is not getattr(Options, name) and (type(value) is not int or value < 1):
                 raise InputError(f"{name} must be a positive integer, not {value!r}")
+            if name in _MOST and (value or 0) > _MOST[name]:
+                raise InputError(f"{name} must be at most {_MOST[name]}, not {value}")
+        for name in _SWITCHES:
+            if type(value := getattr(self, name)) is not bool:
+                raise InputError(f"{name} must be True or False, not {value!r}")
         if self.tensor_parallel_size != 1:
             raise InputError("tensor_parallel_size above 1 needs vLLM and GPUs")
         if (self.dtype, self.kv_cache_dtype) == ("float32", "bfloat16"):
@@ -66,8 +74,8 @@ def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
     )
     flags = [f"--{name.replace('_', '-')}" for name in _NAMES]
     for name, flag in zip(_NAMES, flags, strict=True):
-        if name == "skip_tokenizer_init":
-            parser.add_argument(flag, action="store_true")
+        if name in _SWITCHES:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction)
         else:
             short = ["-tp"] if name == "tensor_parallel_size" else []
             parser.add_argument(flag, *short, type=int if name in _COUNTS else str)

@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from dsa_backend import finetune
 from dsa_backend.offline.small_model import build_model
 
 FAMILIES = ["deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
@@ -40,6 +41,11 @@ LORA_TARGETS_V4 = ["q_b_proj", "kv_proj", "gate_proj", "o_b_proj", "weights_proj
 def tiny_model(family="deepseek_v32", dtype=torch.float32, **overrides):
     sizes = TINY_V4 if family == "deepseek_v4" else TINY
     return build_model(family, dtype=dtype, **sizes | overrides).train().requires_grad_()
+
+
+def enable_unrounded(model, **options):
+    """transformers selects without rounding to FP8."""
+    return finetune.enable(model, fp8_indexer=False, **options)
 
 
 def judge(family, stage, dtype=torch.float32, **overrides):
@@ -104,6 +110,13 @@ def losses(model, examples):
         indexer += torch.stack(divergences).mean(0)[:-1][counted].sum()
         count += counted.sum()
     return language / count, indexer / count
+
+
+def expected_gradients(family, stage, examples, adapt=lambda model: model):
+    """Those of one batch of all `examples`."""
+    model = adapt(judge(family, stage))
+    language, indexer = losses(model, examples)
+    return gradients(model, indexer if stage == "warmup" else language + indexer)
 
 
 @contextlib.contextmanager
@@ -187,6 +200,10 @@ def gradients(model, loss=None):
         model.zero_grad()
         loss.backward()
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def of_indexers(tensors):
+    return {name: tensor for name, tensor in tensors.items() if ".indexer." in name}
 
 
 def assert_same(actual, expected):

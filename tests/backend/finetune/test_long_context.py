@@ -45,13 +45,13 @@ class Layer:
 
     def describe(self, length, device):
         inputs = {"input_ids": torch.zeros(1, length, dtype=torch.long, device=device)}
-        return self._training._before_decoder(self._decoder, (), inputs)[1]["dsa_step"]
+        return self._training._before_decoder(self._decoder, (), inputs)[1]["dsa_pass"]
 
     def train(self, hidden, step):
         """Run the forward and backward passes; return the output and the tokens' indexer losses."""
         self.module.zero_grad()
-        out = self.module(hidden.detach().requires_grad_(), dsa_step=step)[0]
-        losses = step.losses.mean(out)
+        out = self.module(hidden.detach().requires_grad_(), dsa_pass=step)[0]
+        losses = step.losses.join(out[:, :1])[1]
         total = 0 if step.options.warmup else (out * hidden).sum(dtype=torch.float32)
         (total if losses is None else total + losses.sum()).backward()
         return out.detach()[0], None if losses is None else losses.detach()

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from dsa_backend.finetune import megatron
+from dsa_kv_cache import quantize_index_queries
 from tests.kernels.compare import assert_within
 from tests.ranks import run_ranks
 
@@ -150,7 +151,7 @@ class Case:
         with contextlib.ExitStack() as stack:
             for name in UNFUSED:
                 stack.enter_context(mock.patch.object(dsa, name, side_effect=AssertionError(name)))
-            return self.run(megatron.register(), alone)
+            return self.run(megatron.register(fp8_indexer=False), alone)
 
 
 def assert_equal_results(actual, expected):
@@ -215,9 +216,27 @@ def test_other_sizes(alone, config):
 )
 def test_what_the_hooks_cannot_take_falls_back(alone, case, reason, caplog):
     megatron._declines.cache_clear()
-    assert_equal_results(case.run(megatron.register(), alone), case.run("none", alone))
+    assert_equal_results(
+        case.run(megatron.register(fp8_indexer=False), alone), case.run("none", alone)
+    )
     warnings = [record.getMessage() for record in caplog.records if record.name == "dsa_backend"]
     assert [reason in warning for warning in warnings] == ([] if reason is None else [True])
+
+
+@pytest.mark.parametrize("mode", ["sparse", "shared indices"])
+@pytest.mark.parametrize("training", [False, True])
+def test_by_default_every_hook_selects_in_fp8(alone, mode, training):
+    config = MODES[mode] | {"dsa_indexer_rotate_activation": False}
+    case = Case((60,), config=config, training=training)
+    actual, unrounded = case.run(megatron.register(), alone), case.run("none", alone)
+    inputs = case.inputs(case.build_config("none"))
+    for name in ("index_q", "index_k"):
+        rounded, scales = quantize_index_queries(inputs[name].view(-1, 1, 128))
+        inputs[name] = (rounded.float() * scales[..., None]).view_as(inputs[name])
+    with mock.patch.object(case, "inputs", return_value=inputs):
+        expected = case.run("none", alone)
+    assert not torch.equal(expected["out"], unrounded["out"])
+    assert_equal_results({"out": actual["out"]}, {"out": expected["out"]})
 
 
 def compare_in_a_rank():

@@ -2,10 +2,13 @@
 
 import importlib.metadata
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import dsa_kernels
+import dsa_kv_cache
 from dsa_backend.finetune import megatron
 from tests.kernels.attention_problem import AttentionProblem
 from tests.kernels.compare import assert_same, assert_within
@@ -13,6 +16,7 @@ from tests.kernels.loss_problem import STUDENT, LossProblem
 from tests.kernels.pools import int32
 
 LOSS_COEFF = 0.25
+PLAIN = SimpleNamespace(dsa_indexer_rotate_activation=False)
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +51,7 @@ def sequence_first(entries, name):
 )
 def test_every_hook(target, name, monkeypatch):
     monkeypatch.setenv("DSA_IMPLEMENTATION", target.implementation)
+    monkeypatch.setattr(megatron, "_fp8_indexer", False)  # the oracles do not round
     unit, k = target.sized(gpu=(25, 128), cpu=(3, 8), emulated=(1, 4))
     batch, keys, starts, ends = layout(name, unit)
     entries = []
@@ -58,11 +63,11 @@ def test_every_hook(target, name, monkeypatch):
     query, key = sequence_first(entries, "q"), sequence_first(entries, "kv")[:, :, None]
     up_v_weight = torch.eye(512, dtype=torch.bfloat16).expand(8, -1, -1)
     indexer = dict(zip(("q", "k", "weights"), student, strict=True)) | {"use_relu": True}
-    indexer |= {"index_topk": k, "starts": int32(starts), "ends": int32(ends)}
+    indexer |= {"config": PLAIN, "index_topk": k, "starts": int32(starts), "ends": int32(ends)}
     teacher = {"query": query, "key": key, "softmax_scale": 0.07, "loss_coeff": LOSS_COEFF}
     teacher |= {"pg_collection": None, "query_valid_rows": None, "calculate_per_token_loss": False}
     whole = dict(zip(("q_indexer", "k_indexer", "indexer_weights"), student, strict=True))
-    whole |= {"varlen_starts": starts, "varlen_ends": ends, "key_positions": None}
+    whole |= {"config": PLAIN, "varlen_starts": starts, "varlen_ends": ends, "key_positions": None}
     whole |= {"indexer_topk": k, "up_v_weight": up_v_weight, "use_relu": True} | teacher
 
     with target.as_a_user():
@@ -115,6 +120,29 @@ def check_selection(entry, indices):
     assert (kept <= visible).all()
     best_dropped = scores.where(visible > kept, -torch.inf).amax(1)
     assert (best_dropped <= scores.where(kept > 0, torch.inf).amin(1) + 1e-5).all()
+
+
+@pytest.mark.parametrize("rotates", [False, True])
+def test_it_selects_what_serving_does(rotates, seeded, monkeypatch):
+    monkeypatch.setattr(megatron, "_fp8_indexer", megatron.register.__kwdefaults__["fp8_indexer"])
+    q, keys, weights = torch.randn(64, 32, 128), torch.randn(64, 128), torch.randn(64, 32)
+    ends = int32(torch.arange(1, 65))
+    pages, zeros = dsa_kv_cache.empty_index_pages(1, 64), torch.zeros_like(ends)
+    dsa_kv_cache.write_index_keys(pages, keys, ends - 1)
+    rounded, scales = dsa_kv_cache.quantize_index_queries(q)
+    arguments = (zeros[:1, None], zeros, ends, 16)
+    served = dsa_kernels.paged_indexer_topk(rounded, pages, weights * scales, *arguments).indices
+    assert not torch.equal(served, dsa_kernels.indexer_topk(q, keys, weights, *arguments[1:])[0])
+
+    if rotates:
+        signs = [[(-1) ** (i & j).bit_count() for i in range(128)] for j in range(128)]
+        q, keys = (x @ (torch.tensor(signs) / 128**0.5) for x in (q, keys))
+    inputs = {"q": q[:, None], "k": keys[:, None], "weights": weights[:, None], "use_relu": True}
+    config = SimpleNamespace(dsa_indexer_rotate_activation=rotates)
+    indices, _ = megatron.run_fused_qk_topk(
+        **inputs, index_topk=16, starts=zeros, ends=ends, config=config
+    )
+    assert_same("indices", indices[0], served)
 
 
 def test_an_entry_cannot_read_the_keys_of_another(seeded):

@@ -1,9 +1,13 @@
 """A switched model against the same model as transformers wrote it."""
 
 import copy
+import functools
+import json
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import DataCollatorWithFlattening
 
 import dsa_kernels
@@ -31,6 +35,12 @@ def _packed_and_padded(examples):
     return batch | {"position_ids": torch.nn.utils.rnn.pad_sequence(positions, True)}
 
 
+def _numbered(examples):
+    batch = _packed_and_padded(examples)
+    batch["attention_mask"] *= (batch.pop("position_ids") == 0).cumsum(1)
+    return batch
+
+
 COLLATORS = {
     "right": stock.padded,
     "left": lambda examples: stock.padded(examples, "left"),
@@ -39,6 +49,7 @@ COLLATORS = {
         return_position_ids=False, return_flash_attn_kwargs=True
     ),
     "packed_and_padded": _packed_and_padded,
+    "numbered": _numbered,
 }
 
 
@@ -57,11 +68,12 @@ def _assert_matches(model, batch, expected):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.stock_comparison
 def test_loss_and_gradients_match_in_every_layout(family, stage):
     examples, overrides = stock.examples(), {"first_k_dense_replace": 1, "rope_parameters": YARN}
     expected = _expected(family, stage, examples, 0.5, **overrides)
     model = tiny_model(family, **overrides)
-    finetune.enable(model, stage=stage, indexer_loss_weight=0.5)
+    stock.enable_unrounded(model, stage=stage, indexer_loss_weight=0.5)
     for name, collate in COLLATORS.items():
         try:
             _assert_matches(model, collate(examples), expected)
@@ -77,7 +89,7 @@ def test_long_batches_run_in_parts_with_the_same_result(family, stage, monkeypat
     monkeypatch.setattr(step, "_PART_TOKENS", 17)
     monkeypatch.setattr(compressed_attention, "_KEPT_SLOTS", 16)
     examples, model, widths = stock.examples(), tiny_model(family), [0]
-    finetune.enable(model, stage=stage)
+    stock.enable_unrounded(model, stage=stage)
 
     def keep(tensor):
         if tensor.dtype == torch.int32 and tensor.ndim == 2:
@@ -108,7 +120,7 @@ def test_a_v4_head_that_reads_no_entries_does_not_teach_the_indexer(rival, stage
     examples = stock.examples([30])
     expected = _expected("deepseek_v4", stage, examples, adapt=with_deaf_head, num_hidden_layers=1)
     model = with_deaf_head(tiny_model("deepseek_v4", num_hidden_layers=1))
-    training = finetune.enable(model, stage=stage)
+    training = stock.enable_unrounded(model, stage=stage)
     _assert_matches(model, stock.padded(examples), expected)
 
     before = training.indexer_loss
@@ -122,7 +134,7 @@ def test_a_v4_head_that_reads_no_entries_does_not_teach_the_indexer(rival, stage
 def test_v4_takes_texts_that_complete_no_block(stage):
     batch, model = stock.padded(stock.examples([3, 2])), tiny_model("deepseek_v4")
     logits = model(**batch).logits
-    training = finetune.enable(model, stage=stage)
+    training = stock.enable_unrounded(model, stage=stage)
     output = model(**batch)
     real = batch["attention_mask"].bool()
     torch.testing.assert_close(output.logits[real], logits[real], atol=1e-4, rtol=0)
@@ -131,18 +143,19 @@ def test_v4_takes_texts_that_complete_no_block(stage):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.stock_comparison
 def test_without_the_indexer_loss_it_is_the_stock_model(family):
     batch, model = stock.padded(stock.examples()), tiny_model(family)
     loss = model(**batch).loss
     expected = loss.detach(), gradients(model, loss)
     before = copy.deepcopy(model.state_dict()), model.config.to_dict()
-    training = finetune.enable(model, indexer_loss_weight=0)
+    training = stock.enable_unrounded(model, indexer_loss_weight=0)
     _assert_matches(model, batch, expected)
     assert training.indexer_loss is None
     torch.testing.assert_close(model.state_dict(), before[0], rtol=0, atol=0)
     assert model.config.to_dict() == before[1]
 
-    finetune.enable(model)
+    stock.enable_unrounded(model)
     with torch.no_grad():
         torch.testing.assert_close(model(**batch).loss, expected[0])
 
@@ -152,7 +165,7 @@ def test_without_the_indexer_loss_it_is_the_stock_model(family):
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
 def test_checkpointing_changes_nothing(family, stage, reentrant):
     examples, model = stock.examples(), tiny_model(family)
-    finetune.enable(model, stage=stage)
+    stock.enable_unrounded(model, stage=stage)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     calls = []
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
@@ -180,42 +193,27 @@ def test_adapters_get_their_gradients(family, stage, options):
     assert any(f"{keys}.lora_A" in name for name in expected[1]) == (stage == "sparse")
 
     adapted_first = stock.with_lora(tiny_model(family), **options)
-    finetune.enable(adapted_first, stage=stage)
+    stock.enable_unrounded(adapted_first, stage=stage)
     _assert_matches(adapted_first, stock.padded(examples), expected)
 
     switched_first = tiny_model(family)
-    finetune.enable(switched_first, stage=stage)
+    stock.enable_unrounded(switched_first, stage=stage)
     _assert_matches(stock.with_lora(switched_first, **options), stock.padded(examples), expected)
 
 
 def test_stages_follow_each_other_and_copies_are_independent():
     examples, model = stock.examples(), tiny_model()
     batch = stock.padded(examples)
-    training = finetune.enable(model, stage="warmup")
+    training = stock.enable_unrounded(model, stage="warmup")
     model(**batch)
     duplicate = copy.deepcopy(model)
-    assert finetune.enable(model, stage="sparse") is training
+    assert stock.enable_unrounded(model, stage="sparse") is training
     _assert_matches(model, batch, _expected("deepseek_v32", "sparse", examples))
     _assert_matches(duplicate, batch, _expected("deepseek_v32", "warmup", examples))
 
 
-def test_a_loss_of_your_own_can_include_the_indexers():
-    text = stock.examples([20])[0]["input_ids"]
-    # A last token that is only predicted makes the oracle count all the others.
-    judge, longer = tiny_model(), [*text, 0]
-    _, indexer = stock.losses(judge, [{"input_ids": longer, "labels": longer}])
-    ids, model = torch.tensor([text]), tiny_model()
-    expected = gradients(judge, judge(ids).logits.square().mean() + 3 * indexer)
-
-    training = finetune.enable(model)
-    own = model(ids).logits.square().mean()
-    torch.testing.assert_close(training.indexer_loss, indexer)
-    assert_same(gradients(model, own + 3 * training.indexer_loss), expected)
-    with pytest.warns(UserWarning, match="leaves out its loss"):
-        model(ids).logits.square().mean().backward()
-
-
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.stock_comparison
 def test_indices_from_a_rollout_replace_the_selection(family):
     examples, rollout = stock.examples([20, 20], seed=1), tiny_model(family)
     batch = stock.padded(examples)
@@ -228,14 +226,14 @@ def test_indices_from_a_rollout_replace_the_selection(family):
     indices = torch.nn.functional.pad(torch.stack(selections, 2), (3, 0), value=-1)
 
     model, packed = tiny_model(family), COLLATORS["packed"](examples)
-    finetune.enable(model, indexer_loss_weight=0)
+    stock.enable_unrounded(model, indexer_loss_weight=0)
     assert (model(**batch).loss - expected[0]).abs() > 1e-2
     _assert_matches(model, batch | {"dsa_indices": indices}, expected)
     _assert_matches(model, packed | {"dsa_indices": indices.flatten(0, 1)[None].long()}, expected)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fp8_selects_what_serving_selects(family, monkeypatch):
+def test_by_default_it_selects_what_the_embedded_runner_does(family, monkeypatch):
     results = []
 
     def record(name):
@@ -249,21 +247,74 @@ def test_fp8_selects_what_serving_selects(family, monkeypatch):
 
     record("indexer_topk")
     record("paged_indexer_topk")
-    # One layer, so that the FP8 latents of serving do not change the indexer's inputs.
-    model = tiny_model(family, torch.bfloat16, num_hidden_layers=1)
-    texts = oracle.random_tokens([100])
+    model, (text,) = tiny_model(family, num_hidden_layers=1), oracle.random_tokens([100])
     with torch.no_grad():
-        fp8 = torch.float8_e4m3fn
-        oracle.runner_log_probabilities(model, texts, fp8, decoded=2, step_tokens=64)
+        oracle.runner_log_probabilities(model, [text], torch.float32, decoded=2, step_tokens=64)
     served = torch.cat([selection.indices for selection in results])
-    for fp8_indexer in (True, False):
-        finetune.enable(model, fp8_indexer=fp8_indexer)
-        model(torch.tensor(texts))
-        assert torch.equal(results[-1].indices, served) == fp8_indexer
+    finetune.enable(model)
+    model(torch.tensor([text]))
+    assert torch.equal(results[-1].indices, served)
+    # FP8 would round the keys differently if positions counted the padding.
+    model(torch.tensor([[0] * 7 + text]), torch.tensor([[0] * 7 + [1] * 100]))
+    assert torch.equal(results[-1].indices, served)
+    stock.enable_unrounded(model)
+    model(torch.tensor([text]))
+    assert not torch.equal(results[-1].indices, served)
+
+
+@settings(max_examples=12, derandomize=True, database=None, deadline=None)
+@given(
+    st.sampled_from(FAMILIES),
+    st.lists(st.tuples(st.integers(0, 3), st.integers(1, 20)), min_size=2, max_size=4),
+)
+@torch.no_grad()
+def test_each_numbered_sample_is_as_it_is_alone(family, gaps_and_lengths):
+    model, mask = _switched(family), []
+    for number, (gap, length) in enumerate(gaps_and_lengths, 1):
+        mask += [0] * gap + [number] * length
+    ids, mask = torch.tensor(oracle.random_tokens([len(mask)])), torch.tensor([mask])
+    logits = model(ids, mask).logits
+    for number in range(1, len(gaps_and_lengths) + 1):
+        alone = model(ids[mask == number][None]).logits[0]
+        torch.testing.assert_close(logits[mask == number], alone, atol=1e-4, rtol=0)
+
+
+@functools.cache
+def _switched(family):
+    model = tiny_model(family)
+    finetune.enable(model)
+    return model
+
+
+@pytest.mark.parametrize("interleave", [None, False])
+def test_glm_is_saved_with_the_rotary_layout_that_it_trained_with(interleave, tmp_path):
+    """transformers always interleaves, so the judge of the other layout has permuted channels."""
+    model, judge = tiny_model("glm_moe_dsa"), tiny_model("glm_moe_dsa")
+    del model.config.indexer_rope_interleave
+    if interleave is False:
+        model.config.indexer_rope_interleave = False
+        order = torch.cat([torch.arange(64).view(2, 32).T.flatten(), torch.arange(64, 128)])
+        for name, weight in stock.of_indexers(dict(judge.named_parameters())).items():
+            if "weights_proj" not in name:
+                weight.data = weight.data.unflatten(0, (-1, 128))[:, order].flatten(0, 1)
+    texts = oracle.random_tokens([40])
+    with torch.no_grad():
+        expected = oracle.transformers_log_probabilities(judge, texts)
+        served = oracle.runner_log_probabilities(
+            model, texts, torch.float32, decoded=2, step_tokens=64, fp8_indexer=False
+        )
+        stock.enable_unrounded(model)
+        trained = oracle.transformers_log_probabilities(model, texts)
+    for actual in (served, trained):
+        torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+    model.save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert saved["indexer_rope_interleave"] is (interleave is None)
 
 
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.stock_comparison
 def test_generates_with_a_cache(family, beams):
     examples = stock.examples([6, 19])
     batch = stock.padded(examples, "left")
@@ -274,7 +325,7 @@ def test_generates_with_a_cache(family, beams):
     # One text at a time: transformers' V4 takes padding on the left into its blocks.
     texts = [torch.tensor([example["input_ids"]]) for example in examples]
     expected = [model.generate(text, **options, use_cache=False) for text in texts]
-    finetune.enable(model)
+    stock.enable_unrounded(model)
     actual = model.generate(**batch, **options)
     assert torch.equal(actual.sequences[:, -5:], torch.cat([e.sequences[:, -5:] for e in expected]))
     logits = torch.cat([torch.stack(e.logits) for e in expected], 1)
@@ -298,7 +349,7 @@ def test_nothing_grows_with_the_square_of_the_length(family, stage):
 
     with Squares() as theirs:
         model(ids, labels=ids)
-    finetune.enable(model, stage=stage)
+    stock.enable_unrounded(model, stage=stage)
     only_flash = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
     with Squares() as ours, only_flash:
         model(ids, labels=ids)
@@ -343,7 +394,7 @@ def test_bf16_is_as_close_as_transformers(runner, family, stage, autocast):
     true_loss, truth = judged(torch.float32, torch.enable_grad())
     their_loss, theirs = judged(dtype, precision())
     model = tiny_model(family, dtype, **sizes).to(device)
-    finetune.enable(model, stage=stage)
+    stock.enable_unrounded(model, stage=stage)
     batch = {name: value.to(device) for name, value in stock.padded(examples).items()}
     with precision():
         loss = model(**batch).loss

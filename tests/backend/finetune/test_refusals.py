@@ -1,10 +1,9 @@
 """What fine-tuning cannot do is refused by name, and FP8 checkpoints have a way in."""
 
-import json
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -14,12 +13,11 @@ from transformers import (
 )
 
 from dsa_backend import finetune
-from dsa_backend.offline.small_model import save_checkpoint
 from tests.backend.finetune import stock
 from tests.backend.finetune.stock import tiny_model
+from tests.backend.offline.oracle import FP8, save_in_fp8
 
 IDS = torch.arange(12).view(2, 6)
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
 
 
 @pytest.mark.parametrize(
@@ -29,6 +27,8 @@ FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size
         ({}, {"indexer_loss_weight": -1}, "indexer_loss_weight"),
         ({}, {"indexer_loss_weight": float("nan")}, "indexer_loss_weight"),
         ({}, {"stage": "warmup", "indexer_loss_weight": 0}, "train nothing"),
+        ({}, {"accumulation_steps": 0}, "accumulation_steps"),
+        ({}, {"accumulation_steps": 2.5}, "accumulation_steps"),
         ({"kv_lora_rank": 256}, {}, "kv_lora_rank is 256"),
         ({"attention_dropout": 0.1}, {}, "attention_dropout"),
         ({"quantization_config": FP8}, {}, r"fp8 weights.*dequantize=True"),
@@ -49,6 +49,24 @@ def test_other_models_are_refused():
         finetune.enable(AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes)))
     with pytest.raises(ValueError, match="AutoModelForCausalLM, not a DeepseekV32Model"):
         finetune.enable(tiny_model().model)
+    model = tiny_model()
+    for model_type, message in [("kimi_linear", "delta attention"), ("hy_v4", "gated output")]:
+        model.config = AutoConfig.for_model(model_type)
+        with pytest.raises(ValueError, match=f"does not support .*: it has {message}"):
+            finetune.enable(model)
+
+
+def test_fp16_is_refused():
+    model = tiny_model()
+    finetune.enable(model)
+    with torch.autocast("cpu", torch.float16), pytest.raises(ValueError, match="loss scaling"):
+        model(IDS)
+    Accelerator(mixed_precision="fp16", cpu=True)
+    with pytest.raises(ValueError, match="loss scaling"):
+        model(IDS)
+    AcceleratorState._reset_state()
+    with pytest.raises(ValueError, match="loss scaling"):
+        model.half()(IDS)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +89,7 @@ def test_bad_calls(stage, arguments, message):
         model(IDS, **arguments)
 
 
-def test_v4_refuses_other_widths_routers_in_the_warm_up_and_a_foreign_cache():
+def test_v4_refuses_other_widths_and_a_foreign_cache():
     with pytest.raises(ValueError, match="head_dim is 256"):
         finetune.enable(tiny_model("deepseek_v4", head_dim=256))
     model = tiny_model("deepseek_v4").eval()
@@ -80,9 +98,6 @@ def test_v4_refuses_other_widths_routers_in_the_warm_up_and_a_foreign_cache():
     finetune.enable(model)
     with pytest.raises(ValueError, match="filled before the model was switched"):
         model(IDS, past_key_values=cache)
-    finetune.enable(model, stage="warmup")
-    with pytest.raises(ValueError, match="output_router_logits"):
-        model(IDS, output_router_logits=True)
 
 
 def test_a_static_cache_is_refused():
@@ -99,24 +114,18 @@ def test_warming_up_frozen_indexers_is_refused():
         model(IDS, labels=IDS)
 
 
+@pytest.mark.stock_comparison
 def test_a_dequantised_fp8_checkpoint_trains(tmp_path):
-    folder = save_checkpoint(tmp_path, dtype=torch.float32, **stock.TINY)
-    weights, rounded = load_file(folder / "model.safetensors"), tiny_model()
-    for name, parameter in rounded.named_parameters():
-        if ".layers." in name and parameter.ndim == 2 and "weights_proj" not in name:
-            weights[name] = (weights[name] * 64).to(torch.float8_e4m3fn)
-            weights[f"{name}_scale_inv"] = torch.full([n // 32 for n in parameter.shape], 1 / 64)
-            parameter.data = weights[name].float() / 64
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": FP8}))
-
+    rounded = tiny_model()
+    folder = save_in_fp8(rounded, tmp_path)
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, quantization_config=FineGrainedFP8Config(dequantize=True)
     )
-    finetune.enable(model)
+    stock.enable_unrounded(model)
     examples = stock.examples()
     stock.assert_same(
         stock.gradients(model, model(**stock.padded(examples)).loss),
         stock.gradients(rounded, sum(stock.losses(rounded, examples))),
     )
+    model.save_pretrained(tmp_path / "tuned")
+    assert "quant" not in (tmp_path / "tuned" / "config.json").read_text()

@@ -2,18 +2,23 @@
 
 import contextlib
 import inspect
+import json
 import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from dsa_backend.offline.embedded.batch import build_batch
 from dsa_backend.offline.embedded.cache import Cache
 from dsa_backend.offline.embedded.model import PagedModel, page_size
 from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
+from dsa_backend.offline.small_model import save_model
 
-# The modules that give latents, index keys and index queries, in V3.2's names and then in V4's.
-_ROUNDED = ("kv_a_layernorm", "indexer.k_norm", "indexer.wq_b", "kv_norm", "indexer.q_b_proj")
+# The modules that give latents, and index keys and queries, in V3.2's names and then in V4's.
+_LATENTS = ("kv_a_layernorm", "kv_norm")
+_INDEX_INPUTS = ("indexer.k_norm", "indexer.wq_b", "indexer.kv_norm", "indexer.q_b_proj")
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
 
 
 def random_tokens(lengths, seed=0):
@@ -40,7 +45,7 @@ def transformers_log_probabilities(model, texts):
     return logits.float().log_softmax(-1).cpu()
 
 
-def runner_log_probabilities(model, texts, cache_dtype, *, decoded, step_tokens):
+def runner_log_probabilities(model, texts, cache_dtype, *, decoded, step_tokens, **options):
     """The same from the runner, which decodes the last `decoded` tokens of each text.
 
     The pages start poisoned. They and the state slots are too few for all texts at once, so later
@@ -55,10 +60,10 @@ def runner_log_probabilities(model, texts, cache_dtype, *, decoded, step_tokens)
         device=model.device,
         max_sequences=slots,
         max_step_tokens=step_tokens,
+        **options,
     )
     paged = PagedModel(model, cache)
-    windows = [attention.window_pages for attention in getattr(paged.layers, "attentions", [])]
-    for pages in cache.paged + windows:
+    for pages in cache.paged + cache.fixed:
         pages.view(torch.uint8).fill_(0xFF)
 
     sequences = [Sequence(i, text[:-decoded], len(text)) for i, text in enumerate(texts)]
@@ -77,15 +82,15 @@ def runner_log_probabilities(model, texts, cache_dtype, *, decoded, step_tokens)
 
 
 @contextlib.contextmanager
-def fp8_rounding(model):
-    """Give transformers' model the rounding noise of FP8 latents, index keys and index queries."""
+def fp8_rounding(model, latents=True):
+    """Give transformers' model the rounding noise of FP8 index keys and queries, and latents."""
 
     def to_fp8_and_back(module, inputs, output):
         return output.to(torch.float8_e4m3fn).to(output.dtype)
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
-            if name.endswith(_ROUNDED):
+            if name.endswith(_INDEX_INPUTS + (_LATENTS if latents else ())):
                 hooks.enter_context(module.register_forward_hook(to_fp8_and_back))
         yield
 
@@ -94,3 +99,26 @@ def select_the_lowest_scores(model):
     for name, weight in model.named_parameters():
         if name.endswith("weights_proj.weight"):
             weight.neg_()
+
+
+def save_in_fp8(model, folder):
+    """Write a checkpoint with block scales, as the released ones are, and round `model` alike."""
+    weights = load_file(save_model(model, folder) / "model.safetensors")
+    generator, rounded = torch.Generator().manual_seed(0), {}
+    for name, weight in list(weights.items()):
+        is_matrix = "layers." in name and name.endswith(".weight") and weight.ndim == 2
+        if is_matrix and not any(size % 32 for size in weight.shape):
+            blocks = [size // 32 for size in weight.shape]
+            scales = 2.0 ** -torch.randint(5, 8, blocks, generator=generator)
+            spread = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
+            weights[name] = (weight / spread).to(torch.float8_e4m3fn)
+            weights[f"{name}_scale_inv"] = scales
+            weight = weights[name].float() * spread
+        rounded[name] = weight
+    # Names in files differ from the model's, so transformers reads the rounded weights back.
+    save_file(rounded, folder / "model.safetensors", {"format": "pt"})
+    model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": FP8}))
+    return folder

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ import dsa_kernels
 from dsa_backend.offline import Generator, Sampling
 from dsa_backend.offline.embedded.engine import EmbeddedEngine
 from dsa_backend.offline.embedded.loading import load_model
-from dsa_backend.offline.embedded.options import Options
+from dsa_backend.offline.embedded.options import Options, parse_options
 from dsa_backend.offline.engine import Request
 from dsa_backend.offline.errors import InputError
-from dsa_backend.offline.small_model import build_model, save_checkpoint
+from dsa_backend.offline.small_model import build_model, save_checkpoint, save_model
+from tests.backend.finetune.stock import tiny_model
 from tests.backend.offline import oracle
 
 FAMILIES = ["deepseek_v32", "glm_moe_dsa"]
@@ -47,11 +49,14 @@ def runner(target, monkeypatch):
 @pytest.mark.parametrize(
     "overrides", [{}, {"first_k_dense_replace": 1, "rope_parameters": YARN}], ids=["plain", "real"]
 )
+@pytest.mark.stock_comparison
 def test_fp32_matches_transformers(family, overrides, monkeypatch):
     monkeypatch.setenv("DSA_IMPLEMENTATION", "reference")
     model = build_model(family, dtype=torch.float32, index_topk=24, **overrides)
     texts = oracle.random_tokens([5, 26, 100, 66])
-    ours = oracle.runner_log_probabilities(model, texts, torch.float32, decoded=4, step_tokens=48)
+    ours = oracle.runner_log_probabilities(
+        model, texts, torch.float32, decoded=4, step_tokens=48, fp8_indexer=False
+    )
     expected = oracle.transformers_log_probabilities(model, texts)
     torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
 
@@ -63,12 +68,15 @@ def test_fp32_matches_transformers(family, overrides, monkeypatch):
         ("kimi_linear", {"first_k_dense_replace": 2}),
     ],
 )
+@pytest.mark.stock_comparison
 def test_fp32_matches_transformers_with_states(family, overrides, monkeypatch):
     monkeypatch.setenv("DSA_IMPLEMENTATION", "reference")
     model = build_model(family, dtype=torch.float32, hidden_size=128, **overrides)
     # Chunks end inside blocks, and blocks of both sizes are completed by decode steps.
     texts = oracle.random_tokens([7, 26, 258, 131])
-    ours = oracle.runner_log_probabilities(model, texts, torch.float32, decoded=6, step_tokens=47)
+    ours = oracle.runner_log_probabilities(
+        model, texts, torch.float32, decoded=6, step_tokens=47, fp8_indexer=False
+    )
     expected = oracle.transformers_log_probabilities(model, texts)
     torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
 
@@ -88,7 +96,7 @@ def test_low_precision_is_as_close_as_transformers(runner, family, cache):
     exact = build_model(family, dtype=torch.float32, **sizes).to(runner.device)
     truth = oracle.transformers_log_probabilities(exact, texts)
     model = build_model(family, **sizes).to(runner.device)
-    with oracle.fp8_rounding(model) if cache == "fp8" else contextlib.nullcontext():
+    with oracle.fp8_rounding(model, latents=cache == "fp8"):
         theirs = (oracle.transformers_log_probabilities(model, texts) - truth).abs().mean(1)
     stops = torch.tensor(lengths).cumsum(0)
     decode_rows = (stops[:, None] - torch.arange(1, decoded + 1)).flatten()
@@ -150,12 +158,13 @@ def test_low_precision_kda_is_as_close_as_transformers(runner, cache):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "kimi_linear"])
+@pytest.mark.stock_comparison
 def test_generates_what_transformers_does_after_an_interrupted_run(family, tmp_path, monkeypatch):
     monkeypatch.setenv("DSA_IMPLEMENTATION", "reference")
     sizes = {"dtype": torch.float32, "hidden_size": 128, "index_topk": 12}
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 50, "max_model_len": 256}
     folder = save_checkpoint(tmp_path, family, **sizes)
-    engine = EmbeddedEngine(str(folder), {"dtype": "float32"} | limits)
+    engine = EmbeddedEngine(str(folder), {"dtype": "float32", "fp8_indexer": False} | limits)
     engine.start()
     prompts, sampling = oracle.random_tokens([2, 125, 30]), Sampling(max_tokens=6, ignore_eos=True)
     requests = [Request(number, prompt, 0) for number, prompt in enumerate(prompts)]
@@ -169,6 +178,60 @@ def test_generates_what_transformers_does_after_an_interrupted_run(family, tmp_p
     with oracle.plain_pytorch(model):
         expected = [model.generate(torch.tensor([prompt]), **options)[0, -6:] for prompt in prompts]
     assert generated == torch.stack(expected).tolist()
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "deepseek_v4"])
+@pytest.mark.stock_comparison
+def test_an_fp8_checkpoint_gives_its_dequantised_weights(family, tmp_path):
+    model = tiny_model(family, first_k_dense_replace=1)
+    before = model.model.layers[0].self_attn.q_b_proj.weight.clone()
+    folder = oracle.save_in_fp8(model, tmp_path)
+    assert not torch.equal(model.model.layers[0].self_attn.q_b_proj.weight, before)
+    loaded = load_model(str(folder), Options(dtype="float32"), torch.device("cpu"))
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+    with Generator(folder, engine="embedded", max_model_len=64) as generator:
+        sampling = Sampling(max_tokens=2, ignore_eos=True)
+        assert len(generator.generate(["a"], sampling, progress=False)[0].token_ids) == 2
+
+
+@pytest.mark.parametrize("flags", [[], ["--kv-cache-dtype=bfloat16"], ["--no-fp8-indexer"]])
+def test_index_keys_are_fp8_as_in_vllm(flags):
+    with mock.patch("dsa_kernels.paged_indexer_topk", wraps=dsa_kernels.paged_indexer_topk) as top:
+        with Generator(engine="embedded", max_model_len=64, **parse_options(flags)) as generator:
+            generator.generate(["a"], Sampling(max_tokens=1), progress=False)
+        rounded = "--no-fp8-indexer" not in flags
+        expected = (torch.float8_e4m3fn, torch.uint8) if rounded else (torch.bfloat16,) * 2
+        assert {(call.args[0].dtype, call.args[1].dtype) for call in top.mock_calls} == {expected}
+
+
+@pytest.fixture(scope="module")
+def long_v4(tmp_path_factory):
+    rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 4096}
+    model = tiny_model("deepseek_v4", max_position_embeddings=1 << 30, compress_rates=rates)
+    return str(save_model(model, tmp_path_factory.mktemp("v4")))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_num_seqs": 10**9}, "max_num_seqs must be at most"),
+        ({"max_num_seqs": 60000}, "lower max_num_seqs"),
+        ({"block_size": 2**70}, "block_size must be at most"),
+        ({"block_size": 2**16, "kv_cache_memory_bytes": 10**5}, "lower block_size"),
+        ({"kv_cache_memory_bytes": 10**30}, "kv_cache_memory_bytes is"),
+        ({"max_model_len": 10**30}, "max_model_len is"),
+    ],
+)
+def test_a_size_that_no_machine_holds_is_named(long_v4, options, message):
+    with pytest.raises(InputError, match=message):
+        EmbeddedEngine(long_v4, options).start()
+
+
+def test_a_step_may_be_unlimited(long_v4):
+    limits = {"max_num_batched_tokens": 10**30, "max_num_seqs": 1, "max_model_len": 256}
+    engine = EmbeddedEngine(long_v4, limits)
+    engine.start()
+    assert engine.max_length == 256
 
 
 def test_a_page_must_hold_whole_blocks(tmp_path):

@@ -12,6 +12,7 @@ import dsa_kernels
 from dsa_backend import finetune
 from dsa_backend.offline import DEFAULT_MODEL
 from serving_examples.pass_key.model import TOP_K
+from tests.backend.offline.oracle import runner_log_probabilities
 from tests.backend.pass_key import problems
 from tests.backend.vllm import jobs, plugin
 
@@ -73,7 +74,7 @@ class Served:
         torch.manual_seed(0)
         targets = ["q_b_proj", "kv_b_proj", "o_proj", "down_proj", "wq_b", "wk", "weights_proj"]
         model = peft.get_peft_model(self.load(), peft.LoraConfig(target_modules=targets))
-        finetune.enable(model, fp8_indexer=True)
+        finetune.enable(model)
         tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
         ids = [*tokenizer.encode("".join(LESSON)), tokenizer.eos_token_id]
         tokens = torch.tensor([ids], device=self.device)
@@ -113,7 +114,7 @@ def test_training_selects_what_vllm_selects(served):
     model = served.load()
     overlaps = {}
     for rounded in (True, False):
-        finetune.enable(model, fp8_indexer=rounded)
+        finetune.enable(model, **({} if rounded else {"fp8_indexer": False}))
         rows = [_overlap(_selections(model, tokens), indices) for tokens, _, indices in traces]
         shares = torch.cat(rows, 1)
         overlaps[rounded] = shares.mean(1)
@@ -124,6 +125,17 @@ def test_training_selects_what_vllm_selects(served):
     assert overlaps[True].min() >= LEAST_OVERLAP[served.device]
     if served.device == "cpu":
         assert (overlaps[True] > overlaps[False]).all()
+
+
+def test_the_embedded_runner_selects_what_vllm_selects(served):
+    traces, model = served.shipped.result("selections"), served.load()
+    for tokens, _, indices in traces:
+        attend = mock.Mock(wraps=dsa_kernels.paged_sparse_attention)
+        with mock.patch("dsa_kernels.paged_sparse_attention", attend), torch.no_grad():
+            runner_log_probabilities(model, [tokens], model.dtype, decoded=1, step_tokens=1024)
+        lists = [call.args[2].cpu() for call in attend.call_args_list]  # by step, then layer
+        ours = torch.stack([torch.cat(lists[layer :: len(indices)]) for layer in (0, 1)])
+        assert _overlap(ours, indices).mean(1).min() >= LEAST_OVERLAP[served.device]
 
 
 def test_train_merge_save_and_serve(served):

@@ -10,7 +10,6 @@ from dsa_backend import projections
 from dsa_backend.finetune.layout import Layout
 from dsa_backend.finetune.step import IndexInputs, Layer, Step
 from dsa_backend.projections import Angles
-from dsa_kernels import Selection
 from dsa_kernels.formats import LATENT_DIM
 
 
@@ -23,41 +22,34 @@ def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
 
 
 def forward(
-    module: Any,
-    hidden_states: Tensor,
-    *,
-    dsa_step: Step | None = None,
-    prev_topk_indices: Tensor | None = None,
-    **kwargs: Any,
+    module: Any, hidden_states: Tensor, *, dsa_pass: Step | None = None, **kwargs: Any
 ) -> tuple[Tensor | None, ...]:
-    layer = _LatentLayer(module, hidden_states, dsa_step, kwargs)
+    layer = _LatentLayer(module, hidden_states, dsa_pass, kwargs)
     with layer.model_graph():
-        out, indices = layer.run(prev_topk_indices)
+        out = layer.run()
     out = layer.unpack(out)
-    # GLM's layers pass their selection on.
-    return (out, None, indices) if module.config.model_type == "glm_moe_dsa" else (out, None)
+    # A decoder layer that hands a selection in expects one back. Ours travel with the step.
+    return (out, None, None) if "prev_topk_indices" in kwargs else (out, None)
 
 
 class _LatentLayer(Layer):
-    def run(self, shared_indices: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        return (self._dense(), None) if self._step.options.warmup else self._sparse(shared_indices)
+    def run(self) -> Tensor:
+        return self._dense() if self._step.options.warmup else self._sparse()
 
-    def _sparse(self, shared_indices: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _sparse(self) -> Tensor:
         module = self._module
         q_residual = projections.query_residual(module, self._hidden)
         kv = self._keys()
         key_up, value_up, value_bias = _effective_up_projections(module, kv)
 
-        if module.indexer is not None:
+        if self._description.indexer is not None:
             index_q, index_keys, weights = self._index_inputs(q_residual)
             kv, index_keys = self._with_cached(kv, index_keys)
             index_inputs = (index_q, index_keys, weights)
             selection = self._select(index_inputs, self._tokens)
-        elif shared_indices is not None:
-            kv, _ = self._with_cached(kv, kv[:, :0])
-            selection = Selection(shared_indices)
         else:
-            raise ValueError("the model's first layer has no indexer of its own")
+            kv, _ = self._with_cached(kv, kv[:, :0])
+            selection = self._shared_selection()
 
         def attend(rows: slice) -> tuple[Tensor, Tensor | None]:
             content, rope = projections.queries(module, q_residual[rows], self._angles_of(rows))
@@ -69,7 +61,7 @@ class _LatentLayer(Layer):
                 return out, None
             return out, self._loss(rows, index_inputs, selection, q, kv, lse)
 
-        return self._in_parts(attend), selection.indices
+        return self._in_parts(attend)
 
     def _dense(self) -> Tensor:
         module = self._module
@@ -95,9 +87,11 @@ class _LatentLayer(Layer):
         return torch.cat([latent.to(rope.dtype), rope], 1)
 
     def _index_inputs(self, q_residual: Tensor) -> IndexInputs:
+        indexer, description = self._module.indexer, self._description.indexer
+        assert description is not None
         with self._indexer_graph():
             return projections.index_inputs(
-                self._module, self._hidden.detach(), q_residual.detach(), self._angles
+                indexer, description, self._hidden.detach(), q_residual.detach(), self._angles
             )
 
 
