@@ -51,6 +51,7 @@ class VllmEngine:
             self.tokenizer = cached_tokenizer_from_config(config)
         except (OSError, ValueError, VLLMClientError) as error:
             raise InputError(f"vLLM cannot load {model}: {error}") from error
+        self.config = config.hf_text_config
         self.vocab_size: int = config.get_vocab_size()
         self.max_length: int = config.max_model_len
 
