@@ -12,10 +12,8 @@ from dsa_backend.offline import InputError
 # Each module has `add_arguments(parser)` and `run(arguments) -> exit status`.
 _COMMANDS = {
     "generate": ("dsa_backend.offline.command", "complete a file of prompts"),
-    "compare": (
-        "dsa_backend.bench.compare.command",
-        "check a model's results and speed against stock",
-    ),
+    "convert": ("dsa_backend.convert.command", "give a dense Llama, Mistral or Qwen indexers"),
+    "compare": ("dsa_backend.bench.compare.command", "check results and speed against stock's"),
     "compile": ("dsa_backend.precompile", "fill the cache of Hopper kernels; needs no GPU"),
     "bench": ("dsa_backend.bench.command", "check the kernels, then time them beside their peers"),
     "doctor": ("dsa_backend.doctor", "say which implementation runs on this machine, and why"),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from dsa_backend.models import Family, grouped
@@ -48,7 +48,7 @@ def write_model(
     """Write all of a converted model but its tokenizer into `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     weight_map = dict.fromkeys(indexers, INDEXERS)
-    save_file(indexers, folder / INDEXERS, metadata={"format": "pt"})
+    (folder / INDEXERS).write_bytes(save(indexers, metadata={"format": "pt"}))
     for path in weight_files(source):
         # transformers would read a model.safetensors alone, and ignore the index.
         name = "model-00001-of-00001.safetensors" if path.name == WEIGHTS else path.name

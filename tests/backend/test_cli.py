@@ -24,10 +24,10 @@ def _own_environment(monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["compile"], ["bench"], ["doctor"]])
+@pytest.mark.parametrize("command", ["", "generate", "convert", "compile", "bench", "doctor"])
 def test_help_imports_nothing_heavy(command):
-    arguments = [sys.executable, "-X", "importtime", "-m", "dsa_backend.cli", *command, "--help"]
-    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    arguments = [sys.executable, "-X", "importtime", "-m", "dsa_backend.cli", *command.split()]
+    result = subprocess.run([*arguments, "--help"], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.stdout.startswith("usage: dsa-backend") and "argparse" in imported
     assert not imported & {"torch", "transformers", "vllm", "cutlass"}
@@ -94,7 +94,7 @@ def test_a_mistake_gets_a_message(arguments, message, tmp_path, monkeypatch, cap
     assert Path("good.txt").read_text() == "hello\n"
 
 
-def test_only_generate_takes_unknown_flags(capfd):
+def test_a_command_without_an_engine_takes_no_unknown_flags(capfd):
     with pytest.raises(SystemExit, match="2"):
         main(["doctor", "--tensor-parallel-size", "8"])
     assert "unrecognized arguments" in capfd.readouterr().err

@@ -60,6 +60,11 @@ class SparseAttention(nn.Module):
         out = dsa_pass.attend(self, layout.pack(hidden_states), (cos, sin), find_cache(kwargs))
         return self.o_proj(layout.unpack(out.flatten(1))), None
 
+    @property
+    def is_shared_next(self) -> bool:
+        """Whether the next layer uses the same selection."""
+        return self.config.indexer_types[self.layer_idx + 1 :][:1] == ["shared"]
+
     def project(self, hidden: Tensor, angles: Angles) -> tuple[Tensor, Tensor, Tensor]:
         """Return the original model's queries, keys and values, each [T, its heads, width]."""
         q, k, v = (
@@ -78,8 +83,9 @@ class SparsePass:
     Not a dataclass: FSDP would copy that for each layer, and lose the shared selections.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, top_k: int | None = None) -> None:
         self.layout = layout
+        self._top_k = top_k  # in place of the model's own
         self._shared: dict[int, Tensor] = {}
         # Checkpointing runs layers again, last first, so they may ask for any earlier selection.
         self._may_repeat = torch.is_grad_enabled()
@@ -95,7 +101,8 @@ class SparsePass:
             with torch.no_grad():  # a selection has no gradient
                 inputs = module.indexer(hidden, angles)
             k, v, keys = self._with_cached(cache, module.layer_idx, k, v, inputs.keys)
-            indices = select(inputs._replace(keys=keys), visible, module.config.index_topk)
+            top_k = self._top_k or module.config.index_topk
+            indices = select(inputs._replace(keys=keys), visible, top_k)
             self._share(module, indices)
         lengths = (visible.ends - visible.starts).clamp(max=indices.shape[1])
         out, _ = dsa_kernels.gqa_sparse_attention(q, k, v, indices, module.scaling, lengths=lengths)
@@ -104,7 +111,7 @@ class SparsePass:
     def _share(self, module: SparseAttention, indices: Tensor) -> None:
         if not self._may_repeat:
             self._shared.clear()
-        if "shared" in module.config.indexer_types[module.layer_idx :][:2]:
+        if module.is_shared_next:
             self._shared[module.layer_idx] = indices
 
     def _with_cached(

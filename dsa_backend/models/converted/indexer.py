@@ -29,13 +29,14 @@ class LightningIndexer(nn.Module):
         assert description.rotary is not None
         self.heads, self.width = description.heads, description.width
         self.rotary_width = description.rotary.width
-        self.proj = nn.Linear(hidden_size, (self.heads + 1) * self.width + self.heads, bias=False)
+        self.output_widths = [self.heads * self.width, self.width, self.heads]
+        self.proj = nn.Linear(hidden_size, sum(self.output_widths), bias=False)
         self.k_norm = nn.LayerNorm(self.width, eps=1e-6)
 
     def forward(self, hidden: Tensor, angles: Angles, rows: Tensor | None = None) -> IndexInputs:
         """Return every token's key, with the queries and weights of `rows`, or else of all."""
         projected = self.proj(hidden)
-        q, keys, weights = projected.split([self.heads * self.width, self.width, self.heads], 1)
+        q, keys, weights = projected.split(self.output_widths, 1)
         norm = self.k_norm
         keys = nn.functional.layer_norm(
             keys.float(), norm.normalized_shape, norm.weight.float(), norm.bias.float(), norm.eps
