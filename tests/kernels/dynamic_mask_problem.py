@@ -97,10 +97,24 @@ def check_both_directions(run, define, inputs):
     upstream = [torch.randn_like(result) for result in results]
     torch.autograd.backward(results, upstream)
     torch.autograd.backward(expected, [part.double() for part in upstream], retain_graph=True)
-    # A backward pass may use the rounded output, whose error acts like a gradient of the LSE.
-    drift = ((results[0] - expected[0]) * upstream[0]).sum(-1).detach()
-    drift = drift if drift.ndim == 2 else drift.mT
-    slacks = torch.autograd.grad(expected[1], list(exact.values()), drift, materialize_grads=True)
+    slacks = _slacks(expected, upstream[0], list(exact.values()))
     for name, slack in zip(names, slacks, strict=True):
         gradients = leaves[name].grad, exact[name].grad
-        assert_rounded(f"{name}'s gradient", *gradients, inputs["q"].dtype, slack.abs())
+        assert_rounded(f"{name}'s gradient", *gradients, inputs["q"].dtype, slack)
+
+
+def _slacks(expected, dout, leaves, probes=12):
+    """What rounding the saved output may add to each gradient, from the oracle alone.
+
+    An error in the output acts like a gradient of the LSE, of `dout . error`. The output and the
+    weights are each rounded once, independently and with a standard deviation of 0.42 half units
+    in the last place, so that gradient's is 0.6 of `sizes`. Random signs carry it to the inputs,
+    and 4 times their RMS is then over 6 standard deviations.
+    """
+    out, lse = expected
+    sizes = torch.finfo(dout.dtype).eps / 2 * (out.detach() * dout).norm(dim=-1)
+    sizes = sizes if sizes.ndim == 2 else sizes.mT
+    options = {"retain_graph": True, "materialize_grads": True}
+    signed = (sizes * torch.randn_like(sizes).sign() for _ in range(probes))
+    samples = [torch.autograd.grad(lse, leaves, drift, **options) for drift in signed]
+    return [4 * torch.stack(part).square().mean(0).sqrt() for part in zip(*samples, strict=True)]

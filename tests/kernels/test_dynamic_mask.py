@@ -2,10 +2,10 @@
 
 import functools
 import math
-import random
 
 import pytest
 import torch
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -23,6 +23,7 @@ from tests.kernels.dynamic_mask_problem import (
 )
 from tests.kernels.pools import BEYOND_32_BITS, every_other, int32, misaligned
 from tests.kernels.target import guarded
+from tests.properties import for_all, one_of
 
 pytestmark = [pytest.mark.only("reference", "interpreted", "portable"), pytest.mark.interpreted]
 
@@ -75,14 +76,11 @@ def test_heads_widths_and_softcap(target, attend, heads, width, dtype, options):
     check_both_directions(attend, oracle, inputs | options)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_selection_is_exact(target, attend, seed):
+@for_all(7, data=st.data(), kind=one_of(*IMPORTANCE), keep=one_of(129, 1, 2, 63, 127, 128, 257))
+def test_selection_is_exact(target, attend, data, kind, keep):
     """With equal logits and one-hot values, the output spells out the mask."""
-    draw = random.Random(seed)
-    keep = draw.choice([1, 2, 63, 127, 128, 129, 200, 257])
-    lengths = [draw.randint(380, 520), *draw.choices([0, 1, keep - 1, keep, keep + 1, 128], k=2)]
-    draw.shuffle(lengths)
-    kind = list(IMPORTANCE)[seed]
+    short = one_of(0, 1, keep - 1, keep, keep + 1, 128)
+    lengths = data.draw(st.tuples(st.integers(380, 520), short, short).flatmap(st.permutations))
     inputs = make_inputs(lengths, keep, heads=(1, 1), width=256, kind=kind, dtype=torch.bfloat16)
     inputs["q"].zero_()
     channels = torch.nn.functional.one_hot(torch.arange(sum(lengths)) % 256, 256).double()
@@ -103,10 +101,11 @@ def test_the_work_of_both_directions_grows_with_length_times_keep(target, kind):
         [tokens], keep, kind=kind, dtype=torch.bfloat16
     ).values()
     bias = importance.T.contiguous()
-    plan = make_plan(MaskCall(q, k, v, bias, bounds.long(), None, keep, True, 1.0, 0.0, 0.0))
+    call = MaskCall(q, k, v, bias, bounds.long(), None, keep, True, 1.0, 0.0, 0.0)
+    plan = make_plan(call)
     assert plan.walks[:, :, 2].max() <= keep + SPAN
     assert (plan.run_ends - plan.run_starts).sum() == tokens * keep - keep * (keep - 1) // 2
-    order, query = keys_by_run(plan)[0].view(-1, tile, 1), torch.arange(tokens)
+    order, query = keys_by_run(call, plan)[0][0].view(-1, tile, 1), torch.arange(tokens)
     walked = sum(
         ((plan.run_starts[0, keys] <= query) & (query < plan.run_ends[0, keys])).any(0).sum()
         for keys in order
@@ -131,20 +130,43 @@ def test_the_reference_makes_nothing_of_the_size_of_length_squared(target, atten
 
 
 @pytest.mark.only("reference")
-@pytest.mark.parametrize("seed", range(12))
-def test_the_reference_is_exact_for_random_shapes_and_options(target, attend, seed):
-    draw = random.Random(seed)
-    inputs = make_inputs(
-        [draw.randint(1, 200), *draw.choices([0, 1, 63, 64, 65], k=2)],
-        draw.choice([1, 2, 30, 64, 65, 500]),
-        heads=draw.choice([(1, 1), (3, 1), (4, 2)]),
-        width=draw.randint(1, 9),
-        kind=draw.choice(list(IMPORTANCE)),
-        padding=draw.choice([0, 7]),
-        dtype=torch.float64,
-    )
-    options = {"causal": draw.random() < 0.7, "softcap": draw.choice([0.0, 2.0])}
+@for_all(
+    15,
+    lengths=st.tuples(st.integers(1, 200), *[one_of(0, 1, 63, 64, 65)] * 2),
+    sizes=st.fixed_dictionaries({
+        "keep": one_of(1, 2, 30, 64, 65, 500),
+        "heads": one_of((1, 1), (3, 1), (4, 2)),
+        "width": st.integers(1, 9),
+        "kind": one_of(*IMPORTANCE),
+        "padding": one_of(0, 7),
+    }),
+    options=st.fixed_dictionaries({"causal": one_of(True, False), "softcap": one_of(0.0, 2.0)}),
+)  # fmt: skip
+def test_the_reference_is_exact_for_random_shapes_and_options(attend, lengths, sizes, options):
+    inputs = make_inputs(lengths, **sizes, dtype=torch.float64)
     check_both_directions(attend, oracle, inputs | options)
+
+
+def test_an_error_in_the_output_excuses_none_in_the_gradients(seeded):
+    class Inflated(torch.autograd.Function):
+        """An output that is 1.2% too large, and a backward pass that trusts it."""
+
+        @staticmethod
+        def forward(ctx, out, lse):
+            inflated = out * 1.012
+            ctx.error = (inflated - out).float()
+            return inflated, lse.clone()
+
+        @staticmethod
+        def backward(ctx, dout, dlse):
+            return dout, dlse - (dout * ctx.error).sum(2)
+
+    inputs = make_inputs([200], 1, width=128, kind="rising", dtype=torch.bfloat16)
+    check_both_directions(dynamic_mask_attention, oracle, inputs)
+    with pytest.raises(AssertionError, match="'s gradient"):
+        check_both_directions(
+            lambda **inputs: Inflated.apply(*dynamic_mask_attention(**inputs)), oracle, inputs
+        )
 
 
 def test_dropout_drops_the_same_fair_share_in_both_directions(target, attend):

@@ -1,7 +1,7 @@
 """The gradients of keys, values and the bias: a block takes keys with similar runs and walks them.
 
 Every sum stays in one block, which makes the gradients the same on every run. Keys that no query
-keeps come last, and their blocks only write zeros.
+keeps end their sequence, and their blocks only write zeros.
 """
 
 import triton.language as tl
@@ -17,15 +17,18 @@ _NEVER = tl.constexpr(2**31 - 1)
 def dsa_mask_backward_dkv(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
     keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
-    order: tl.tensor, out_grad: tl.tuple, peaks: tl.tensor, baselines: tl.tensor, tokens: tl.int64,
+    order: tl.tensor, spans: tl.tensor,
+    out_grad: tl.tuple, peaks: tl.tensor, baselines: tl.tensor, tokens: tl.int64,
     k_grad: tl.tensor, v_grad: tl.tensor, bias_grad: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
-    DENSE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    DENSE: tl.constexpr, SPAN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     KEY_HEADS: tl.constexpr = HEADS // GROUP
-    key_head = tl.program_id(0) % KEY_HEADS
-    slot = tl.program_id(0) // KEY_HEADS * KEYS + tl.arange(0, KEYS)
-    exists = slot < keys
+    PARTS: tl.constexpr = SPAN // KEYS
+    key_head, tile = tl.program_id(0) % KEY_HEADS, tl.program_id(0) // KEY_HEADS
+    span = spans + 4 * (tile // PARTS)
+    slot = tl.load(span) + tile % PARTS * KEYS + tl.arange(0, KEYS)
+    exists = slot < tl.load(span + 1)
     key = tl.load(order + key_head * keys + slot, exists, 0)
     entry = key_head * keys + key
     starts, ends = tl.load(plan[3] + entry, exists, 0), tl.load(plan[4] + entry, exists, 0)

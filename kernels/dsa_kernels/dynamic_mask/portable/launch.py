@@ -75,10 +75,11 @@ def backward(
             *operands, out.contiguous(), lse.contiguous(), upstream, lse_grad.contiguous(),
             q_grad, *statistics, **_sizes(call), SPAN=SPAN, **tiling.dq._asdict(),
         )  # fmt: skip
-        blocks = ceil_div(call.k.shape[0], tiling.dkv.KEYS) * call.k.shape[1]
+        order, spans = keys_by_run(call, plan)
+        blocks = len(spans) * (SPAN // tiling.dkv.KEYS) * call.k.shape[1]
         keys.dsa_mask_backward_dkv[(blocks,)](
-            *operands, keys_by_run(plan), upstream, *statistics, k_grad, v_grad, bias_grad,
-            **_sizes(call), **tiling.dkv._asdict(),
+            *operands, order, spans, upstream, *statistics, k_grad, v_grad, bias_grad,
+            **_sizes(call), SPAN=SPAN, **tiling.dkv._asdict(),
         )  # fmt: skip
     return q_grad, k_grad, v_grad, bias_grad
 

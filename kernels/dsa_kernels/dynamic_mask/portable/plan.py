@@ -55,15 +55,23 @@ def make_plan(call: MaskCall) -> Plan:
     return Plan(spans, walks, order.int(), start.int().repeat(key_heads, 1), run_ends)
 
 
-def keys_by_run(plan: Plan) -> Tensor:
-    """Order each head's keys so that neighbours have nearly the same queries: int32.
+def keys_by_run(call: MaskCall, plan: Plan) -> tuple[Tensor, Tensor]:
+    """Order each sequence's keys so that neighbours have nearly the same queries, and cut spans.
 
     Runs whose lengths are within a factor of two go together, the longest first, by position. A
     tile of them then walks at most twice its shortest run, plus the distance between their starts.
+    No tile holds keys of two sequences, since 0 x NaN would pass from one to the other.
     """
+    keys, spans, starts = torch.arange(len(call.k), device=call.k.device), plan.spans, call.bounds
+    if starts is None:
+        sequences, _, length = call.dense_shape
+        starts = length * torch.arange(sequences + 1, device=keys.device)
+        spans = _spans(starts, (starts + length).clamp(max=len(keys)), len(keys))
     lengths = plan.run_ends - plan.run_starts
-    kinds = lengths.clamp(min=SPAN // 2).float().log2().where(lengths > 0, 0).to(torch.uint8)
-    return kinds.argsort(dim=1, descending=True, stable=True).int()
+    kinds = lengths.clamp(min=SPAN // 2).float().log2().where(lengths > 0, 0).long()
+    places = 32 * torch.searchsorted(starts[1:], keys, right=True) - kinds
+    narrow = places.to(torch.int16 if len(starts) < 2**10 else torch.int64)  # fewer radix passes
+    return narrow.argsort(dim=1, stable=True).int(), spans
 
 
 def _spans(starts: Tensor, ends: Tensor, tokens: int) -> Tensor:
