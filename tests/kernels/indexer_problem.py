@@ -128,20 +128,25 @@ class IndexerProblem:
             assert_same("indices", selection.indices, best)
             tolerance = torch.zeros_like(scores)
         else:
-            # Tensor cores add FP8 products keeping about 13 bits. Each of a product's 128 terms
-            # can lose one last place; independent losses stay under 8 places of |q| |k|.
-            short_sums = self.q.dtype == FP8 and _multiplies_in_fp8(target)
-            last_place = {torch.float64: 2**-51}.get(self.q.dtype, 2**-13 if short_sums else 2**-22)
-            tolerance = (8 * last_place * sizes).nan_to_num(0)
+            tolerance = _allowance(self.q.dtype, target, scores, sizes).nan_to_num(0)
             _check_near_best(selection.indices, best, scores, tolerance)
         if selection.scores is not None:
             _check_statistics(selection, scores, tolerance)
 
 
-def _multiplies_in_fp8(target):
-    if target.name == "portable":
-        return torch.cuda.get_device_capability() >= (8, 9)
-    return target.implementation == "sm90"
+def _allowance(dtype, target, scores, sizes):
+    """Each of a product's 128 terms can lose one last place of the sum that takes it.
+
+    Independent losses stay under 8 places of |q| |k|. The reference sums in FP64 and rounds once.
+    Only Ada's and Hopper's tensor cores sum FP8 products in 13 bits; the others keep FP32's, less
+    truncation, and so do the emulator and the interpreter.
+    """
+    if target.name == "reference":
+        return 8 * 2**-51 * sizes + (dtype != torch.float64) * 2**-24 * scores.abs()
+    short_sums = target.name == "sm90" or (
+        target.name == "portable" and torch.cuda.get_device_capability() in ((8, 9), (9, 0))
+    )
+    return 8 * (2**-13 if short_sums and dtype == FP8 else 2**-22) * sizes
 
 
 def _check_near_best(indices, best, scores, tolerance):

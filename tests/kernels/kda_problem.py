@@ -5,6 +5,8 @@ import itertools
 import torch
 from torch.nn.functional import normalize
 
+from tests.kernels.compare import assert_within
+
 DECAYS = {"weak": 1e-3, "medium": 0.2, "strong": 5.0}  # the largest -log(alpha)
 
 
@@ -70,10 +72,55 @@ def tracked(inputs, dtype=None):
 
 
 def assert_near(name, actual, expected, tolerance, terms=None):
-    """Errors pass from token to token, so they are judged by their size over the whole tensor."""
+    """The error's size over the whole tensor, where chance averages out."""
     __tracebackhide__ = True
     assert actual.shape == expected.shape, f"{name}: shape {actual.shape}, not {expected.shape}"
     error, size = (actual.detach() - expected.detach()).norm(), expected.detach().norm()
     if terms is not None:
         size = max(size, terms.detach().norm())
     assert error <= tolerance * size, f"{name}: relative error {error / size:.3g} > {tolerance:.3g}"
+
+
+def assert_each_near(name, actual, expected, tolerance, lengths=None, terms=0):
+    """Judge each sequence and each row: of tokens with `lengths`, and otherwise of states.
+
+    Errors pass from token to token and a row may cancel, so a row is judged against a typical one
+    if that is larger, or against its `terms`. The RMS of n errors stays under 1 + 3 / sqrt(n) times
+    their standard deviation, which is under `tolerance`; a half more allows for long sequences.
+    """
+    __tracebackhide__ = True
+    errors, sizes = (x.detach().norm(dim=-1) for x in (actual - expected, expected))
+    sizes = sizes.maximum(torch.as_tensor(terms, dtype=sizes.dtype))
+    if lengths is not None:
+        sizes = sizes.maximum(_rms(sizes))
+    parts = (x.split(lengths or 1) for x in (errors, sizes))
+    for number, (error, size) in enumerate(zip(*parts, strict=True)):
+        if count := error.numel():
+            label, limit = f"{name}, sequence {number}", tolerance * size.maximum(_rms(size))
+            assert_within(f"{label}: rows", error, torch.zeros_like(limit), 4.5 * limit)
+            whole = (1.5 + 3 / count**0.5) * _rms(limit)
+            assert _rms(error) <= whole, f"{label}: {_rms(error) / whole:.3g} tolerances off"
+
+
+def _rms(values):
+    return values.square().mean().sqrt()
+
+
+def assert_all_near(inputs, results, expected, forward_tolerance, backward_tolerance):
+    """Compare dictionaries that hold `out`, `state`, and each input's gradient by its name."""
+    __tracebackhide__ = True
+    lengths, v = inputs["cu_seqlens"].diff().tolist(), inputs["v"].double()
+    for name, exact in expected.items():
+        is_result, actual = name in ("out", "state"), results[name]
+        label = name if is_result else f"{name}'s gradient"
+        # a_log has one sum per head, whose terms may cancel.
+        terms = expected["gate"] * inputs["gate"] if name == "a_log" else None
+        tolerance = forward_tolerance if is_result else backward_tolerance
+        assert_near(label, actual, exact, tolerance, terms)
+        if name == "beta":  # one product, of v's gradient over beta with about v
+            terms = expected["v"].norm(dim=2) * v.norm(dim=2) / v.shape[2] ** 0.5
+            terms = terms.repeat_interleave(exact.shape[1] // v.shape[1], 1)
+            terms /= 1 if inputs.get("use_beta_sigmoid_in_kernel") else inputs["beta"]
+            assert_each_near(label, actual[..., None], exact[..., None], tolerance, lengths, terms)
+        elif name not in ("a_log", "dt_bias"):
+            assert_each_near(label, actual, exact, tolerance, None if "state" in name else lengths)

@@ -9,10 +9,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from tests.kernels.attention_problem import AttentionProblem, fp8_rows, powers_of_two
 from tests.kernels.compare import assert_same
 from tests.kernels.pools import BEYOND_32_BITS, every_other, int32, misaligned, with_row_stride
+from tests.properties import for_all, one_of, sizes
 
 K = 2048
 small, large, memcheck = pytest.mark.small, pytest.mark.large, pytest.mark.memcheck
@@ -366,14 +368,14 @@ def test_sizes_and_types_beyond_the_tuned_ones_are_right_or_refused(target, head
         check(target, random(2, heads, 150, cache="plain", dtype=dtype, length=192), page=page)
 
 
-@pytest.mark.parametrize("trial", range(8))
 @small
 @interpreted
-def test_random_batches(target, trial):
-    most_queries, longest = target.sized(gpu=(400, K), cpu=(5, 500), interpreted=(3, 150))
-    requests = chunks(*torch.randint(1, most_queries, (1 + trial % 3,)).tolist())
-    heads, k = int(129 ** torch.rand(())), int(torch.randint(1, longest, ()))
-    options = {"cache": ["bf16", "fp8"][trial // 4], "width": [576, 512][trial // 2 % 2]}
-    problem = random(requests, heads, k, pattern="shared", **options)
+@caches
+@for_all(5, data=st.data(), heads=sizes(128), width=one_of(576, 512))
+def test_random_batches(target, cache, data, heads, width):
+    most_queries, longest = target.sized(gpu=(400, K), cpu=(4, 500), interpreted=(2, 150))
+    requests = chunks(*data.draw(st.lists(st.integers(1, most_queries), min_size=1, max_size=3)))
+    k = data.draw(st.integers(1, longest))
+    problem = random(requests, heads, k, pattern="shared", cache=cache, width=width)
     problem.lengths = int32(torch.randint(k + 1, (len(requests),)))
-    check(target, problem, ["contiguous", "paged"][trial % 2])
+    check(target, problem, data.draw(one_of("contiguous", "paged")))

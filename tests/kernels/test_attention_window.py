@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from tests.kernels.attention_problem import AttentionProblem, WindowProblem, planar_rows
 from tests.kernels.compare import assert_same
 from tests.kernels.pools import BEYOND_32_BITS, every_other, int32, misaligned, with_row_stride
+from tests.properties import for_all, one_of, sizes
 
 large, memcheck = pytest.mark.large, pytest.mark.memcheck
 small, interpreted = pytest.mark.small, pytest.mark.interpreted
@@ -182,13 +184,14 @@ def test_torch_compile_traces_a_window_whole(target):
     problem.check(target.attend(replace(layout, operator=compiled)))
 
 
-@pytest.mark.parametrize("trial", range(6))
 @small
 @interpreted
-def test_random_batches(target, trial):
-    most_queries, longest = target.sized(gpu=(400, 1024), cpu=(4, 200))
-    requests = torch.randint(3, (int(torch.randint(1, most_queries, ())),)).sort().values
-    heads, (k, size) = int(129 ** torch.rand(())), torch.randint(1, longest, (2,)).tolist()
-    problem = random(requests, heads, k, size, cache=["bf16", "planar"][trial % 2])
+@for_all(7, data=st.data(), heads=sizes(128), cache=one_of("bf16", "planar"))
+def test_random_batches(target, data, heads, cache):
+    most_queries, longest = target.sized(gpu=(400, 1024), cpu=(3, 200))
+    requests = torch.randint(3, (data.draw(st.integers(1, most_queries)),)).sort().values
+    k, size = (data.draw(st.integers(1, longest)) for _ in range(2))
+    page, window_page = (2 ** data.draw(st.integers(1, 8)) for _ in range(2))
+    problem = random(requests, heads, k, size, cache=cache)
     problem.selected.lengths = int32(torch.randint(k + 1, (len(requests),)))
-    check(target, problem, page=2 ** (trial + 1), window_page=2 ** (8 - trial))
+    check(target, problem, page=page, window_page=window_page)

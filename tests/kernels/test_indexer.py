@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from dsa_kernels import Selection, causal_ranges
 from dsa_kernels.runtime import workspace
@@ -19,6 +20,7 @@ from tests.kernels.pools import (
     misaligned,
     with_row_stride,
 )
+from tests.properties import for_all, one_of, sizes
 
 K = 2048
 small, large, memcheck = pytest.mark.small, pytest.mark.large, pytest.mark.memcheck
@@ -492,12 +494,11 @@ def test_sizes_and_types_beyond_the_tuned_ones_are_right_or_refused(
         problem.check(target.select(problem.layout(layout), k, statistics=True), target)
 
 
-@pytest.mark.parametrize("trial", range(8))
-def test_random_batches(target, trial):
+@for_all(10, data=st.data(), heads=st.integers(1, 64), k=sizes(K), dtype=one_of(FP8, BF16))
+def test_random_batches(target, data, heads, k, dtype):
     most_queries, longest = target.sized(gpu=(200, 30000), cpu=(8, 1500))
-    counts = torch.randint(1, most_queries, (1 + trial % 5,)).tolist()
-    chunks = [(count, count + int(longest ** torch.rand(()))) for count in counts]
-    heads, k = int(torch.randint(1, 65, ())), int((K + 1) ** torch.rand(()))
-    problem = prefill(*chunks, heads=heads, dtype=[FP8, BF16][trial // 4])
-    layout = problem.paged() if trial % 2 else problem.contiguous()
+    request = st.tuples(st.integers(1, most_queries), sizes(longest))
+    drawn = data.draw(st.lists(request, min_size=1, max_size=5))
+    problem = prefill(*((count, count + past) for count, past in drawn), heads=heads, dtype=dtype)
+    layout = problem.layout(data.draw(one_of("contiguous", "paged")))
     problem.check(target.select(layout, k, statistics=True), target)

@@ -2,17 +2,25 @@
 
 import contextlib
 import math
-import random
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from dsa_kernels import KimiDeltaAttention, kda, kda_decode
 from dsa_kernels.runtime.dispatch import UnavailableError
 from tests.kernels.compare import assert_same, assert_within
-from tests.kernels.kda_problem import DECAYS, assert_near, make_inputs, oracle, tracked
+from tests.kernels.kda_problem import (
+    DECAYS,
+    assert_all_near,
+    assert_near,
+    make_inputs,
+    oracle,
+    tracked,
+)
 from tests.kernels.pools import BEYOND_32_BITS, every_other, int32
 from tests.kernels.target import guarded
+from tests.properties import for_all, one_of
 
 FUSED = {
     "safe_gate": True,
@@ -46,16 +54,29 @@ def scan(target):
 def check_both_directions(run, inputs, forward_tolerance, backward_tolerance):
     leaves, exact_leaves = tracked(inputs), tracked(inputs, torch.float64)
     results, expected = run(inputs | leaves), oracle(**inputs | exact_leaves)
-    for name, result, exact in zip(["out", "state"], results, expected, strict=True):
-        assert_near(name, result, exact, forward_tolerance)
     upstream = [torch.randn_like(result) for result in results]
     torch.autograd.backward(results, upstream)
     torch.autograd.backward(expected, [part.double() for part in upstream])
-    for name, leaf in leaves.items():
-        exact, terms = exact_leaves[name].grad, None
-        if name == "a_log":  # one sum per head, whose terms may cancel
-            terms = exact_leaves["gate"].grad * inputs["gate"]
-        assert_near(f"{name}'s gradient", leaf.grad, exact, backward_tolerance, terms)
+    found, exact = (
+        {"out": out, "state": state} | {name: leaf.grad for name, leaf in tensors.items()}
+        for (out, state), tensors in ((results, leaves), (expected, exact_leaves))
+    )
+    assert_all_near(inputs, found, exact, forward_tolerance, backward_tolerance)
+    return found, exact
+
+
+@pytest.mark.parametrize(
+    ("name", "where", "factor"),
+    [("out", 300, 1.04), ("out", (0, 1), 1.08), ("state", 2, 1.02), ("q", 300, 1.2)],
+    ids=str,
+)
+def test_a_fault_in_one_short_sequence_or_row_is_noticed(seeded, name, where, factor):
+    inputs = make_inputs([300, 0, 1], heads=(4, 4), decay="weak", dtype=torch.bfloat16)
+    inputs["initial_state"][1] *= 4
+    found, exact = check_both_directions(lambda inputs: kda(**inputs), inputs, 2**-7, 2**-5)
+    found[name].detach()[where] *= factor
+    with pytest.raises(AssertionError, match=f"{name}.*, sequence"):  # the whole tensor passes
+        assert_all_near(inputs, found, exact, 2**-7, 2**-5)
 
 
 @without_hopper_kernels
@@ -114,17 +135,18 @@ def test_one_fp16_sequence_from_a_zero_state(target, scan):
     assert out.dtype == torch.float16
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_reference_is_exact_for_random_shapes_and_options(seed):
-    torch.manual_seed(seed)
-    draw = random.Random(seed)
-    options = draw.choice(list(OPTIONS.values())) | {
-        "heads": draw.choice([(1, 1), (3, 1), (2, 6), (4, 2)]),
-        "widths": (draw.randint(2, 9), draw.randint(1, 9)),
-        "decay": draw.choice(list(DECAYS)),
-    }
-    lengths = [draw.randint(1, 50), *draw.choices([0, 1, 15, 16, 17, 33], k=2)]
-    inputs = make_inputs(lengths, dtype=torch.float64, **options)
+@for_all(
+    15,
+    lengths=st.tuples(st.integers(1, 50), *[one_of(0, 1, 15, 16, 17, 33)] * 2),
+    options=one_of(*OPTIONS.values()),
+    sizes=st.fixed_dictionaries({
+        "heads": one_of((1, 1), (3, 1), (2, 6), (4, 2)),
+        "widths": st.tuples(st.integers(2, 9), st.integers(1, 9)),
+        "decay": one_of(*DECAYS),
+    }),
+)  # fmt: skip
+def test_the_reference_is_exact_for_random_shapes_and_options(seeded, lengths, options, sizes):
+    inputs = make_inputs(lengths, dtype=torch.float64, **options | sizes)
     inputs |= tracked(inputs, torch.float64)
     check_both_directions(lambda inputs: kda(**inputs), inputs, 1e-12, 1e-11)
 

@@ -6,11 +6,14 @@ from fractions import Fraction
 
 import pytest
 import torch
+from hypothesis import example
+from hypothesis import strategies as st
 
 from dsa_kernels.mxfp8 import dequantise, pack_scales, padded_cu_seqlens, quantise, unpack_scales
 from tests.kernels.compare import assert_same
 from tests.kernels.indexer_problem import FP8
 from tests.kernels.pools import as_bytes, every_other, int32
+from tests.properties import for_all
 
 E8M0 = torch.float8_e8m0fnu
 pytestmark = pytest.mark.usefixtures("seeded")
@@ -108,9 +111,9 @@ def test_batched_scales_are_tiled_as_defined(shape):
 
 
 @pytest.mark.parametrize("heads", [(), (64,), (32,), (5,), (24,)], ids=str)
-@pytest.mark.parametrize("trial", range(4))
-def test_packed_scales_are_tiled_as_defined(heads, trial):
-    lengths = [[0, 128, 1, 0, 129, 0], [7], [0]][trial] if trial < 3 else torch.randint(70, (5,))
+@for_all(4, lengths=st.lists(st.integers(0, 70), min_size=1, max_size=5))
+@example(lengths=[0, 128, 1, 0, 129, 0])
+def test_packed_scales_are_tiled_as_defined(heads, lengths):
     cu_seqlens = int32([0, *itertools.accumulate(lengths)])
     total, per_token = int(cu_seqlens[-1]), math.prod(heads)
     scales = random_scales(total + 3, *heads)  # the last tokens belong to no sequence

@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dsa_kernels
@@ -13,6 +12,7 @@ import dsa_kv_cache
 from dsa_kernels import Selection, Window
 from dsa_kernels.runtime import checks
 from tests.kernels.pools import int32
+from tests.properties import for_all
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -144,8 +144,7 @@ def views(draw):
     return dtype, shape, strides, draw(st.integers(0, 24))
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
-@given(views(), views())
+@for_all(300, written=views(), read=views())
 def test_views_are_refused_exactly_when_writing_one_changes_the_other(written, read):
     memory = torch.zeros(2048, dtype=torch.uint8)
     out, source = (memory.view(dtype).as_strided(*layout) for dtype, *layout in (written, read))

@@ -1,5 +1,6 @@
 """The promises that only the references make, and proof that the oracles can fail."""
 
+import contextlib
 import weakref
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from tests.kernels.target import Target, guarded
 
 pytestmark = pytest.mark.usefixtures("seeded")
 REFERENCE = Target("reference")
+CARDS = [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]
 MIB = 1 << 20
 
 
@@ -129,7 +131,25 @@ def test_the_indexer_oracle_rejects(fault, exact):
     }[fault]
     selection = REFERENCE.select(broken.paged(), 512, statistics=True)
     with pytest.raises(AssertionError, match="wrong"):
-        problem.check(selection, Target("emulated"))  # the widest tolerance
+        problem.check(selection, Target("sm90"))  # the widest tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "passes"),
+    [
+        ("sm90", (9, 0), True),
+        *(("portable", card, card in ((8, 9), (9, 0))) for card in CARDS),
+        *((name, None, False) for name in ("emulated", "interpreted", "reference")),
+    ],
+    ids=str,
+)
+def test_only_short_fp8_sums_excuse_weights_rounded_to_fp16(monkeypatch, name, capability, passes):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    problem = IndexerProblem.random([300], exact=False)
+    broken = replace(problem, weights=problem.weights.half().float())
+    selection = REFERENCE.select(broken.paged(), 64, statistics=True)
+    with contextlib.nullcontext() if passes else pytest.raises(AssertionError, match="wrong"):
+        problem.check(selection, Target(name))
 
 
 @pytest.mark.parametrize("fault", ["one key in 2,048 lost", "scale off by 0.1%", "out off by 2%"])

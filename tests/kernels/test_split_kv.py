@@ -8,16 +8,17 @@ from dsa_kernels.jit import driver
 from dsa_kernels.runtime import workspace
 from tests.kernels.attention_problem import AttentionProblem
 from tests.kernels.pools import int32
+from tests.properties import for_all, sizes
 
 
-def test_plans_cover_each_token_once_within_the_workspace(seeded):
-    for tokens, heads, tiles in (torch.rand(2000, 3) * torch.tensor([10, 8, 9])).exp2().tolist():
-        tokens, heads, tiles, reached = int(tokens), int(heads), int(tiles), 0
-        for first, size, splits in split_kv.plan(tokens, heads, tiles, 132):
-            assert first == reached and size > 0 and 1 <= splits <= min(tiles, 32)
-            assert splits == 1 or size * splits * (heads + -heads % 8) * 513 * 4 <= workspace.BYTES
-            reached += size
-        assert reached == tokens
+@for_all(500, tokens=sizes(1024), heads=sizes(256), tiles=sizes(512))
+def test_plans_cover_each_token_once_within_the_workspace(tokens, heads, tiles):
+    reached = 0
+    for first, size, splits in split_kv.plan(tokens, heads, tiles, 132):
+        assert first == reached and size > 0 and 1 <= splits <= min(tiles, 32)
+        assert splits == 1 or size * splits * (heads + -heads % 8) * 513 * 4 <= workspace.BYTES
+        reached += size
+    assert reached == tokens
 
 
 @pytest.mark.small

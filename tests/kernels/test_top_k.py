@@ -4,11 +4,13 @@ import math
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from dsa_kernels import top_k
 from tests.kernels.compare import assert_same
 from tests.kernels.indexer_problem import sorted_top_k
 from tests.kernels.pools import every_other, int32, misaligned, with_row_stride
+from tests.properties import for_all, sizes
 
 K = 2048
 small, large, memcheck = pytest.mark.small, pytest.mark.large, pytest.mark.memcheck
@@ -245,10 +247,8 @@ def test_unusual_calls_are_right_or_refused(target, name):
         check(target, *UNUSUAL_CALLS[name](torch.randn(3, 3000), int32([3000, 50, 2777])))
 
 
-@pytest.mark.parametrize("trial", range(8))
 @small
-def test_random_shapes(target, trial):
-    rows, k = int(torch.randint(1, 40, ())), int(torch.randint(1, K + 1, ()))
-    width = 8 * int(2 ** (12 * torch.rand(())))
+@for_all(9, rows=st.integers(1, 39), k=st.integers(1, K), width=sizes(1 << 15))
+def test_random_shapes(target, rows, k, width):
     scores = (torch.randn(rows, width) * 10 ** (4 * torch.rand(rows, 1))).round()
     check(target, scores, torch.randint(width + 1, (rows,)), k)

@@ -1,23 +1,25 @@
 import copy
-import random
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from dsa_kv_cache import OutOfPagesError, PageAllocator
+from tests.properties import for_all
+
+# A request, and the tokens that it wants room for, or None to release it.
+STEPS = st.tuples(st.integers(0, 5), st.integers(0, 90) | st.none())
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_random_use_never_shares_moves_or_loses_a_page(seed):
-    rng = random.Random(seed)
-    allocator, owned, refusals = PageAllocator(20, 4), {}, 0
-    for _ in range(300):
-        request = rng.randrange(6)
-        if request in owned and rng.random() < 0.3:
+@for_all(30, steps=st.lists(STEPS, min_size=30))
+def test_random_use_never_shares_moves_or_loses_a_page(steps):
+    allocator, owned = PageAllocator(20, 4), {}
+    for request, tokens in [*steps, (6, 81)]:  # the last is always refused
+        if request in owned and tokens is None:
             allocator.release(request)
             del owned[request]
             continue
-        tokens, had = rng.randrange(40), owned.get(request, [])
+        tokens, had = tokens or 0, owned.get(request, [])
         needed = max(len(had), -(-tokens // 4))
         fits = needed - len(had) <= 20 - sum(map(len, owned.values()))
         assert allocator.can_reserve(request, tokens) == fits
@@ -30,11 +32,9 @@ def test_random_use_never_shares_moves_or_loses_a_page(seed):
             with pytest.raises(OutOfPagesError, match=f"{allocator.free_pages} of 20 are free"):
                 allocator.reserve(request, tokens)
             assert vars(allocator) == before
-            refusals += 1
         in_use = [page for pages in owned.values() for page in pages]
         assert len(set(in_use)) == len(in_use) == 20 - allocator.free_pages
         assert set(in_use) <= set(range(20))
-    assert refusals
 
 
 def test_block_table_is_padded_in_the_order_asked():

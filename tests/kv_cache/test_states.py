@@ -1,20 +1,19 @@
 """Slots for recurrent states."""
 
-import random
-
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from dsa_kv_cache.states import OutOfSlotsError, StateSlots, read_states, write_states
+from tests.properties import for_all, one_of
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_each_request_keeps_its_own_state_and_starts_from_zeros(seed):
-    draw, allocator, expected = random.Random(seed), StateSlots(4), {}
+@for_all(10, steps=st.lists(st.tuples(one_of(*"abcdef"), st.booleans()), min_size=40, max_size=120))
+def test_each_request_keeps_its_own_state_and_starts_from_zeros(steps):
+    allocator, expected = StateSlots(4), {}
     pools = [allocator.new_pool(2, 3, 5), allocator.new_pool(7, dtype=torch.bfloat16)]
-    for step in range(1, 120):
-        request = draw.choice("abcdef")
-        if request in expected and draw.random() < 0.4:
+    for step, (request, ends) in enumerate(steps, 1):
+        if request in expected and ends:
             allocator.release(request)
             del expected[request]
         elif allocator.can_reserve(request):

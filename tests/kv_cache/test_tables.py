@@ -1,10 +1,11 @@
 import itertools
-import random
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from dsa_kv_cache import block_table_from_csr, slot_mapping
+from tests.properties import for_all, one_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -13,14 +14,11 @@ def int32(values, device="cpu"):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("max_pages", [None, 9])
 @pytest.mark.parametrize("device", DEVICES)
-def test_csr_tables(seed, max_pages, device):
-    rng = random.Random(seed)
-    lengths = [0, 1, 16, 17, *(rng.randrange(130) for _ in range(5))]
-    rng.shuffle(lengths)
-    pages = [rng.sample(range(1000), -(-length // 16)) for length in lengths]
+@for_all(10, lengths=st.lists(one_of(0, 1, 16, 17) | st.integers(0, 129), min_size=1, max_size=9))
+def test_csr_tables(max_pages, device, lengths):
+    pages = [torch.randperm(1000)[: -(-length // 16)].tolist() for length in lengths]
     csr = (
         int32([0, *itertools.accumulate(map(len, pages))], device),
         int32([*itertools.chain(*pages), 777], device),  # FlashInfer's buffers have spare entries
