@@ -1,7 +1,6 @@
 """A paged cache for DeepSeek Sparse Attention, in vLLM's page formats."""
 
 from dsa_kv_cache.allocator import OutOfPagesError, PageAllocator
-from dsa_kv_cache.formats import empty_index_pages, empty_latent_pages
 from dsa_kv_cache.ops import (
     quantize_index_queries,
     read_index_keys,
@@ -9,6 +8,7 @@ from dsa_kv_cache.ops import (
     write_index_keys,
     write_latent,
 )
+from dsa_kv_cache.pages import empty_index_pages, empty_latent_pages
 from dsa_kv_cache.states import OutOfSlotsError, StateSlots, read_states, write_states
 from dsa_kv_cache.tables import block_table_from_csr, slot_mapping
 

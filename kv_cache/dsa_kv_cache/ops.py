@@ -16,7 +16,7 @@ from torch import Tensor
 from dsa_kernels import formats
 from dsa_kernels.runtime import checks
 from dsa_kv_cache import reference
-from dsa_kv_cache.formats import FLOAT_DTYPES, check_index_pages, check_latent_pages
+from dsa_kv_cache.pages import FLOAT_DTYPES, check_index_pages, check_latent_pages
 
 logger = logging.getLogger(__name__)
 

@@ -113,11 +113,12 @@ def _compile(variant: Variant) -> Binary:
             f"{variant.name} is not in {directory()} and {COMPILER} is not installed. "
             "Install it, or run `dsa-backend compile` elsewhere and copy that folder here."
         )
-    from dsa_kernels.jit.compiler import compile_variant
+    from dsa_kernels.jit.compiler import compile_kernel
 
     _log.info("Compiling %s", variant.name)
     _compiled.append(variant.name)
-    binary = compile_variant(variant)
+    module, options = f"dsa_kernels.{variant.module}", dict(variant.options)
+    binary = Binary(*compile_kernel(module, options, variant.name, ARCHITECTURE))
     if not binary.is_whole():
         raise RuntimeError(
             f"the compiler's output for {variant.name} was cut off; is {tempfile.gettempdir()} "

@@ -7,7 +7,6 @@ from typing import Any
 
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from dsa_kernels.jit.compile_cache import ARCHITECTURE, Binary, Variant
 from dsa_kernels.jit.parameters import filled, signature
 
 SHARED_LIMIT = 227 * 1024
@@ -25,19 +24,20 @@ def _trace(kernel: Constexpr, parameters: Any) -> None:
     )
 
 
-def compile_variant(variant: Variant) -> Binary:
-    module = importlib.import_module(f"dsa_kernels.{variant.module}")
-    kernel = module.Kernel(**dict(variant.options))
+def compile_kernel(
+    module_name: str, options: dict[str, Any], name: str, architecture: str
+) -> tuple[str, int, int, str, str, bytes]:
+    """Returns the fields of a `Binary`."""
+    module = importlib.import_module(module_name)
+    kernel = module.Kernel(**options)
     if kernel.shared_bytes > SHARED_LIMIT:
-        raise ValueError(f"{variant.name} needs {kernel.shared_bytes} bytes of shared memory")
+        raise ValueError(f"{name} needs {kernel.shared_bytes} bytes of shared memory")
     codes = signature(kernel.Parameters)
     parameters = filled(kernel.Parameters, lambda code: _TYPES[code](0))
-    module.Kernel.run.set_name_prefix(
-        variant.name, remove_cutlass_symbol=True, keep_mangled_name=False
-    )
+    module.Kernel.run.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
     with tempfile.TemporaryDirectory() as folder:
-        options = f"--gpu-arch {ARCHITECTURE} --keep-ptx --keep-cubin --dump-dir {folder}"
-        compiled = cute.compile(_trace, kernel, parameters, options=options)
+        flags = f"--gpu-arch {architecture} --keep-ptx --keep-cubin --dump-dir {folder}"
+        compiled = cute.compile(_trace, kernel, parameters, options=flags)
         ptx, cubin = compiled.__ptx__, compiled.__cubin__
     entry = "".join(re.findall(r"\.entry (\w+)", ptx))  # none if the file was cut off
-    return Binary(entry, kernel.threads, kernel.shared_bytes, codes, ptx, cubin)
+    return entry, kernel.threads, kernel.shared_bytes, codes, ptx, cubin
