@@ -1,1 +1,1 @@
-"""What the operators' Triton kernels share. See docs/portable.md."""
+"""What the operators' Triton kernels share. See docs/development/portable.md."""

@@ -1,4 +1,4 @@
-"""Sparse attention in Triton, for any GPU from SM80. See docs/portable.md."""
+"""Sparse attention in Triton, for any GPU from SM80. See docs/development/portable.md."""
 
 from dsa_kernels.attention.portable.launch import (
     attend,

@@ -1,4 +1,4 @@
-"""The indexer in Triton, for GPUs without a tuned kernel. See docs/portable.md."""
+"""The indexer in Triton, for GPUs without a tuned kernel. See docs/development/portable.md."""
 
 from dsa_kernels.indexer.portable.launch import (
     can_implement,
