@@ -1,0 +1,1 @@
+"""What lies between a grouped-query layer's projections and its selection and attention."""

@@ -1,0 +1,56 @@
+"""Filling the caches in plain PyTorch: the specification of the Triton kernel."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dsa_kernels import formats
+from dsa_kernels.formats import INDEX_DIM, MIN_INDEX_SCALE, ROPE_DIM
+from dsa_kernels.projection.call import (
+    NORM_EPSILON,
+    IndexInputs,
+    IndexQueries,
+    KeyValues,
+)
+
+_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+
+
+def write_caches(index: IndexInputs | None, kv: KeyValues | None, out: IndexQueries | None) -> None:
+    if index is not None and out is not None:
+        _write_index(index, out)
+    if kv is not None:
+        for rows, pages, scale in ((kv.k, kv.k_pages, kv.k_scale), (kv.v, kv.v_pages, kv.v_scale)):
+            if scale is not None:
+                rows = (rows.float() / scale.view(-1, 1)).clamp(-_LARGEST, _LARGEST)
+            _scatter(pages.view(torch.uint8), rows.to(pages.dtype).contiguous(), kv.slots)
+
+
+def _write_index(index: IndexInputs, out: IndexQueries) -> None:
+    heads = index.heads
+    q, key, weights = index.projected.float().split([heads * INDEX_DIM, INDEX_DIM, heads], 1)
+    norm = index.norm_weight.float(), index.norm_bias.float()
+    key = functional.layer_norm(key, (INDEX_DIM,), *norm, NORM_EPSILON)
+    rows = torch.cat((q, key), dim=1).unflatten(1, (heads + 1, INDEX_DIM))
+
+    step = index.angles.shape[1] // ROPE_DIM
+    positions = index.positions.clamp(0, len(index.angles) - 1)
+    cos, sin = index.angles[positions, None, ::step].float().chunk(2, dim=2)
+    first, second = rows[..., :ROPE_DIM].chunk(2, dim=2)
+    turned = first * cos - second * sin, second * cos + first * sin, rows[..., ROPE_DIM:]
+    rows = torch.cat(turned, dim=2).to(index.projected.dtype).float()
+    scales = formats.power_of_two(formats.scale_exponents(rows)).clamp(min=MIN_INDEX_SCALE)
+    codes = (rows / scales[..., None]).to(torch.float8_e4m3fn)
+
+    out.q.copy_(codes[:, :heads])
+    out.weights.copy_(weights * (heads * INDEX_DIM) ** -0.5 * scales[:, :heads])
+    key_fields = codes[:, heads], scales[:, heads:]
+    for plane, field in zip(formats.planes(index.pages), key_fields, strict=True):
+        _scatter(plane, field, index.slots)
+
+
+def _scatter(page_bytes: Tensor, rows: Tensor, slots: Tensor) -> None:
+    pages, page_size = page_bytes.shape[:2]
+    exists = (slots >= 0) & (slots < pages * page_size)
+    slots = slots[exists]
+    page_bytes[slots // page_size, slots % page_size] = rows.view(torch.uint8)[exists]
