@@ -1,15 +1,19 @@
 """The `DSA` attention backend for vLLM: `vllm serve MODEL --attention-backend DSA`."""
 
+from dsa_backend import models
 from dsa_backend.vllm import internals, support, worker
 
 __all__ = ["register"]
 
 
 def register() -> None:
-    """Make `DSA` selectable. vLLM calls this in each of its processes, through an entry point.
+    """Make `DSA` selectable, and converted models loadable.
 
-    Nothing changes for an engine that selects another backend.
+    vLLM calls this in each of its processes, through an entry point. Nothing changes for an engine
+    that has another backend and another model.
     """
+    models.register()
+    internals.register_models("dsa_backend.vllm.converted.models", support.CONVERTED_MODELS)
     internals.register_backend(
         support.NAME,
         "dsa_backend.vllm.backend.AttentionBackend",

@@ -1,12 +1,16 @@
 """The backend as vLLM sees it: one object per attention layer, which adopts the layer's indexer."""
 
+import functools
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from dsa_backend import serving
 from dsa_backend.vllm import internals, kernels
-from dsa_backend.vllm.indexer import Indexer, IndexerBackend, IndexerLayer
+from dsa_backend.vllm.index_cache import IndexerBackend
+from dsa_backend.vllm.indexer import Indexer, IndexerLayer, is_passed_on
 from dsa_backend.vllm.internals import (
     DeepseekV32Indexer,
     SparseMLACommonImpl,
@@ -14,10 +18,9 @@ from dsa_backend.vllm.internals import (
     get_tp_group,
 )
 from dsa_backend.vllm.metadata import Metadata, MetadataBuilder
-from dsa_backend.vllm.segments import Segment
 from dsa_backend.vllm.support import FP8_PAGES, GPU_GENERATIONS, HOPPER, NAME, PAGE_SIZE
 from dsa_backend.vllm.warm_up import Layer
-from dsa_kernels import paged_sparse_attention, top_k
+from dsa_kernels import top_k
 
 Query = Tensor | tuple[Tensor, Tensor]
 
@@ -90,6 +93,7 @@ class Attention(SparseMLACommonImpl):
         self.init_topk_indices_buffer(indexer, topk_indices_buffer)
 
         config = get_current_vllm_config()
+        self._is_passed_on = functools.cache(functools.partial(is_passed_on, config))
         self.device = topk_indices_buffer.device
         self.implementation = kernels.implementation(self.device)
         # Elsewhere, vLLM's dense kernels and its routes to them differ from card to card.
@@ -127,42 +131,27 @@ class Attention(SparseMLACommonImpl):
         self, q: Query, kv_cache: Tensor, metadata: Metadata, layer: Any
     ) -> tuple[Tensor, Tensor]:
         """Attend for the batch's leading rows, or for this rank's share of a sharded prefill."""
-        segments = metadata.segments
-        if len(segments) == 1:
-            return self._attend(q, kv_cache, segments[0])
-
+        segments, indices = metadata.segments, self.topk_indices_buffer
+        if metadata.tokens is not None and metadata.all_prefills is not None:
+            if self._is_passed_on(layer.layer_name):
+                indices = indices.index_select(0, metadata.tokens)
+            else:
+                indices = indices[metadata.all_prefills.rows]
+        if self.dcp_world_size > 1:  # this rank kept only its part of the selection
+            segments = tuple(
+                replace(segment, lengths=(indices[segment.rows] >= 0).sum(1, dtype=torch.int32))
+                for segment in segments
+            )
         latent = q[0] if isinstance(q, tuple) else q
         out = latent.new_empty((*latent.shape[:2], self.kv_lora_rank))
-        lse = latent.new_empty(latent.shape[:2], dtype=torch.float32)
-        for segment in segments:
-            rows = segment.rows
-            part = (q[0][rows], q[1][rows]) if isinstance(q, tuple) else q[rows]
-            self._attend(part, kv_cache, segment, out[rows], lse[rows])
-        return out, lse
-
-    def _attend(
-        self,
-        q: Query,
-        pages: Tensor,
-        segment: Segment,
-        out: Tensor | None = None,
-        lse: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        indices = self.topk_indices_buffer[segment.rows]
-        lengths = segment.lengths
-        if self.dcp_world_size > 1:  # this rank kept only its part of the selection
-            lengths = (indices >= 0).sum(dim=1, dtype=torch.int32)
-        heads = (q[0] if isinstance(q, tuple) else q).shape[1]
-        return paged_sparse_attention(
+        lse = serving.attend_latent(
+            segments,
             q,
-            pages,
+            kv_cache,
             indices,
             self.scale,
-            segment.block_table,
-            segment.requests,
-            lengths=lengths,
-            sink=self.sinks if heads == self.num_heads else self.sinks_of_all_ranks,
-            out=out,
-            lse=lse,
+            out,
+            sink=self.sinks if out.shape[1] == self.num_heads else self.sinks_of_all_ranks,
             implementation=self.implementation,
         )
+        return out, lse

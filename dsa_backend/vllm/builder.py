@@ -3,18 +3,24 @@
 from dataclasses import replace
 from typing import Any
 
+from dsa_backend.serving.rows import Rows
 from dsa_backend.vllm.internals import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
+    max_decode_query_len,
 )
-from dsa_backend.vllm.rows import Rows
 
 
 class RowsBuilder(AttentionMetadataBuilder):
     """Describes each step in `rows`, whose buffers persist, so that decodes replay in graphs."""
 
     rows: Rows
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.decode_tokens = max_decode_query_len(self.vllm_config)
+        self.reorder_batch_threshold = self.decode_tokens
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:

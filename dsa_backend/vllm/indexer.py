@@ -1,31 +1,28 @@
 """The indexer: fills vLLM's shared buffer with each query's selected positions.
 
-vLLM's kernels write the keys and quantise the queries. The attention layer's metadata describes the
-rows, so the index cache's own metadata is only its block table and slots.
+vLLM's kernels write the keys and quantise the queries.
 """
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dsa_backend import serving
 from dsa_backend.vllm import kernels
 from dsa_backend.vllm.context_parallel import keep_global_top_k
 from dsa_backend.vllm.internals import (
-    AttentionBackend,
-    AttentionCGSupport,
-    AttentionMetadataBuilder,
+    compute_skip_topk_layers,
     eager_break_during_capture,
     extract_layer_index,
     get_dcp_group,
     get_forward_context,
+    get_pp_indices,
     indexer_k_quant_and_cache,
 )
 from dsa_backend.vllm.metadata import Metadata
-from dsa_backend.vllm.segments import Segment
-from dsa_backend.vllm.support import PAGE_SIZE
-from dsa_kernels import Selection, paged_indexer_topk
 
 # Every rank's candidates for this many rows are gathered at once: 16 MiB a rank.
 _MERGED_ROWS = 1024
@@ -41,74 +38,73 @@ class Indexer:
         self._output_width = output_width
         self._config = config
         self._is_sharded = config.parallel_config.decode_context_parallel_size > 1
-        layers = config.model_config.hf_text_config.num_hidden_layers
-        self._is_draft = extract_layer_index(cache_name) >= layers
+        self._is_passed_on = is_passed_on(config, cache_name)
 
     def select(self, pages: Tensor, q: Tensor, weights: Tensor, indices: Tensor) -> None:
-        """Rows that attend densely are left as they are, except in a draft layer."""
+        """Select for the rows that this rank attends sparsely, or for all if they are passed on."""
         step = get_forward_context().attn_metadata
         if not isinstance(step, dict):
             self._reserve_memory(q)
             return
         metadata: Metadata = step[self._layer_name]
-        table = step[self._cache_name].block_table
-
-        for segment in metadata.segments:
-            self._select(pages, table, q[segment.rows], weights[segment.rows], segment, indices)
-        # Later draft steps may reuse the selection of a row that itself attends densely.
-        if self._is_draft and (dense := metadata.dense_segment):
-            self._select(pages, table, q[dense.rows], weights[dense.rows], dense, indices)
+        table, segments = step[self._cache_name].block_table, list(metadata.segments)
+        if self._is_passed_on and metadata.dense_segment:
+            segments.append(metadata.dense_segment)
         if metadata.shardq is not None:
             shard = metadata.shardq.attn_metadata
-            own_q = q.view(torch.uint8).index_select(0, shard.tokens).view(q.dtype)
-            own_weights = weights.index_select(0, shard.tokens)
-            self._select(pages, table, own_q, own_weights, shard.segments[0], indices)
+            if self._is_passed_on:
+                segments.append(shard.all_prefills)
+            else:
+                own_q = q.view(torch.uint8).index_select(0, shard.tokens).view(q.dtype)
+                own_weights = weights.index_select(0, shard.tokens)
+                packed = indices[shard.all_prefills.rows]
+                self._select(shard.segments, own_q, own_weights, pages, packed, table)
+        self._select(segments, q, weights, pages, indices, table)
 
     def _select(
         self,
-        pages: Tensor,
-        table: Tensor,
+        segments: Sequence[serving.Segment],
         q: Tensor,
         weights: Tensor,
-        segment: Segment,
+        pages: Tensor,
         indices: Tensor,
+        table: Tensor,
     ) -> None:
-        table, indices = table[segment.table_window], indices[segment.rows]
-
-        def run(q: Tensor, weights: Tensor, requests: Tensor, ends: Tensor, out: Selection) -> None:
-            paged_indexer_topk(
-                q,
-                pages,
-                weights,
-                table,
-                requests,
-                ends,
-                indices.shape[1],
-                return_scores=out.scores is not None,
-                max_keys=segment.max_keys,
-                tokens_per_request=segment.tokens_per_request,
-                out=out,
-                implementation=self._implementation,
-            )
-
+        inputs, implementation = (q, weights, pages, indices), self._implementation
+        select = functools.partial(serving.select, implementation=implementation)
         if not self._is_sharded:
-            run(q, weights, segment.requests, segment.ends, Selection(indices))
+            select(segments, *inputs, block_table=table)
             return
         interleave = self._config.parallel_config.cp_kv_cache_interleave_size
-        step = _MERGED_ROWS - _MERGED_ROWS % (segment.tokens_per_request or 1)
-        for start in range(0, len(q), step):
-            rows = slice(start, start + step)
-            own = indices[rows]
-            scores = own.new_empty(own.shape, dtype=torch.float32)
-            selection = Selection(own, scores)
-            run(q[rows], weights[rows], segment.requests[rows], segment.ends[rows], selection)
-            keep_global_top_k(own, scores, get_dcp_group(), interleave, self._implementation)
+        for part in (part for segment in segments for part in segment.split(_MERGED_ROWS)):
+            (own,) = select([part], *inputs, block_table=table, return_scores=True)
+            assert own.scores is not None
+            keep_global_top_k(own.indices, own.scores, get_dcp_group(), interleave, implementation)
 
     def _reserve_memory(self, q: Tensor) -> None:
         """vLLM sizes its cache by the peak of a run without metadata, which skips attention."""
         output = q.new_empty((len(q), self._output_width), dtype=self._config.model_config.dtype)
         kernels.reserve_workspace(q.device, self._implementation)
         del output
+
+
+def is_passed_on(config: Any, layer_name: str) -> bool:
+    """Whether the selection that a layer uses outlives its draft step or its pipeline stage.
+
+    vLLM moves such indices as if every rank held every token's, in the token's own row. Otherwise
+    a rank's share of a token-sharded prefill is packed behind the decodes.
+    """
+    model, layer = config.model_config.hf_text_config, extract_layer_index(layer_name)
+    layers, stages = model.num_hidden_layers, config.parallel_config.pipeline_parallel_size
+    if layer >= layers:
+        draft = config.speculative_config.draft_model_config.hf_config
+        return bool(getattr(draft, "index_share_for_mtp_iteration", False))
+    shared = compute_skip_topk_layers(model)
+    # A stage must begin with a shared layer, and no indexer may run between that and this one.
+    starts = (get_pp_indices(layers, stage, stages)[0] for stage in range(1, stages))
+    return any(
+        {start, *range(min(layer, start) + 1, max(layer, start) + 1)} <= shared for start in starts
+    )
 
 
 class IndexerLayer(nn.Module):
@@ -131,43 +127,3 @@ class IndexerLayer(nn.Module):
             indexer_k_quant_and_cache(keys[: len(slots)], pages, slots, keys.shape[1], "ue8m0")
         self.k_cache.dsa_select(pages, q, weights, self.topk_indices_buffer)
         return self.topk_indices_buffer
-
-
-@dataclass
-class IndexerMetadata:
-    block_table: Tensor
-    slot_mapping: Tensor
-
-
-class IndexerMetadataBuilder(AttentionMetadataBuilder):
-    supports_draft_decode_metadata_update = True
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:  # abstract in the base class
-        super().__init__(*arguments, **options)
-
-    @classmethod
-    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
-        return AttentionCGSupport.UNIFORM_BATCH
-
-    def build(
-        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
-    ) -> IndexerMetadata:
-        batch = common_attn_metadata
-        return IndexerMetadata(batch.block_table_tensor, batch.slot_mapping)
-
-    def update_draft_decode_metadata(self, metadata: IndexerMetadata) -> None:
-        """Both tensors are views of the runner's, which are already current."""
-
-
-class IndexerBackend(AttentionBackend):
-    @staticmethod
-    def get_name() -> str:
-        return "DSA_INDEXER"
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return IndexerMetadataBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return [PAGE_SIZE]

@@ -10,7 +10,7 @@ import functools
 import importlib
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _RELEASES = ("0.35", "0.36")
@@ -27,30 +27,60 @@ _COMMON = {
     "AttentionCGSupport": "vllm.v1.attention.backend",
     "AttentionMetadataBuilder": "vllm.v1.attention.backend",
     "CommonAttentionMetadata": "vllm.v1.attention.backend",
+    "VllmConfig": "vllm.config",
+    "eager_break_during_capture": "vllm.compilation.breakable_cudagraph",
+    "extract_layer_index": "vllm.model_executor.models.utils",
+    "get_current_vllm_config": "vllm.config",
+    "get_dcp_group": "vllm.distributed",
+    "get_forward_context": "vllm.forward_context",
+    "get_pp_indices": "vllm.distributed.utils",
+    "get_tp_group": "vllm.distributed",
+    "is_forward_context_available": "vllm.forward_context",
+    "max_decode_query_len": "vllm.v1.attention.backend",
+    "split_decodes_and_prefills": "vllm.v1.attention.backends.utils",
+}
+_LATENT_NAMES = {
     "DeepseekV32Indexer": _MODEL,
     "ShardQMetadata": "vllm.v1.attention.ops.shardq",
     "SparseMLACommonImpl": _SPARSE_MLA,
     "SparseMLACommonMetadata": _SPARSE_MLA,
     "SparseMLACommonMetadataBuilder": _SPARSE_MLA,
     "SparseMLAPrefillRoute": "vllm.v1.attention.backends.mla.sparse_utils",
-    "VllmConfig": "vllm.config",
-    "eager_break_during_capture": "vllm.compilation.breakable_cudagraph",
-    "extract_layer_index": "vllm.model_executor.models.utils",
+    "compute_skip_topk_layers": "vllm.model_executor.models.utils",
     "fused_q": _MODEL,
-    "get_current_vllm_config": "vllm.config",
-    "get_dcp_group": "vllm.distributed",
-    "get_forward_context": "vllm.forward_context",
-    "get_tp_group": "vllm.distributed",
     "has_deep_gemm": "vllm.utils.import_utils",
     "indexer_k_quant_and_cache": "vllm._custom_ops",
-    "is_forward_context_available": "vllm.forward_context",
     "sparse_attn_indexer": _MODEL,
-    "split_decodes_and_prefills": "vllm.v1.attention.backends.utils",
     "v32_indexer_layer": f"{_MODEL}:SparseAttnIndexer",
     "v32_uses_mx_scales": f"{_V32_KERNELS}:mqa_logits_use_mx_scales",
 }
+_LAYERS, _MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
+_CONVERTED_NAMES = {
+    "Attention": f"{_LAYERS}.attention",
+    "AttentionImpl": "vllm.v1.attention.backend",
+    "AttentionLayerBase": f"{_LAYERS}.attention_layer_base",
+    "CUDAGraphMode": "vllm.config",
+    "FullAttentionManager": "vllm.v1.core.single_type_kv_cache_manager",
+    "LayerNameType": "vllm.utils.torch_utils",
+    "LlamaDecoderLayer": f"{_MODELS}.llama",
+    "LlamaForCausalLM": f"{_MODELS}.llama",
+    "MLAAttentionSpec": "vllm.v1.kv_cache_interface",
+    "QKVParallelLinear": f"{_LAYERS}.linear",
+    "Qwen3MoeModel": f"{_MODELS}.qwen3_moe",
+    "Qwen3MoeSparseMoeBlock": f"{_MODELS}.qwen3_moe",
+    "RMSNorm": f"{_LAYERS}.layernorm",
+    "RowParallelLinear": f"{_LAYERS}.linear",
+    "SparseCacheRole": "vllm.v1.kv_cache_interface",
+    "decode_layer_name": "vllm.utils.torch_utils:_resolve_layer_name",
+    "direct_register_custom_op": "vllm.utils.torch_utils",
+    "encode_layer_name": "vllm.utils.torch_utils:_encode_layer_name",
+    "get_rope": f"{_LAYERS}.rotary_embedding",
+}
 _V32_FP8_KERNELS = {"_fused_norm_rope_kernel": _V32_KERNELS}
-_HUNYUAN_NAMES = {"hunyuan_indexer_layer": "vllm.models.hy_v4.nvidia.attention:SparseAttnIndexer"}
+_HUNYUAN_NAMES = {
+    "HYV4ForCausalLM": "vllm.models.hy_v4.nvidia.model",
+    "hunyuan_indexer_layer": "vllm.models.hy_v4.nvidia.attention:SparseAttnIndexer",
+}
 _MISTRAL_NAMES = {
     "mistral_indexer_layer": "vllm.models.mistral.nvidia.indexer:SparseAttnIndexer",
     "mistral_uses_mx_scales": f"{_MISTRAL_KERNELS}:mqa_logits_use_mx_scales",
@@ -63,6 +93,7 @@ _MISTRAL_FP8_KERNELS = {
 _V4_NAMES = {
     "DeepseekSparseSWABackend": "vllm.v1.attention.backends.mla.sparse_swa",
     "DeepseekV4FlashMLAAttention": f"{_V4}.nvidia.flashmla",
+    "DeepseekV4ForCausalLM": f"{_V4}.nvidia.model",
     "DeepseekV4IndexerBackend": "vllm.v1.attention.backends.mla.indexer",
     "DeepseekV4SparseMLABackend": f"{_V4}.sparse_mla",
     "get_compressed_slot_mapping": "vllm.v1.attention.backends.mla.compressor_utils",
@@ -73,7 +104,9 @@ _V4_NAMES = {
 # A worker imports only its own model.
 _GROUPS = {
     "common": _COMMON,
+    "converted": _CONVERTED_NAMES,
     "hunyuan": _HUNYUAN_NAMES,
+    "latent": _LATENT_NAMES,
     "mistral": _MISTRAL_NAMES,
     "mistral_fp8_kernels": _MISTRAL_FP8_KERNELS,
     "v32_fp8_kernels": _V32_FP8_KERNELS,
@@ -82,22 +115,31 @@ _GROUPS = {
 _PLACES = {name: place for group in _GROUPS.values() for name, place in group.items()}
 # What the backend reads or overrides on those classes.
 _MEMBERS = {
+    "Attention": "process_weights_after_loading",
     "AttentionBackend": "supports_device_cpu_query_lens_mismatch validate_configuration",
+    "AttentionLayerBase": "bind_kv_cache get_attn_backend get_kv_cache_config",
     "AttentionMetadataBuilder": "build_for_cudagraph_capture get_cudagraph_support "
     "reorder_batch_threshold supports_draft_decode_metadata_update update_draft_decode_metadata",
     "CommonAttentionMetadata": "block_table_tensor max_query_len max_seq_len num_actual_tokens "
     "num_reqs query_start_loc query_start_loc_cpu seq_lens seq_lens_cpu_upper_bound slot_mapping",
     "DeepseekV4FlashMLAAttention": "backend_cls forward_mqa get_padded_num_q_heads swa_backend_cls",
+    "FullAttentionManager": "layer_config",
+    "LlamaForCausalLM": "_init_model",
+    "MLAAttentionSpec": "cache_role max_tp_shards",
+    "Qwen3MoeModel": "hf_to_vllm_mapper",
     "ShardQMetadata": "attn_metadata local_token_ids num_decode_tokens",
     "SparseMLACommonImpl": "can_return_lse_for_decode forward_mqa init_topk_indices_buffer "
     "process_weights_after_loading supports_dcp supports_dense_mha_prefill supports_pcp "
     "supports_mtp_with_cp_non_trivial_interleave_size supports_shardq topk_indices_buffer",
-    "SparseMLACommonMetadata": "num_decode_tokens num_decodes prefill shardq topk_start",
+    "SparseMLACommonMetadata": "num_decode_tokens num_decodes prefill shardq",
     "SparseMLAPrefillRoute": "DENSE_MHA",
     "VllmConfig": "try_verify_and_update_config",
 }
 # What the backend passes or receives by name.
 _PARAMETERS = {
+    "Attention": "attn_backend cache_config quant_config prefix",
+    "LlamaDecoderLayer": "attn_layer_type",
+    "LlamaForCausalLM": "layer_type",
     "fused_q": "index_rope_interleave quantize_mqa",
     "get_compressed_slot_mapping": "num_tokens slot_mapping query_start_loc seq_lens block_table "
     "block_size compress_ratio out",
@@ -167,6 +209,11 @@ def verify(group: str = "common") -> None:
         )
 
 
+def verify_all() -> None:
+    for group in _GROUPS:
+        verify(group)
+
+
 def register_backend(name: str, class_path: str, check_config: Hook, prepare_worker: Hook) -> None:
     """Add the backend's name, and show the hooks every engine's and every worker's configuration.
 
@@ -203,6 +250,19 @@ def register_backend(name: str, class_path: str, check_config: Hook, prepare_wor
     # A spawned process unpickles its configuration before it loads any plugin.
     registration = (name, class_path, check_config, prepare_worker)
     member.__reduce_ex__ = lambda protocol: (_unpickle_backend, registration)
+
+
+def register_models(module: str, architectures: Iterable[str]) -> None:
+    """vLLM imports the module only when it meets one of these architectures."""
+    from vllm import ModelRegistry
+
+    for name in set(architectures) - set(ModelRegistry.get_supported_archs()):
+        ModelRegistry.register_model(name, f"{module}:{name}")
+
+
+def cache_scales(layer: Any) -> tuple[Any, Any]:
+    """What an `Attention` layer's FP8 keys and values are multiplied by."""
+    return layer._k_scale, layer._v_scale
 
 
 def replace_indexer(indexer: Any, select: Callable[..., None], cache_backend: type) -> None:
@@ -259,6 +319,19 @@ def substitute(name: str, ours: Callable[..., Any], is_selected: Predicate) -> N
         return stock(*arguments, **options)
 
     _rebind(name, dispatch)
+
+
+@functools.cache
+def rename_weights(model: str, rename: Callable[[str], str]) -> None:
+    """Make a model class load each weight under `rename(name)`, which must keep vLLM's names."""
+    owner = __getattr__(model)
+    stock = owner.load_weights
+
+    @functools.wraps(stock)
+    def load_weights(self: Any, weights: Iterable[tuple[str, Any]]) -> Any:
+        return stock(self, ((rename(name), weight) for name, weight in weights))
+
+    owner.load_weights = load_weights
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 
 from dsa_backend.vllm.internals import logger
 from dsa_backend.vllm.support import HOPPER, NAME
-from dsa_backend.vllm.warm_up import Layer, launch_every_variant
+from dsa_backend.vllm.warm_up import GroupedLayer, Layer, launch_every_variant
 from dsa_kernels.portable import gpu
 from dsa_kernels.runtime import dispatch, workspace
 
@@ -32,7 +32,7 @@ def reserve_workspace(device: torch.device, implementation: str) -> None:
 
 
 @functools.cache
-def take_over(device: torch.device, implementation: str, layer: Layer) -> None:
+def take_over(device: torch.device, implementation: str, layer: Layer | GroupedLayer) -> None:
     """Load every kernel that such a layer can reach, so that none compiles while serving."""
     if implementation == "sm90":
         _preload_hopper_kernels(device, layer)
@@ -49,12 +49,22 @@ def take_over(device: torch.device, implementation: str, layer: Layer) -> None:
     )
 
 
-def _preload_hopper_kernels(device: torch.device, layer: Layer) -> None:
+def _preload_hopper_kernels(device: torch.device, layer: Layer | GroupedLayer) -> None:
     from dsa_kernels import catalog
     from dsa_kernels.jit import driver
 
     if (verdict := driver.can_implement(device)) is not True:
         raise ValueError(f"The {NAME} attention backend cannot run here: {verdict.reason}")
+    if isinstance(layer, GroupedLayer):
+        catalog.preload_gqa(
+            device,
+            index_heads=layer.index_heads,
+            heads=layer.heads,
+            kv_heads=layer.kv_heads,
+            width=layer.width,
+            fp8_cache=layer.fp8_cache,
+        )
+        return
     catalog.preload(
         device,
         index_heads=layer.index_heads,

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from dsa_backend.serving import Segment
+from dsa_backend.serving.rows import Rows
 from dsa_backend.vllm.builder import RowsBuilder
 from dsa_backend.vllm.internals import (
     CommonAttentionMetadata,
@@ -15,8 +17,7 @@ from dsa_backend.vllm.internals import (
     get_dcp_group,
     split_decodes_and_prefills,
 )
-from dsa_backend.vllm.rows import Rows
-from dsa_backend.vllm.segments import Segment, cut_segment
+from dsa_backend.vllm.segments import cut_segment
 from dsa_backend.vllm.support import PAGE_SIZE
 
 # The dense path expands every cached key for every head, which fewer queries do not repay.
@@ -27,7 +28,9 @@ _MOST_QUERIES_KEPT_SPARSE = 128
 class Metadata(SparseMLACommonMetadata):
     segments: tuple[Segment, ...] = ()  # the rows that attend sparsely
     dense_segment: Segment | None = None  # prefills that fit within top-k
-    tokens: Tensor | None = None  # in a token-sharded prefill, this rank's rows of the batch
+    # These describe a rank's share of a token-sharded prefill.
+    all_prefills: Segment | None = None
+    tokens: Tensor | None = None  # its rows of the batch
 
 
 class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
@@ -36,8 +39,7 @@ class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._decode_tokens = 1 + self.vllm_config.num_speculative_tokens
-        self.reorder_batch_threshold = max(self._decode_tokens, _MOST_QUERIES_KEPT_SPARSE)
+        self.reorder_batch_threshold = max(self.decode_tokens, _MOST_QUERIES_KEPT_SPARSE)
         self.rows = Rows(
             self.vllm_config.scheduler_config.max_num_batched_tokens,
             self.topk_tokens,
@@ -55,11 +57,13 @@ class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
         fast_build: bool = False,
     ) -> Metadata:
         batch = common_attn_metadata
-        if batch.max_query_len <= self._decode_tokens:
+        if batch.max_query_len <= self.decode_tokens:
             return self._build_decodes(batch)
 
         metadata = super().build(common_prefix_len, batch, fast_build)
-        decodes = split_decodes_and_prefills(batch, self._decode_tokens)[0]
+        decodes = split_decodes_and_prefills(batch, self.decode_tokens)[0]
+        if metadata.shardq is not None:  # which vLLM 0.35 starts by a rule of its own
+            decodes = int((batch.query_start_loc_cpu < metadata.shardq.num_decode_tokens).sum())
         prefill = metadata.prefill
         is_dense = prefill is not None and prefill.route is SparseMLAPrefillRoute.DENSE_MHA
         first_dense = metadata.num_decodes if is_dense else batch.num_reqs
@@ -100,13 +104,14 @@ class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
 
     @staticmethod
     def _shard(shardq: Any, prefills: Segment) -> None:
-        """Give this rank its share of the prefill rows, packed behind the decodes."""
-        own, first = shardq.local_token_ids, shardq.num_decode_tokens
-        shardq.attn_metadata.tokens = own + first
+        """Give this rank its share of the prefill rows."""
+        own = shardq.local_token_ids
+        shardq.attn_metadata.all_prefills = prefills
+        shardq.attn_metadata.tokens = own + shardq.num_decode_tokens
         shardq.attn_metadata.segments = (
             replace(
                 prefills,
-                rows=slice(first, first + len(own)),
+                rows=slice(0, len(own)),
                 requests=prefills.requests.index_select(0, own),
                 ends=prefills.ends.index_select(0, own),
                 lengths=prefills.lengths.index_select(0, own),

@@ -1,25 +1,19 @@
 """How the rows of one step split into calls of the operators."""
 
-from dataclasses import dataclass
-
-from torch import Tensor
-
+from dsa_backend.serving import Segment
+from dsa_backend.serving.rows import Rows
 from dsa_backend.vllm.internals import CommonAttentionMetadata
-from dsa_backend.vllm.rows import Rows
 
 
-@dataclass(frozen=True, slots=True)
-class Segment:
-    """Adjacent rows that one call of an operator serves: a step's decodes, or its prefills."""
-
-    rows: slice  # of vLLM's buffer of selected indices
-    table_window: tuple[slice, slice]  # the requests and pages in use
-    block_table: Tensor  # that window of the cache's table
-    requests: Tensor  # each query's row of the window
-    ends: Tensor  # how many keys each query sees on this rank
-    lengths: Tensor  # how many of them it selects
-    max_keys: int
-    tokens_per_request: int | None
+def cut_step(
+    described: Rows, page_size: int, batch: CommonAttentionMetadata, decodes: int
+) -> tuple[Segment, ...]:
+    """The first `decodes` requests, and the others."""
+    return tuple(
+        cut_segment(described, page_size, batch, first, last, is_decode=is_decode)
+        for first, last, is_decode in ((0, decodes, True), (decodes, batch.num_reqs, False))
+        if first < last
+    )
 
 
 def cut_segment(

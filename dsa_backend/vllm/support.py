@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dsa_backend.vllm import internals
+from dsa_backend import models
+from dsa_backend.vllm import internals, saved
 
 NAME = "DSA"
 FP8_PAGES = "fp8_ds_mla"
@@ -14,11 +15,13 @@ HOPPER = 90
 _V32_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
 V4_MODELS = ("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel")
 HUNYUAN, MISTRAL = "HYV4ForCausalLM", "MistralLarge4ForCausalLM"
+CONVERTED_MODELS = tuple(f.architectures[0] for f in models.all_families() if f.converted_from)
 
 _LATENT_WIDTHS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
 _V4_WIDTHS = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
 _MODELS = dict.fromkeys((*_V32_MODELS, HUNYUAN, MISTRAL), _LATENT_WIDTHS)
 _MODELS |= dict.fromkeys(V4_MODELS, _V4_WIDTHS)
+_MODELS |= {name: {"index_head_dim": 128} for name in CONVERTED_MODELS}
 _V4_RATIOS = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 # vLLM's kernel that normalises the queries and writes the window is built for these alone.
 _V4_HEADS = (8, 16, 32, 64, 128)
@@ -28,8 +31,12 @@ _CACHE_DTYPES = ("auto", "bfloat16", *_FP8_ALIASES, FP8_PAGES)
 
 
 def check_config(config: Any) -> None:
-    """If a `VllmConfig` selects the backend, refuse what it cannot run and fix the page format."""
-    if not is_selected(config) or config.model_config is None:
+    """If a `VllmConfig` needs the backend, refuse what it cannot run and fix the page format."""
+    speculation = config.speculative_config
+    is_separate = speculation is not None and speculation.method == "draft_model"
+    if is_separate and speculation.draft_model_config.architecture in CONVERTED_MODELS:
+        _refuse(["a converted model as the draft model (use its dense original)"])
+    if config.model_config is None or not (is_selected(config) or is_converted(config)):
         return
     internals.check_release()
     refusals = [
@@ -41,7 +48,15 @@ def check_config(config: Any) -> None:
         refusals += _unsupported_by_v4(config)
     if config.model_config.architecture in (HUNYUAN, MISTRAL):
         refusals += _unsupported_by_hunyuan_and_mistral(config)
+    if is_converted(config):
+        refusals += _unsupported_by_converted_models(config)
     _refuse(refusals)
+    if is_converted(config):
+        # Its layers name their backend themselves. A dense draft model must not inherit ours.
+        if is_selected(config):
+            config.attention_config.backend = None
+        return
+    saved.complete_config(config)
     # On SM100, vLLM would turn "auto" into BF16, which a draft model's check would then refuse.
     config.attention_config.indexer_logits_dtype = "float32"
     # vLLM reads "fp8" as the 656-byte format only for backends that it knows by name.
@@ -70,6 +85,10 @@ def is_selected(config: Any) -> bool:
     attention = config.attention_config
     backend = getattr(attention, "backend_per_kind", {}).get("mla_attention", attention.backend)
     return backend is not None and backend.name == NAME
+
+
+def is_converted(config: Any) -> bool:
+    return config.model_config is not None and config.model_config.architecture in CONVERTED_MODELS
 
 
 def _unsupported_model(model: Any) -> Iterator[str]:
@@ -115,6 +134,30 @@ def _unsupported_by_hunyuan_and_mistral(config: Any) -> Iterator[str]:
         yield f"{name} with --decode-context-parallel-size above 1"
     if speculation and speculation.method in ("mtp", "dfly", "dspark"):
         yield f"{name} with {speculation.method} speculation"
+
+
+def _unsupported_by_converted_models(config: Any) -> Iterator[str]:
+    model, cache = config.model_config.hf_config, config.cache_config
+    parallel = config.parallel_config
+    layers, stages = models.describe(model), parallel.pipeline_parallel_size
+    if (fraction := model.rope_parameters.get("partial_rotary_factor", 1)) != 1:
+        yield f"a converted model with partial_rotary_factor={fraction}"
+    if cache.cache_dtype == FP8_PAGES:
+        yield f"a converted model with --kv-cache-dtype {FP8_PAGES} (use fp8)"
+    if cache.user_specified_block_size and cache.block_size % PAGE_SIZE:
+        yield f"--block-size {cache.block_size} (only multiples of {PAGE_SIZE})"
+    # A connector that works layer by layer would leave the index keys behind.
+    if config.kv_transfer_config is not None or cache.kv_offloading_size:
+        yield "a converted model with a KV connector or --kv-offloading-size"
+    if parallel.decode_context_parallel_size > 1:
+        yield "a converted model with --decode-context-parallel-size above 1"
+    for stage in range(1, stages):
+        first, _ = internals.get_pp_indices(len(layers), stage, stages)
+        if layers[first].indices_from is not None:
+            yield (
+                f"a pipeline stage that begins with layer {first}, which shares an earlier "
+                "layer's selection (VLLM_PP_LAYER_PARTITION moves the boundary)"
+            )
 
 
 def _unsupported_options(config: Any) -> Iterator[str]:

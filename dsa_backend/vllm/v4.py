@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_backend import serving
 from dsa_backend.vllm import kernels
 from dsa_backend.vllm.internals import DeepseekV4FlashMLAAttention, get_forward_context
-from dsa_backend.vllm.segments import Segment
 from dsa_backend.vllm.v4_metadata import CompressedBackend, IndexBackend, WindowBackend
 from dsa_backend.vllm.warm_up import Layer
-from dsa_kernels import Selection, Window, paged_indexer_topk, paged_sparse_attention
+from dsa_kernels import Window
 
 
 class Attention(DeepseekV4FlashMLAAttention):
@@ -57,32 +57,22 @@ class Attention(DeepseekV4FlashMLAAttention):
             return
         window_cache = self.swa_cache_layer
         keys_cache = self if self.compress_ratio > 1 else window_cache
-        segments = zip(
-            step[keys_cache.prefix].segments, step[window_cache.prefix].segments, strict=True
+        windows = [
+            Window(window_cache.kv_cache, recent.block_table, recent.ends, self.window_size)
+            for recent in step[window_cache.prefix].segments
+        ]
+        serving.attend_latent(
+            step[keys_cache.prefix].segments,
+            q,
+            keys_cache.kv_cache,
+            # All keys are none in a layer that has only a window.
+            self.all_keys if self.indexer is None else self.topk_indices_buffer,
+            self.scale,
+            output,
+            sink=self.attn_sink,
+            windows=windows,
+            implementation=self.implementation,
         )
-        for keys, recent in segments:
-            indices, lengths = self._lists(keys)
-            paged_sparse_attention(
-                q[keys.rows],
-                keys_cache.kv_cache,
-                indices,
-                self.scale,
-                keys.block_table,
-                keys.requests,
-                lengths=lengths,
-                sink=self.attn_sink,
-                window=Window(
-                    window_cache.kv_cache, recent.block_table, recent.ends, self.window_size
-                ),
-                out=output[keys.rows],
-                implementation=self.implementation,
-            )
-
-    def _lists(self, keys: Segment) -> tuple[Tensor, Tensor]:
-        if self.indexer is not None:
-            return self.topk_indices_buffer[keys.rows], keys.lengths
-        # Every query shares one list, which is empty in a layer that has only a window.
-        return self.all_keys[: keys.max_keys].expand(len(keys.ends), -1), keys.ends
 
 
 def select_layer(vllm_config: Any) -> type:
@@ -101,17 +91,7 @@ class Indexer:
         step = get_forward_context().attn_metadata
         if not isinstance(step, dict):
             return
-        for segment in step[self.k_cache.prefix].segments:
-            paged_indexer_topk(
-                q[segment.rows],
-                self.k_cache.kv_cache,
-                weights[segment.rows],
-                segment.block_table,
-                segment.requests,
-                segment.ends,
-                self._indices.shape[1],
-                max_keys=segment.max_keys,
-                tokens_per_request=segment.tokens_per_request,
-                out=Selection(self._indices[segment.rows]),
-                implementation=self._implementation,
-            )
+        segments, pages = step[self.k_cache.prefix].segments, self.k_cache.kv_cache
+        serving.select(
+            segments, q, weights, pages, self._indices, implementation=self._implementation
+        )

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_backend.serving import Segment
+from dsa_backend.serving.rows import Rows
 from dsa_backend.vllm.builder import RowsBuilder
 from dsa_backend.vllm.internals import (
     CommonAttentionMetadata,
@@ -19,8 +21,7 @@ from dsa_backend.vllm.internals import (
     get_compressed_slot_mapping,
     split_decodes_and_prefills,
 )
-from dsa_backend.vllm.rows import Rows
-from dsa_backend.vllm.segments import Segment, cut_segment
+from dsa_backend.vllm.segments import cut_step
 
 
 @dataclass
@@ -39,7 +40,6 @@ class CacheMetadataBuilder(RowsBuilder):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         config = self.vllm_config
-        self.reorder_batch_threshold = 1 + config.num_speculative_tokens
         self._ratio = self.kv_cache_spec.tokens_per_state
         self._page_size = self.kv_cache_spec.block_size // self._ratio
         # Draft layers have only a window, whose slots the runner keeps current.
@@ -57,16 +57,11 @@ class CacheMetadataBuilder(RowsBuilder):
     ) -> CacheMetadata:
         batch = common_attn_metadata
         decodes, _, decode_tokens, prefill_tokens = split_decodes_and_prefills(
-            batch, self.reorder_batch_threshold
+            batch, self.decode_tokens
         )
         self.describe_rows(batch, decodes, batch.num_reqs)
-        segments = tuple(
-            cut_segment(self.rows, self._page_size, batch, first, last, is_decode=is_decode)
-            for first, last, is_decode in ((0, decodes, True), (decodes, batch.num_reqs, False))
-            if first < last
-        )
         return CacheMetadata(
-            segments=segments,
+            segments=cut_step(self.rows, self._page_size, batch, decodes),
             batch=batch,
             slot_mapping=batch.slot_mapping if self._ratio == 1 else self._compressed_slots(batch),
             block_size=self.kv_cache_spec.block_size,

@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 
 from dsa_backend.vllm.support import PAGE_SIZE
-from dsa_kernels import Window, paged_indexer_topk, paged_sparse_attention
+from dsa_kernels import (
+    Window,
+    paged_gqa_sparse_attention,
+    paged_indexer_topk,
+    paged_sparse_attention,
+)
 from dsa_kv_cache import empty_index_pages, empty_latent_pages
 
 _V4_PAGE_SIZES = (64, 2)  # 256 tokens at ratios 4 and 128
@@ -25,16 +30,30 @@ class Layer(NamedTuple):
     window: int = 0  # DeepSeek-V4's, which comes with planar pages
 
 
-def launch_every_variant(device: torch.device, layer: Layer) -> None:
+class GroupedLayer(NamedTuple):
+    """The same for a converted model's layer."""
+
+    index_heads: int
+    heads: int
+    kv_heads: int
+    width: int
+    k: int
+    fp8_cache: bool
+
+
+def launch_every_variant(device: torch.device, layer: Layer | GroupedLayer) -> None:
     """The queries see no keys, so nothing is read."""
     for count in _QUERY_COUNTS:
         zeros = torch.zeros(count, dtype=torch.int32, device=device)
         _select(layer, zeros)
+        if isinstance(layer, GroupedLayer):
+            _attend_grouped(layer, zeros)
+            continue
         for page_size in _V4_PAGE_SIZES if layer.window else (PAGE_SIZE,):
             _attend(layer, zeros, page_size)
 
 
-def _select(layer: Layer, zeros: Tensor) -> None:
+def _select(layer: Layer | GroupedLayer, zeros: Tensor) -> None:
     shape, table = (len(zeros), layer.index_heads), zeros.new_zeros(1, 1)
     q = zeros.new_empty((*shape, 128), dtype=torch.float8_e4m3fn)
     weights = zeros.new_empty(shape, dtype=torch.float32)
@@ -74,3 +93,24 @@ def _attend(layer: Layer, zeros: Tensor, page_size: int) -> None:
         window=Window(pages(PAGE_SIZE), table, zeros, layer.window) if layer.window else None,
         implementation="portable",
     )
+
+
+def _attend_grouped(layer: GroupedLayer, zeros: Tensor) -> None:
+    dtype = torch.float8_e4m3fn if layer.fp8_cache else torch.bfloat16
+    pages = zeros.new_empty((2, PAGE_SIZE, layer.kv_heads, 2 * layer.width), dtype=dtype)
+    k_pages, v_pages = pages.chunk(2, dim=3)
+    scale = zeros.new_ones((), dtype=torch.float32) if layer.fp8_cache else None
+    for requests in (1, len(zeros)):  # a prefill, and decodes
+        paged_gqa_sparse_attention(
+            zeros.new_zeros((len(zeros), layer.heads, layer.width), dtype=torch.bfloat16),
+            k_pages,
+            v_pages,
+            zeros.new_zeros(len(zeros), layer.k),
+            1.0,
+            zeros.new_zeros(requests, 1),
+            zeros,
+            lengths=zeros,
+            k_scale=scale,
+            v_scale=scale,
+            implementation="portable",
+        )

@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from dsa_backend.vllm import internals, support
+from dsa_backend.vllm import internals, saved, support
 
 
 def prepare(config: Any) -> None:
-    if not support.is_selected(config):
+    if not support.is_selected(config) and not support.is_converted(config):
         return
     from dsa_backend.vllm import kernels
 
     capability = kernels.capability(config.device_config.device)
     support.check_gpu(config, capability)
+    if support.is_converted(config):  # our own model classes, which need no patch
+        return
     architecture = config.model_config.architecture
     if architecture in support.V4_MODELS:
         _prepare_v4()
@@ -20,6 +22,7 @@ def prepare(config: Any) -> None:
 
     if architecture == support.HUNYUAN:
         internals.substitute("hunyuan_indexer_layer", IndexerLayer, support.is_selected)
+        internals.rename_weights("HYV4ForCausalLM", saved.hunyuan_weight_name)
     elif architecture == support.MISTRAL:
         internals.substitute("mistral_indexer_layer", IndexerLayer, support.is_selected)
         _adapt_writers("mistral", capability)
@@ -41,7 +44,7 @@ def _prepare_v32(capability: int) -> None:
 
 def _adapt_writers(model: str, capability: int) -> None:
     """Make the model's Triton kernels run on this card, and write the bytes that Hopper's do."""
-    from dsa_backend.vllm.indexer import IndexerMetadata
+    from dsa_backend.vllm.index_cache import IndexerMetadata
 
     internals.keep_fp32_index_scales(f"{model}_uses_mx_scales", IndexerMetadata)
     if capability < support.HOPPER:
@@ -55,4 +58,5 @@ def _prepare_v4() -> None:
 
     internals.substitute("v4_layer_selector", v4.select_layer, support.is_selected)
     internals.substitute("v4_indexer_layer", v4.Indexer, support.is_selected)
+    internals.rename_weights("DeepseekV4ForCausalLM", saved.v4_weight_name)
     internals.keep_fp32_index_scales("v4_uses_mx_scales", v4_metadata.CacheMetadata)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from dsa_backend.offline import small_model
+from dsa_backend.vllm.saved import hunyuan_weight_name, v4_weight_name
 from tests.backend.vllm.mistral import Mistral
 from tests.backend.vllm.oracle import hidden_states
 
@@ -36,18 +37,24 @@ def build_model(family, **config):
         return small_model.build_model(family, **config)
 
 
-def save_checkpoint(folder, family, **config):
+def save_checkpoint(folder, family, for_stock=True, **config):
+    """Stock vLLM needs the publishers' weight names, and fields that transformers does not save."""
     if family == "mistral_large4":
         return Mistral(**config).save(folder)
     with mock.patch.dict(small_model._FAMILIES, hy_v4=_HUNYUAN):
         small_model.save_checkpoint(folder, family, **config)
-    weights = load_file(folder / "model.safetensors")
-    if family == "deepseek_v4":
-        weights = {_deepseek_name(name): weight for name, weight in weights.items()}
+    weights, path = load_file(folder / "model.safetensors"), folder / "config.json"
+    if family == "deepseek_v4" and for_stock:
+        weights = {v4_weight_name(name): weight for name, weight in weights.items()}
         _rewrite(folder, weights, topk_method="noaux_tc")
     if family == "hy_v4":
-        weights = {_hunyuan_name(name): weight for name, weight in weights.items()}
+        rename = hunyuan_weight_name if for_stock else str
+        weights = {rename(name): weight for name, weight in weights.items()}
         _rewrite(folder, weights, layer_types=["deepseek_sparse_attention"] * 3)
+    if not for_stock:
+        fields = json.loads(path.read_text())
+        fields.pop("topk_method" if family == "deepseek_v4" else "indexer_rope_interleave", None)
+        path.write_text(json.dumps(fields))
     return folder
 
 
@@ -127,7 +134,7 @@ class V4Draft(nn.Module):
         weights = load_file(folder / "model.safetensors")
         self.model.save_pretrained(folder / "draft")
         own = {
-            re.sub(r"^model\.(layers\.0\.)?", "", _deepseek_name(name)): weight
+            re.sub(r"^model\.(layers\.0\.)?", "", v4_weight_name(name)): weight
             for name, weight in load_file(folder / "draft" / "model.safetensors").items()
             if "embed_tokens" not in name
         }
@@ -148,16 +155,6 @@ def _projection(inputs, outputs, seed):
 
 def _without_first(embeddings):
     return torch.cat((torch.zeros_like(embeddings[:1]), embeddings[1:]))
-
-
-def _deepseek_name(name):
-    """transformers saves a few of DeepSeek-V4's weights under names that vLLM does not know."""
-    return name.replace("hc_head.hc_", "hc_head_").replace(".attn.norm.", ".attn.kv_norm.")
-
-
-def _hunyuan_name(name):
-    name = name.replace("mlp.linear_gate", "mlp.gate_proj")
-    return name.replace(".hc_pre.", ".").replace("_layer.hc_", "_layer.hc_pre.hc_")
 
 
 def quantise_weights(folder):

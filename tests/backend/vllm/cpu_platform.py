@@ -10,6 +10,7 @@ import torch
 from triton.runtime import interpreter
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 
 class InterpretedPlatform(CpuPlatform):
@@ -23,6 +24,7 @@ class InterpretedPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        selected_backend = selected_backend or AttentionBackendEnum.TRITON_ATTN  # a dense draft's
         reasons = selected_backend.get_class().validate_configuration(
             device_capability=DeviceCapability(9, 0), **attn_selector_config._asdict()
         )

@@ -13,18 +13,22 @@ from vllm import ModelRegistry
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonImpl
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
+from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 from vllm.models.deepseek_v32 import attention
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
 from vllm.models.deepseek_v32.nvidia.mtp import DeepseekV32MTP
 from vllm.v1.worker.gpu_worker import Worker
+
+from dsa_backend.vllm.support import CONVERTED_MODELS
 
 # Given a class, vLLM starts no process to inspect it.
 ModelRegistry.register_model("DeepseekV3ForCausalLM", DeepseekV3ForCausalLM)
 ModelRegistry.register_model("DeepseekV32ForCausalLM", DeepseekV32ForCausalLM)
 ModelRegistry.register_model("GlmMoeDsaForCausalLM", DeepseekV32ForCausalLM)
 ModelRegistry.register_model("DeepseekV32MTPModel", DeepseekV32MTP)
+ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)
 
-_STAND_INS = {
+_STAND_INS = dict.fromkeys(CONVERTED_MODELS, "cpu_converted") | {
     "DeepseekV4ForCausalLM": "cpu_v4",
     "HYV4ForCausalLM": "cpu_hunyuan",
     "MistralLarge4ForCausalLM": "cpu_mistral",
@@ -43,6 +47,7 @@ class InterpretedWorker(CPUWorker):
         load_stand_ins(self.model_config.architecture)
         self.parallel_config.disable_custom_all_reduce = True
         torch.cuda.is_current_stream_capturing = lambda: False
+        torch.cuda.get_device_capability = lambda device: (9, 0)  # a dense draft's writer asks
         attention.fused_q = _announced("stock query kernel", attention.fused_q)
         attention.shard_q = _announced("token-sharded step", attention.shard_q)
         mla_attention.shard_q = _announced("token-sharded step", mla_attention.shard_q)

@@ -3,7 +3,7 @@
 A folder's job.json has `options` for `LLM`, `prompts` as token ids, `new_tokens` and `phases`, the
 methods of `Engine` to run in order. It may have `continuations` to force instead of decoding
 greedily, `environment`, `after`, a file to wait for, and `patches`, attributes to set in vLLM. Each
-phase writes PHASE.pt.
+phase writes PHASE.pt, and a converted model on a CPU also PHASE.trace.
 """
 
 import importlib
@@ -131,6 +131,8 @@ def _negate_index_weights(model):
                 weight.neg_()
             if name.endswith("indexer.wk_weights_proj.weight"):  # Mistral keeps only this
                 weight[128:].neg_()
+            if name.endswith("indexer.proj.weight"):  # a converted model's
+                weight[-8:].neg_()
 
 
 def _drop_sinks(model):
@@ -146,6 +148,7 @@ def _run(folder):
         os.dup2(log.fileno(), 2)
     job = json.loads((folder / "job.json").read_text())
     os.environ.update({"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | job.get("environment", {}))
+    os.environ["DSA_TEST_TRACE"] = str(folder / "trace")
     if earlier := job.get("after"):
         while not (Path(earlier).exists() or Path(earlier).with_name("ended").exists()):
             time.sleep(0.1)
@@ -159,6 +162,8 @@ def _run(folder):
     for phase in job["phases"]:
         try:
             torch.save(getattr(engine, phase)(), folder / "partial")
+            if (folder / "trace").exists():
+                (folder / "trace").rename(folder / f"{phase}.trace")
             (folder / "partial").rename(folder / f"{phase}.pt")
         except Exception:
             traceback.print_exc()

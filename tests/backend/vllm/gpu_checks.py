@@ -49,7 +49,12 @@ MTP = {"method": "mtp", "synthetic_acceptance_rates": [1.0, 1.0]}
 STOCK_KERNEL = re.compile(
     r"mqa|top_?k|flash|sparse|indexer|convert_?req|upconvert|_fused_q_kernel", re.IGNORECASE
 )
-_OUR_KERNELS = {"sm90": ("dsa_indexer", "dsa_attention"), "portable": ("dsa_score", "attend")}
+_OUR_KERNELS = {
+    "sm90": ("dsa_indexer", "dsa_attention"),
+    "portable": ("dsa_score", "attend"),
+    "converted sm90": ("dsa_write_caches", "dsa_indexer", "dsa_gqa_decode", "dsa_gqa_prefill"),
+    "converted portable": ("dsa_write_caches", "dsa_score", "gqa"),
+}
 
 
 def running(start_fleet, request, tmp_path_factory):

@@ -71,15 +71,16 @@ def _repeating_selection(draft, position):
     """While this is entered, the query at `position` selects what the one before it did."""
     kept = []
 
-    def repeat(module, arguments, indices):
-        keys = arguments[3].shape[-1]  # the mask is [batch, queries, keys]
+    def repeat(module, arguments, options, indices):
+        keys = options["attention_mask"].shape[-1]
         if keys == position:
             kept[:] = [indices[0, -1].clone()]
         elif keys == position + 1:
             indices[0, -1] = kept[0][0]  # in a mask, a duplicate changes nothing
             indices[0, -1, : len(kept[0])] = kept[0]
 
-    return draft.model.model.layers[0].self_attn.indexer.register_forward_hook(repeat)
+    indexer = draft.model.model.layers[0].self_attn.indexer
+    return indexer.register_forward_hook(repeat, with_kwargs=True)
 
 
 @contextlib.contextmanager

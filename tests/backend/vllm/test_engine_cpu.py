@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 import torch
 
+from tests.backend.models import tiny
 from tests.backend.vllm import jobs, oracle, plugin
 from tests.backend.vllm.checkpoints import build_model, draft_for, random_tokens, save_checkpoint
 
@@ -40,11 +41,15 @@ MTP = {"method": "mtp", "num_speculative_tokens": 2, **ACCEPT_ALL}
 # Only from the third draft on do an eager engine's rows come from updating its metadata in place.
 LONG_MTP = MTP | {"num_speculative_tokens": 3, "synthetic_acceptance_rates": [1.0] * 3}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, **ACCEPT_SOME}
+DENSE_DRAFT = {"method": "draft_model", "num_speculative_tokens": 2, **ACCEPT_ALL}
+DENSE_DRAFT["attention_backend"] = "TRITON_ATTN"
+SHARING_MTP = {"speculative_config": MTP | {"index_share_for_mtp_iteration": True}}
 TWO_RANKS = {"tensor_parallel_size": 2}
 CONTEXT_PARALLEL = TWO_RANKS | {"decode_context_parallel_size": 2}
 
 # Steps of 48 tokens split the last prompt twice, beside decodes. It crosses a page boundary.
 GLM_PROMPTS = random_tokens((14, 22, 70), seed=0)
+DRAFT_PROMPTS = random_tokens((4, 36), seed=3)
 # The second prompt goes dense beside a short one. So does the last one's start, beside decodes.
 V32_PROMPTS = random_tokens((5, 131, 180), seed=1)
 V32 = {"model": "v32", "prompts": V32_PROMPTS, "max_num_batched_tokens": 136}
@@ -73,8 +78,12 @@ RUNS = {
     "sm100": SHORT | pretending(100),
     "ngram": {"speculative_config": NGRAM},
     "mtp": {"speculative_config": LONG_MTP},
-    "token_sharded": TOKEN_SHARDED,
-    "pipeline": {"pipeline_parallel_size": 2},
+    # The second stage begins with the layer that shares the first one's selection.
+    "pipeline": TOKEN_SHARDED | {"pipeline_parallel_size": 2},
+    "token_sharded_mtp": TOKEN_SHARDED | SHARING_MTP | {"prompts": DRAFT_PROMPTS[1:]},
+    # With a separate draft model, vLLM counts the first prompt's four tokens as a decode.
+    "token_sharded_draft": TOKEN_SHARDED
+    | {"speculative_config": DENSE_DRAFT, "prompts": DRAFT_PROMPTS},
     "context": CONTEXT_PARALLEL | {"dcp_comm_backend": "ag_rs"},
     "context_mtp": CONTEXT_PARALLEL
     | {"speculative_config": LONG_MTP, "cp_kv_cache_interleave_size": 4},
@@ -156,7 +165,7 @@ def drafts():
 def runs(request, tmp_path_factory, drafts):
     folder = tmp_path_factory.mktemp("engines")
     for name, (family, config) in MODELS.items():
-        save_checkpoint(folder / "models" / name, family, dtype=torch.float32, **config)
+        save_checkpoint(folder / "models" / name, family, False, dtype=torch.float32, **config)
     for name, draft in drafts.items():
         draft.add_to(folder / "models" / name, index_share_for_mtp_iteration=name == "v32")
 
@@ -164,6 +173,9 @@ def runs(request, tmp_path_factory, drafts):
     for name in _selected_runs(request):
         options = ENGINE | OPTIONS[name]
         model = options.pop("model", "glm")
+        if options.get("speculative_config") is DENSE_DRAFT:
+            draft = tiny.save_dense(folder / "dense", "qwen3", num_hidden_layers=1, head_dim=64)
+            options["speculative_config"] = DENSE_DRAFT | {"model": draft}
         runs[name] = jobs.Job(
             folder / name,
             family=model,
@@ -251,14 +263,16 @@ def test_a_wrong_selection_or_sink_is_noticed(runs, models, name, phase):
     assert {(70, "prompt"), (70, "decode")} <= set(disagreements(runs[name], phase, models))
 
 
-@pytest.mark.parametrize("name", ["mtp", "v32_mtp", "context_mtp", "v4_mtp"])
+@pytest.mark.parametrize("name", ["mtp", "v32_mtp", "context_mtp", "token_sharded_mtp", "v4_mtp"])
 def test_drafts_match_transformers(runs, models, drafts, name):
     family, prompts = runs[name].settings["family"], runs[name].settings["prompts"]
     model, draft = models[family], drafts[family]
-    count = runs[name].settings["options"]["speculative_config"]["num_speculative_tokens"]
+    speculation = runs[name].settings["options"]["speculative_config"]
+    count = speculation["num_speculative_tokens"]
+    is_sharing = speculation.get("index_share_for_mtp_iteration", family == "v32")
     with oracle.rounded_like_the_caches(model), oracle.rounded_like_the_caches(draft):
         regrets = [
-            oracle.draft_regrets(model, draft, prompt, result["tokens"], 2, family == "v32", count)
+            oracle.draft_regrets(model, draft, prompt, result["tokens"], 2, is_sharing, count)
             for prompt, result in zip(prompts, runs[name].result("fresh"), strict=True)
         ]
     assert not torch.cat(regrets).any(), regrets
@@ -266,7 +280,7 @@ def test_drafts_match_transformers(runs, models, drafts, name):
 
 @pytest.mark.parametrize(
     ("name", "other"),
-    [("token_sharded", "glm"), ("pipeline", "glm"), ("context", "glm"), ("context_mtp", "mtp")],
+    [("pipeline", "glm"), ("context", "glm"), ("context_mtp", "mtp")],
 )
 def test_two_ranks_match_one(runs, name, other):
     for two, one in zip(runs[name].result("fresh"), runs[other].result("fresh"), strict=True):
@@ -278,7 +292,9 @@ def test_two_ranks_match_one(runs, name, other):
 @pytest.mark.parametrize(
     ("name", "path"),
     [
-        ("token_sharded", "token-sharded step"),
+        ("pipeline", "token-sharded step"),
+        ("token_sharded_mtp", "token-sharded step"),
+        ("token_sharded_draft", "token-sharded step"),
         ("hunyuan_token_sharded", "token-sharded step"),
         ("fp8_sm80_spawned", "rebuild without FP8"),
         ("v32", "dense prefill"),

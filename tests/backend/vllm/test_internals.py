@@ -12,7 +12,7 @@ import dsa_backend.vllm
 # The benchmark drives vLLM from outside, as a user does.
 MODULES = [
     path
-    for path in sorted(Path(dsa_backend.vllm.__file__).parent.glob("*.py"))
+    for path in sorted(Path(dsa_backend.vllm.__file__).parent.rglob("*.py"))
     if path.name not in ("internals.py", "bench.py")
 ]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from dsa_backend.vllm import rows
+from dsa_backend.serving import rows
 
 K, CAPACITY = 64, 4096
 

@@ -1,0 +1,116 @@
+"""One layer's selection and attention: a call of the operator for each segment of the step."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import dsa_kernels
+from dsa_backend.serving.segment import Segment
+from dsa_kernels import Selection, Window
+
+
+def select(
+    segments: Sequence[Segment],
+    q: Tensor,
+    weights: Tensor,
+    pages: Tensor,
+    indices: Tensor,
+    *,
+    block_table: Tensor | None = None,
+    return_scores: bool = False,
+    implementation: str | None = None,
+) -> list[Selection]:
+    """Fill the segments' rows of `indices` [T, k], and return each segment's selection.
+
+    `block_table` is the index cache's whole table, if the segments were cut from another.
+    """
+    return [
+        dsa_kernels.paged_indexer_topk(
+            q[segment.rows],
+            pages,
+            weights[segment.rows],
+            segment.block_table if block_table is None else block_table[segment.table_window],
+            segment.requests,
+            segment.ends,
+            indices.shape[1],
+            return_scores=return_scores,
+            max_keys=segment.max_keys,
+            tokens_per_request=segment.tokens_per_request,
+            out=Selection(indices[segment.rows]),
+            implementation=implementation,
+        )
+        for segment in segments
+    ]
+
+
+def attend_latent(
+    segments: Sequence[Segment],
+    q: Tensor | tuple[Tensor, Tensor],
+    pages: Tensor,
+    indices: Tensor,
+    scale: float,
+    out: Tensor,
+    *,
+    sink: Tensor | None = None,
+    windows: Sequence[Window] | None = None,
+    implementation: str | None = None,
+) -> Tensor:
+    """Fill the segments' rows of `out`, and return the LSE.
+
+    `indices` is a selection, [T, k], or every position in order, [N], which each query then reads
+    up to its end. `windows` has one entry for each segment.
+    """
+    lse = out.new_empty(out.shape[:2], dtype=torch.promote_types(out.dtype, torch.float32))
+    for number, segment in enumerate(segments):
+        rows = segment.rows
+        if indices.ndim == 1:
+            lists, lengths = indices[: segment.max_keys].expand(len(segment.ends), -1), segment.ends
+        else:
+            lists, lengths = indices[rows], segment.lengths
+        dsa_kernels.paged_sparse_attention(
+            (q[0][rows], q[1][rows]) if isinstance(q, tuple) else q[rows],
+            pages,
+            lists,
+            scale,
+            segment.block_table,
+            segment.requests,
+            lengths=lengths,
+            sink=sink,
+            window=None if windows is None else windows[number],
+            out=out[rows],
+            lse=lse[rows],
+            implementation=implementation,
+        )
+    return lse
+
+
+def attend_grouped(
+    segments: Sequence[Segment],
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    indices: Tensor,
+    scale: float,
+    out: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    implementation: str | None = None,
+) -> None:
+    """Fill the segments' rows of `out` [T, H, D], with the keys that `indices` [T, k] selects."""
+    for segment in segments:
+        dsa_kernels.paged_gqa_sparse_attention(
+            q[segment.rows],
+            k_pages,
+            v_pages,
+            indices[segment.rows],
+            scale,
+            segment.block_table,
+            segment.requests,
+            lengths=segment.lengths,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            out=out[segment.rows],
+            implementation=implementation,
+        )
