@@ -103,8 +103,9 @@ def test_results_and_every_gradient(target, scan, options, decay):
 @without_hopper_kernels
 @pytest.mark.interpreted
 @pytest.mark.parametrize("options", [{}, FUSED], ids=["plain", "fused"])
-def test_a_sequence_does_not_depend_on_what_its_neighbours_hold(scan, options):
-    inputs = make_inputs([5, 21, 3], heads=(1, 1), dtype=torch.bfloat16, **options)
+def test_a_sequence_does_not_depend_on_what_its_neighbours_hold(target, scan, options):
+    sizes = target.sized(gpu={"heads": (4, 4), "widths": (128, 128)}, cpu={"heads": (1, 1)})
+    inputs = make_inputs([5, 21, 3], **sizes, dtype=torch.bfloat16, **options)
     per_token, dout = ("q", "k", "v", "gate", "beta"), torch.randn_like(inputs["v"])
 
     def both_directions():
