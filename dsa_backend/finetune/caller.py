@@ -73,11 +73,10 @@ def find_training_step() -> TrainingStep | None:
     return None
 
 
-def check_precision(weight: Tensor) -> None:
+def check_precision(weights: torch.dtype, device: str) -> None:
     """A backward pass does not show its loss scale, so the indexer's loss would go without it."""
-    device = weight.device.type
     if (
-        weight.dtype == torch.float16
+        weights == torch.float16
         or (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16)
         or (is_initialized() and AcceleratorState().mixed_precision == "fp16")
     ):

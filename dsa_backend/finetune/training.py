@@ -71,7 +71,10 @@ def enable(
         type(accumulation_steps) is not int or accumulation_steps < 1
     ):
         raise ValueError(f"accumulation_steps must be an integer >= 1, not {accumulation_steps!r}")
-    causal_model = _find_causal_model(model)
+    if (causal_model := _find_causal_model(model)) is None:
+        raise ValueError(
+            f"fine-tuning needs a model from AutoModelForCausalLM, not a {type(model).__name__}"
+        )
     _check_model(causal_model)
 
     options = Options(stage == "warmup", indexer_loss_weight, fp8_indexer, accumulation_steps)
@@ -138,6 +141,7 @@ class Training:
         # The configuration's default would fill a cache at every training step.
         kwargs["use_cache"] = bool(kwargs.get("use_cache"))
         self._check_call(decoder, cache, kwargs)
+        caller.check_precision(next(decoder.parameters()).dtype, inputs.device.type)
 
         layout = build_layout(
             inputs,
@@ -148,8 +152,10 @@ class Training:
         )
         options, training_step = self._options, caller.find_training_step()
         indices, items = kwargs.pop("dsa_indices", None), kwargs.get("num_items_in_batch")
-        if indices is None and training_step is not None and not options.warmup:
-            replay.check_not_dropped(training_step.trainer)
+        if training_step is not None and not options.warmup:
+            self._switch_reference(getattr(training_step.trainer, "ref_model", None))
+            if indices is None and torch.is_grad_enabled():
+                replay.check_not_dropped(training_step.trainer)
         scaling = caller.find_scaling(training_step, items, options.accumulation_steps)
         layers = models.describe(decoder.config)
         kind = _KINDS[layers[0].kind]
@@ -171,7 +177,6 @@ class Training:
     def _check_call(self, decoder: Any, cache: Any, kwargs: dict[str, Any]) -> None:
         if getattr(decoder, "_is_replica", False):
             raise ValueError("nn.DataParallel is not supported; start a process for each GPU")
-        caller.check_precision(next(decoder.parameters()))
         if kwargs.get("output_attentions"):
             raise ValueError("output_attentions is not supported: the weights are never stored")
         if cache is not None and not isinstance(cache, DynamicCache):
@@ -180,6 +185,14 @@ class Training:
             raise ValueError("the warm-up stage has no cache; enable the sparse stage to generate")
         if self._options.warmup and kwargs.get("dsa_indices") is not None:
             raise ValueError("the warm-up stage attends densely, and takes no dsa_indices")
+
+    def _switch_reference(self, reference: Any) -> None:
+        """TRL loads a second copy of the model, whose logits must start equal to ours."""
+        copy = _find_causal_model(reference) if isinstance(reference, nn.Module) else None
+        if copy is None or hasattr(copy, "_dsa_training") or _quantization(copy.config):
+            return
+        if copy.config.model_type == self._model.config.model_type:
+            enable(copy, indexer_loss_weight=0, fp8_indexer=self._options.fp8_indexer)
 
     def _learners(self, indexers: dict[int, nn.Module]) -> set[int]:
         if not torch.is_grad_enabled():
@@ -238,9 +251,11 @@ def _find_causal_model(model: nn.Module) -> Any:
         # Wrappers forward attributes, so look at the real children.
         if {"model", "lm_head"} <= dict(module.named_children()).keys():
             return module
-    raise ValueError(
-        f"fine-tuning needs a model from AutoModelForCausalLM, not a {type(model).__name__}"
-    )
+    return None
+
+
+def _quantization(config: Any) -> Any:
+    return getattr(config, "quantization_config", None)
 
 
 def _check_model(model: Any) -> None:
@@ -248,7 +263,7 @@ def _check_model(model: Any) -> None:
     layers = support.describe(config, "fine-tuning", _KINDS)
     if any(layer.kind == "latent" and not layer.is_sparse for layer in layers):
         raise ValueError("fine-tuning does not support a model with dense latent layers")
-    if quantization := getattr(config, "quantization_config", None):
+    if quantization := _quantization(config):
         settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
         method = settings.get("quant_method", "quantised")
         raise ValueError(

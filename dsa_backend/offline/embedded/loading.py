@@ -53,6 +53,8 @@ def load_model(name: str, options: Options, device: torch.device) -> Any:
         raise InputError(
             f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}"
         )
+    if options.dtype == "float32":  # transformers 5.17 leaves some of an FP8 checkpoint in BF16
+        model.float()
     return model.to(device).eval().requires_grad_(False)
 
 

@@ -143,7 +143,6 @@ def test_v4_takes_texts_that_complete_no_block(stage):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.stock_comparison
 def test_without_the_indexer_loss_it_is_the_stock_model(family):
     batch, model = stock.padded(stock.examples()), tiny_model(family)
     loss = model(**batch).loss
@@ -213,7 +212,6 @@ def test_stages_follow_each_other_and_copies_are_independent():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.stock_comparison
 def test_indices_from_a_rollout_replace_the_selection(family):
     examples, rollout = stock.examples([20, 20], seed=1), tiny_model(family)
     batch = stock.padded(examples)

@@ -37,7 +37,6 @@ def _expected(family, stage, factor, output=OUTPUTS["logits"]):
 
 @pytest.mark.parametrize("stage", ["warmup", "sparse"])
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
-@pytest.mark.stock_comparison
 def test_any_backward_pass_adds_the_mean(family, stage):
     model = tiny_model(family)
     training = stock.enable_unrounded(model, stage=stage, indexer_loss_weight=0.5)

@@ -1,5 +1,7 @@
 """The switched model under Trainer and TRL's trainers, and on its way to serving."""
 
+import math
+
 import pytest
 import torch
 from transformers import (
@@ -28,7 +30,6 @@ def _trainer(model, examples, folder, trainer=Trainer, loss=None, collator=None,
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.stock_comparison
 def test_accumulated_steps_equal_one_large_batch(stage, tmp_path):
     judge = stock.judge("deepseek_v32", stage)
     language, indexer = stock.losses(judge, EXAMPLES)
@@ -119,6 +120,8 @@ def test_trl_preferences_and_rewards_train_the_indexers(method, stage, lora, tmp
         **arguments,
     )
     actual = step_gradients(trainer)
+    if method == "DPO" and not lora:  # TRL's own copy of the model must select as the policy does
+        assert trainer.state.log_history[-1]["train_loss"] == pytest.approx(math.log(2), 1e-5)
 
     judge, training = load()
     assert len(passes) == 2

@@ -113,7 +113,7 @@ def save_in_fp8(model, folder):
             spread = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
             weights[name] = (weight / spread).to(torch.float8_e4m3fn)
             weights[f"{name}_scale_inv"] = scales
-            weight = weights[name].float() * spread
+            weight = (weights[name].float() * spread).to(weight.dtype)
         rounded[name] = weight
     # Names in files differ from the model's, so transformers reads the rounded weights back.
     save_file(rounded, folder / "model.safetensors", {"format": "pt"})

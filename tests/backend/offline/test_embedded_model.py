@@ -158,7 +158,6 @@ def test_low_precision_kda_is_as_close_as_transformers(runner, cache):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "kimi_linear"])
-@pytest.mark.stock_comparison
 def test_generates_what_transformers_does_after_an_interrupted_run(family, tmp_path, monkeypatch):
     monkeypatch.setenv("DSA_IMPLEMENTATION", "reference")
     sizes = {"dtype": torch.float32, "hidden_size": 128, "index_topk": 12}
@@ -183,12 +182,12 @@ def test_generates_what_transformers_does_after_an_interrupted_run(family, tmp_p
 @pytest.mark.parametrize("family", [*FAMILIES, "deepseek_v4"])
 @pytest.mark.stock_comparison
 def test_an_fp8_checkpoint_gives_its_dequantised_weights(family, tmp_path):
-    model = tiny_model(family, first_k_dense_replace=1)
+    model = tiny_model(family, torch.bfloat16, first_k_dense_replace=1)
     before = model.model.layers[0].self_attn.q_b_proj.weight.clone()
     folder = oracle.save_in_fp8(model, tmp_path)
     assert not torch.equal(model.model.layers[0].self_attn.q_b_proj.weight, before)
     loaded = load_model(str(folder), Options(dtype="float32"), torch.device("cpu"))
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(loaded.state_dict(), model.float().state_dict(), atol=0, rtol=0)
     with Generator(folder, engine="embedded", max_model_len=64) as generator:
         sampling = Sampling(max_tokens=2, ignore_eos=True)
         assert len(generator.generate(["a"], sampling, progress=False)[0].token_ids) == 2
