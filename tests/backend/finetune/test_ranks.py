@@ -1,11 +1,11 @@
 """Two real CPU ranks train a switched model with FSDP2, with DDP, and with `Trainer`."""
 
+import functools
 import itertools
 import os
 import tempfile
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -17,13 +17,13 @@ from tests.backend.finetune.trainers import ONE_STEP, QUIET, cross_entropy, step
 from tests.ranks import run_ranks
 
 STAGES = ["warmup", "sparse"]
-# The family, the stage, whether it has adapters and checkpointing, and whether the loss is ours.
+# The family, the stage, whether it has LoRA and checkpointing, and whether the loss is from logits.
 FSDP_CASES = [
     *itertools.product(["glm_moe_dsa"], STAGES, [False, True], [False]),
     *itertools.product(["deepseek_v4"], STAGES, [True], [False]),
     *itertools.product(["glm_moe_dsa"], STAGES, [False], [True]),
 ]
-# The family, DDP's options, checkpointing's `use_reentrant`, and whether the loss is ours.
+# The family, DDP's options, checkpointing's `use_reentrant`, and whether the loss is from logits.
 DDP_CASES = [
     ("glm_moe_dsa", {}, None, False),
     ("glm_moe_dsa", {"find_unused_parameters": True}, False, True),
@@ -89,7 +89,6 @@ def _with_trainer(stage):
 
 
 def _train():
-    torch.set_num_threads(1)
     return {
         "fsdp": [_with_fsdp(*case) for case in FSDP_CASES],
         "ddp": [_with_ddp(*case) for case in DDP_CASES],
@@ -102,20 +101,25 @@ def results(tmp_path_factory):
     return run_ranks(_train, tmp_path_factory.mktemp("ranks"))[0]
 
 
+@functools.cache
+def _expected(family, stage, lora=False):
+    adapt = {"adapt": stock.with_lora} if lora else {}
+    return stock.expected_gradients(family, stage, EXAMPLES, **adapt)
+
+
 def test_fsdp_gives_the_gradients_of_one_process(results):
     for (family, stage, lora, _), actual in zip(FSDP_CASES, results["fsdp"], strict=True):
-        adapt = {"adapt": stock.with_lora} if lora else {}
-        stock.assert_same(actual, stock.expected_gradients(family, stage, EXAMPLES, **adapt))
+        stock.assert_same(actual, _expected(family, stage, lora))
 
 
 def test_ddp_gives_them_in_every_stage_and_none_to_idle_parameters(results):
     for (family, *_), (warmup, unweighted, sparse) in zip(DDP_CASES, results["ddp"], strict=True):
-        stock.assert_same(warmup, stock.expected_gradients(family, "warmup", EXAMPLES))
-        expected = stock.expected_gradients(family, "sparse", EXAMPLES)
+        stock.assert_same(warmup, _expected(family, "warmup"))
+        expected = _expected(family, "sparse")
         stock.assert_same(sparse, expected)
         stock.assert_same(unweighted, {n: g for n, g in expected.items() if ".indexer." not in n})
 
 
 def test_trainer_gives_them_for_a_loss_from_the_logits(results):
     for stage, actual in zip(STAGES, results["trainer"], strict=True):
-        stock.assert_same(actual, stock.expected_gradients("glm_moe_dsa", stage, EXAMPLES))
+        stock.assert_same(actual, _expected("glm_moe_dsa", stage))
