@@ -11,6 +11,7 @@ from typing import Any, Protocol, cast, get_args
 
 import torch
 
+from dsa_backend.bench.engine import cases as engine_cases
 from dsa_backend.bench.peers import attention, gqa, indexer, training, v4
 from dsa_backend.bench.workload import Peer, Workload
 from dsa_backend.bench.workloads.attention import AttentionInputs, AttentionShape
@@ -142,12 +143,7 @@ _STRESS: dict[str, Shape] = {
     "dynamic_mask/32k/rising": DynamicMaskShape(32768, rising=True),
 }
 
-ENGINE_CASES = [
-    "engine_prefill/bf16/h128/128k",
-    "engine_prefill/bf16/h16/1k",
-    "engine_decode/fp8/h16/b128/32k",
-    "engine_decode/bf16/h16/b1/32k",
-]
+ENGINE_CASES = list(engine_cases.CASES)
 SHAPES = {name: _shape(name) for name in _STANDARD}
 SHAPES |= {f"stress/{name}": shape for name, shape in _STRESS.items()}
 NAMES = [*SHAPES, *ENGINE_CASES]

@@ -22,6 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="save results here, keeping other cases' rows"
     )
+    parser.add_argument(
+        "--model",
+        type=Path,
+        metavar="DIR",
+        help="for engine_decode/smollm2/*: the converted folder",
+    )
+    parser.add_argument(
+        "--data", type=Path, metavar="PATH", help="for the same: text, as dsa-backend convert takes"
+    )
     parser.add_argument("--commit", help="the commit to record (default: ask git)")
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument(

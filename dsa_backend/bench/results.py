@@ -3,7 +3,7 @@
 import json
 import subprocess
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 
 class Row(TypedDict):
@@ -14,6 +14,9 @@ class Row(TypedDict):
     peer: str | None
     peer_us: float | None
     floor_us: float | None
+    # An engine's two clocks, as [ours, the peer's]. `us` is the GPU's in decode, else the wall's.
+    gpu_us: NotRequired[list[float]]
+    wall_us: NotRequired[list[float]]
 
 
 def load(path: Path) -> list[Row]:

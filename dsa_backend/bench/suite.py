@@ -3,11 +3,13 @@
 import argparse
 import functools
 import os
-import traceback
+from collections.abc import Iterator
 
 import torch
 
 from dsa_backend.bench import cases, results, targets
+from dsa_backend.bench.engine import pairs
+from dsa_backend.bench.engine.cases import CASES, engine_of
 from dsa_backend.bench.runner import OURS, Measurement, Runner, describe
 from dsa_kernels.runtime import dispatch
 
@@ -30,8 +32,14 @@ class Suite:
         self._targets = targets.load(args.targets) if args.targets else {}
         if args.repeats < 1:
             raise ValueError("--repeats must be at least 1")
-        if self._tiny and (self._file or set(self._names) & set(cases.ENGINE_CASES)):
+        if self._tiny and (self._file or set(self._names) & set(CASES)):
             raise ValueError("--tiny measures nothing real, so it takes no --json or engine case")
+        if not (args.model or args.data):  # a glob passes over the cases that need them
+            needy = {name for name in CASES if CASES[name].engine is None} - set(args.cases)
+            self._names = [name for name in self._names if name not in needy] or self._names
+        self._engines = {
+            name: engine_of(name, args.model, args.data) for name in self._names if name in CASES
+        }
         if self._file:
             if self._file.exists():
                 results.load(self._file)
@@ -56,57 +64,66 @@ class Suite:
             f"{self._implementation} on {self._hardware}{', tiny cases' * self._tiny}; times in us"
         )
         _say(_LINE.format("case", "ours", "peer", "floor", "ratio", "target", "peers"))
-        passed = [self._run_case(name) for name in self._names]
+        passed = [self._run_kernel_case(name) for name in self._names if name in cases.SHAPES]
+        if self._engines:
+            passed += self._run_engine_cases()
         for peer, reason in self._runner.missing.items():
             _say(f"{peer} was left out: {reason}")
         return all(passed)
 
-    def _run_case(self, name: str) -> bool:
+    def _run_kernel_case(self, name: str) -> bool:
+        self._free_memory()
         try:
-            measurement, floor = self._measure(name)
+            shape = cases.SHAPES[name].shrunk() if self._tiny else cases.SHAPES[name]
+            implementation = cases.implementation_for(name, self._implementation)
+            workload = cases.build(shape, self._device, implementation)
+            measurement = self._runner.measure(workload)
         except Exception as error:  # the other cases may still work
             _say(f"{name:46}failed: {describe(error)}")
             return False
+        floor = None if self._tiny else round(workload.floor_us, 1)
+        return self._record(self._row(name, measurement, floor), measurement)
+
+    def _run_engine_cases(self) -> Iterator[bool]:
+        """They run together, since starting vLLM takes most of their time."""
+        self._free_memory()
+        for name, found in pairs.measure(self._engines, torch.cuda.mem_get_info()[0]):
+            if isinstance(found, RuntimeError):
+                _say(f"{name:46}failed: {describe(found)}")
+                yield False
+                continue
+            wall, gpu = ([round(side[clock], 2) for side in found] for clock in (0, 1))
+            ours, stock = wall if CASES[name].batch is None else gpu
+            measurement = Measurement({OURS: ours, "stock vLLM": stock})
+            row = self._row(name, measurement, None)
+            row["gpu_us"], row["wall_us"] = gpu, wall
+            passed = self._record(row, measurement)
+            _say(f"    ours and stock: GPU {gpu}, wall clock {wall}; {found[0].remarks}")
+            yield passed
+
+    def _free_memory(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # the last case's inputs and graphs
+
+    def _row(self, name: str, measurement: Measurement, floor: float | None) -> results.Row:
         times, peer = measurement.times, measurement.fastest_peer()
-        row = results.Row(
+        return results.Row(
             case=name,
             gpu=self._hardware,
             commit=self._commit,
             us=round(times[OURS], 2),
             peer=peer,
             peer_us=round(times[peer], 2) if peer else None,
-            floor_us=floor and round(floor, 1),
+            floor_us=floor,
         )
+
+    def _record(self, row: results.Row, measurement: Measurement) -> bool:
         self._show(row, measurement)
         if OURS in measurement.faults:
             return False
         if self._file:
             results.save(self._file, row)
         return True
-
-    def _measure(self, name: str) -> tuple[Measurement, float | None]:
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()  # the last case's inputs and graphs
-        if name in cases.ENGINE_CASES:
-            if isinstance(self._engine_times, Exception):
-                raise self._engine_times
-            us, stock_us = self._engine_times[name]
-            return Measurement({OURS: us, "stock vLLM": stock_us}), None
-        shape = cases.SHAPES[name].shrunk() if self._tiny else cases.SHAPES[name]
-        implementation = cases.implementation_for(name, self._implementation)
-        workload = cases.build(shape, self._device, implementation)
-        return self._runner.measure(workload), None if self._tiny else workload.floor_us
-
-    @functools.cached_property
-    def _engine_times(self) -> dict[str, tuple[float, float]] | Exception:
-        """All the engine cases run together, since starting vLLM takes most of their time."""
-        try:
-            from dsa_backend.vllm import bench
-
-            return bench.measure_many([name for name in self._names if name in cases.ENGINE_CASES])
-        except Exception as error:
-            traceback.print_exc()
-            return error
 
     def _show(self, row: results.Row, measurement: Measurement) -> None:
         times = [f"{us:.1f}" if us else "-" for us in (row["us"], row["peer_us"], row["floor_us"])]

@@ -1,9 +1,11 @@
 """Times calls as serving runs them: from CUDA graphs, with nothing useful in the L2 cache."""
 
 import functools
+import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import torch
 
@@ -11,6 +13,7 @@ _FLUSH_BYTES = 128 << 20
 _HEAD_START_FLUSHES = 40  # keep the GPU busy while the host queues the first timed calls
 
 Runnable = Callable[[], object]
+_Result = TypeVar("_Result")
 
 
 def captured(call: Runnable) -> Runnable:
@@ -58,6 +61,25 @@ def gpu_microseconds(calls: Mapping[str, Runnable], repeats: int = 15) -> dict[s
         name: 1e3 * statistics.median(a.elapsed_time(b) for owner, a, b in spans if owner == name)
         for name in names
     }
+
+
+def gpu_busy_microseconds(call: Callable[[], _Result]) -> tuple[_Result, float]:
+    """The call's result, and for how long the GPU ran anything. The call must wait for it."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        result = call()
+    events = (x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
+    if not (busy := covered((x.time_range.start, x.time_range.end) for x in events)):
+        raise RuntimeError("the profiler saw no work on the GPU")
+    return result, busy
+
+
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The length of the spans' union: kernels that overlap count once."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
 
 
 def cpu_microseconds(calls: Mapping[str, Runnable], repeats: int = 15) -> dict[str, float]:

@@ -1,0 +1,61 @@
+"""Random weights and pages with which the indexers have a real model's work to do."""
+
+import torch
+from torch import Tensor, nn
+
+import dsa_kv_cache
+from dsa_backend.bench.workloads.lists import waves
+from dsa_kernels.formats import FP8_INDEX_BYTES, INDEX_DIM, LATENT_DIM, ROPE_DIM
+
+# Fitted so that, at 32K, neighbours' lists overlap as the `real` ones of the kernel cases do.
+_EMBEDDING_SLOPE, _EMBEDDING_NOISE, _ROTARY_SHARE = 0.6, 0.12, 0.2
+_EMBEDDING_SIZE = 64.0  # dwarfs what the layers add
+_ROWS_AT_ONCE = 1 << 16
+
+
+@torch.inference_mode()
+def randomise_weights(model: nn.Module) -> None:
+    """vLLM's dummy weights are so small that all scores crowd together, unlike a real model's."""
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+        elif "norm" in name:
+            weight.fill_(name.endswith("weight"))
+
+
+@torch.inference_mode()
+def correlate_neighbours(model: nn.Module) -> None:
+    """Make consecutive tokens alike, so that in a prompt that counts up they select alike."""
+    for name, weight in model.named_parameters():
+        if name.endswith("embed_tokens.weight"):
+            _fill_with_waves(weight)
+        elif name.endswith("indexer.proj.weight"):  # RoPE alone would turn the queries too fast
+            heads = len(weight) // (INDEX_DIM + 1)
+            weight[: heads * INDEX_DIM].view(heads, INDEX_DIM, -1)[:, :ROPE_DIM] *= _ROTARY_SHARE
+
+
+@torch.inference_mode()
+def randomise_pages(model: nn.Module) -> None:
+    for module in model.modules():
+        if (pool := getattr(module, "kv_cache", None)) is None:
+            continue
+        if pool.ndim > 3:  # keys and values
+            pool.normal_()
+            continue
+        for pages in pool.split(_ROWS_AT_ONCE // pool.shape[1]):
+            slots = torch.arange(pages.shape[0] * pages.shape[1], device=pool.device)
+            width = INDEX_DIM if pool.shape[2] == FP8_INDEX_BYTES else LATENT_DIM + ROPE_DIM
+            rows = torch.randn(len(slots), width, dtype=torch.bfloat16, device=pool.device)
+            if width == INDEX_DIM:
+                dsa_kv_cache.write_index_keys(pages, rows, slots)
+            else:
+                dsa_kv_cache.write_latent(pages, *rows.tensor_split([LATENT_DIM], 1), slots)
+
+
+def _fill_with_waves(embedding: Tensor) -> None:
+    features = waves(torch.arange(len(embedding), device=embedding.device), _EMBEDDING_SLOPE)
+    directions = torch.randn(features.shape[1], embedding.shape[1], device=embedding.device)
+    for rows, part in zip(embedding.split(8192), features.split(8192), strict=True):
+        values = part @ directions
+        rows.copy_(_EMBEDDING_SIZE * (values + _EMBEDDING_NOISE * torch.randn_like(values)))
