@@ -128,7 +128,8 @@ def _read_table(text: str, path: Path, *, delimiters: str) -> Records:
         if names.count("prompt") == 1:
             break
     else:
-        raise InputError(f"{path}: the first row must name exactly one column prompt")
+        first = text.lstrip().partition("\n")[0][:60]
+        raise InputError(f"{path}: the first row must name exactly one column prompt: {first!r}")
     padded = header[names.index("prompt")].startswith(" ")  # as in `id, prompt`
     for origin, row in _rows(text, path, delimiter, skipinitialspace=padded):
         if [cell.strip().lower() for cell in row] == names:
@@ -158,5 +159,5 @@ FORMATS: dict[str, Callable[[str, Path], Records]] = {
     "text": _read_text,
     "json": _read_json,
     "csv": partial(_read_table, delimiters=",;\t"),
-    "tsv": partial(_read_table, delimiters="\t"),
+    "tsv": partial(_read_table, delimiters="\t,;"),
 }

@@ -31,6 +31,7 @@ _OPTIONS = (
     "tokenizer_mode",
     "tokenizer_revision",
 )
+_DEFAULTS: tuple[Any, ...] = (None, False, "auto", "DSA", {})
 _MODEL_FILES = (
     "*config.json",
     "params.json",
@@ -50,7 +51,7 @@ def describe(model: str, name: str, engine: str, options: dict[str, Any]) -> Set
         "model": name,
         "checkpoint": _digest(folder) if folder.is_dir() else _commit(model, options),
         "engine": engine,
-        **{o: options[o] for o in _OPTIONS if options.get(o) not in (None, False, "auto", {})},
+        **{o: options[o] for o in _OPTIONS if options.get(o) not in _DEFAULTS},
     }
     # A function's repr holds its address, which differs between runs.
     return json.loads(json.dumps(settings, default=lambda v: getattr(v, "__qualname__", str(v))))
