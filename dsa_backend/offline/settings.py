@@ -53,6 +53,8 @@ def describe(model: str, name: str, engine: str, options: dict[str, Any]) -> Set
         "engine": engine,
         **{o: options[o] for o in _OPTIONS if options.get(o) not in _DEFAULTS},
     }
+    if options.get("fp8_indexer") is False:
+        settings["fp8_indexer"] = False
     # A function's repr holds its address, which differs between runs.
     return json.loads(json.dumps(settings, default=lambda v: getattr(v, "__qualname__", str(v))))
 

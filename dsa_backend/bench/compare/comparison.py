@@ -42,6 +42,11 @@ def compare(
 
     family = models.find_family(scorer.config.model_type)
     is_converted = family is not None and family.converted_from is not None
+    is_rounded = False
+    if engine == "embedded" and not is_converted:
+        # transformers has no FP8 cache, so by default we use none either.
+        ours = ours._replace(options={"fp8_indexer": False} | options)
+        is_rounded = ours.options["fp8_indexer"] or "fp8" in options.get("kv_cache_dtype", "")
     with tempfile.TemporaryDirectory(prefix="dsa-dense-") as folder:
         if family is not None and is_converted:
             from dsa_backend.bench.compare.original import link_original
@@ -55,8 +60,6 @@ def compare(
 
     rows = agreements(mine, theirs, dense_context or math.inf)
     longest = max(map(len, theirs.texts))
-    # transformers has no FP8 cache.
-    is_rounded = engine == "embedded" and options.get("kv_cache_dtype", "").startswith("fp8")
     if not all(math.isfinite(row.mean_difference) for row in rows):
         verdict = "differs"
     elif is_converted or is_rounded:

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 def link_original(converted: Path, family: Family, folder: Path) -> None:
     """Fill `folder` with the original's configuration, and links to the other files."""
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for path in weight_files(converted):
         with safe_open(path, "pt") as weights:
             stored = weights.keys()

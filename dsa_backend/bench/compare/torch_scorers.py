@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
 
 from dsa_backend.bench.compare.measurement import SCORE, Tokens, decode_start
 from dsa_backend.bench.compare.nudge import nudge_embeddings
@@ -73,8 +74,17 @@ class TransformersScorer:
 
     def start(self) -> None:
         device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-        self._model = loading.load_model(self._name, self._options, device)
-        self.config = self._model.config
+        source = {"revision": self._options.revision, "trust_remote_code": False}
+        self.config = AutoConfig.from_pretrained(self._name, **source)
+        is_fp8 = getattr(self.config, "quantization_config", None)  # the runner takes no other kind
+        model = AutoModelForCausalLM.from_pretrained(
+            self._name,
+            dtype=torch.float32 if self._options.dtype == "float32" else torch.bfloat16,
+            quantization_config=FineGrainedFP8Config(dequantize=True) if is_fp8 else None,
+            use_kernels=False,
+            **source,
+        )
+        self._model = model.to(device).requires_grad_(False)
         self.vocab_size = self.config.vocab_size
         self.max_length = self._options.max_model_len or self.config.max_position_embeddings
 

@@ -87,6 +87,12 @@ def test_prompts_within_top_k_vouch_for_no_selection(compare, wrong_selection, c
     assert "takes a prompt of 64 tokens" in caplog.text
 
 
+def test_an_fp8_cache_is_not_held_to_transformers_results(compare, one_process):
+    status, figures = compare([70], "--dtype=float32", "--fp8-indexer")
+    assert (status, figures["verdict"]) == (0, "unjudged")
+    assert any(row["exceeds_limit"] for row in figures["agreement"])
+
+
 def test_both_sides_score_the_same_tokens_up_to_the_contexts_end(compare, one_process):
     status, figures = compare([2, 127], "--dtype=float32")
     assert (status, figures["longest_context"]) == (0, 127)
@@ -170,5 +176,9 @@ def test_the_original_of_a_converted_model_is_its_source(tmp_path, family, saved
     assert type(original) is type(source) and not any(report.values())
     tokens = torch.randint(256, (1, 100))
     assert torch.equal(original(tokens).logits, source(tokens).logits)
+    scorer = torch_scorers.TransformersScorer(str(folder), {})
+    scorer.start()
+    (scores,) = scorer.prefill(tokens.tolist())
+    assert scores["top"].tolist() == source(tokens[:, :-1]).logits[0].argmax(1).tolist()
     assert [os.path.islink(path) for path in folder.glob("*.safetensors")] == [not saved_again]
     assert {path: path.read_bytes() for path in converted.iterdir()} == before

@@ -50,7 +50,7 @@ def test_every_kind_of_prompt_gives_transformers_greedy_tokens(folder):
     messages = [{"role": "user", "content": "Say something."}]
     prompts = [PROMPTS[0], {"messages": messages}, {"prompt_token_ids": [9, 8, 7]}]
     inputs = [[256, *PROMPTS[0].encode()], [256, *b"user: Say something.\nassistant:"], [9, 8, 7]]
-    results = generate(folder, prompts, Sampling(max_tokens=6))
+    results = generate(folder, prompts, Sampling(max_tokens=6), fp8_indexer=False)
     model = build_model(dtype=torch.float32, **SIZES)
     for index, (result, ids) in enumerate(zip(results, inputs, strict=True)):
         expected = model.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, -6:]
@@ -129,6 +129,7 @@ def refusal(model, lines, tmp_path, sampling=SAMPLED, **options):
         ({"ignore_eos": True}, {}, "ignore_eos was False, and is now True"),
         ({}, {"dtype": "auto"}, "dtype was float32, and is now the default"),
         ({}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype was the default, and is now fp8"),
+        ({}, {"fp8_indexer": False}, "fp8_indexer was the default, and is now False"),
         ({}, {"max_model_len": 64}, "max_model_len was 128, and is now 64"),
     ],
 )
@@ -282,7 +283,7 @@ def test_bad_options_are_named(folder, options, message):
     [
         ({"model_type": "deepseek_v3"}, "not deepseek_v3"),
         ({"kv_lora_rank": 256}, "kv_lora_rank is 256"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8 weights, which need vLLM"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq weights, which need vLLM"),
     ],
 )
 def test_unsupported_models_are_named(folder, tmp_path, changes, message):
