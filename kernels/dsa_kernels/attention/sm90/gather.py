@@ -12,13 +12,12 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.formats import FP8_ROPE_OFFSET, FP8_SCALES_OFFSET, PLANAR_CODES
-from dsa_kernels.sm90 import memory, ptx, sync
+from dsa_kernels.sm90 import e4m3, memory, ptx, sync
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
 LATENT_BLOCKS = 8
 ROPE_BLOCK = LATENT_BLOCKS * BLOCK_BYTES
 TILE_BYTES = ROPE_BLOCK + BLOCK_BYTES
-EXPONENT_GAP = 2.0**120  # between the exponent biases of E4M3 and BF16
 _PLANAR_SCALES_CHUNK = 4
 _LARGE_SCALE = 128.0  # from twice this, scale * EXPONENT_GAP overflows
 
@@ -73,22 +72,9 @@ def copy_rows(
         memory.copy_or_clear_pair(target, scales, size, when=lane < 8)
 
 
-def shifted_pair(word: Int32, low: int, high: int) -> Int32:
-    """Two of a word's four E4M3 values, over EXPONENT_GAP, as a BF16 pair.
-
-    Moving the bits into place is exact for subnormals too, and avoids the slow conversion unit.
-    """
-    pair = ptx.permute_bytes(word, 0x8080 + 0x11 * low + 0x1100 * high)
-    return (pair << 4) & (0x87F087F0 - 2**32)
-
-
-def dequantise_word(word: Int32, factor: Int32) -> list[Int32]:
-    return [ptx.multiply_bf16x2(shifted_pair(word, i, i + 1), factor) for i in (0, 2)]
-
-
 def dequantising_factors(scale: Float32) -> tuple[Int32, Int32]:
-    """The factor for `dequantise_word`, and what is left to multiply by if the scale is large."""
-    first = ptx.fmin(scale, _LARGE_SCALE) * EXPONENT_GAP
+    """The factor for `e4m3.dequantise`, and what is left to multiply by if the scale is large."""
+    first = ptx.fmin(scale, _LARGE_SCALE) * e4m3.EXPONENT_GAP
     rest = ptx.fmax(scale * (1 / _LARGE_SCALE), 1.0)
     return ptx.pack_bf16(first, first), ptx.pack_bf16(rest, rest)
 
@@ -108,7 +94,7 @@ def read_dequantised(row: Int64, scales_at: Int32, when: Boolean, planar: bool) 
     else:
         scale = memory.load(row + Int64(FP8_SCALES_OFFSET + (lane >> 3) * 4), "f", when=when)
     factor, rest = dequantising_factors(scale)
-    return scaled([pair for word in words for pair in dequantise_word(word, factor)], rest)
+    return scaled([pair for word in words for pair in e4m3.dequantise(word, factor)], rest)
 
 
 @cute.jit
@@ -132,7 +118,7 @@ def dequantise_rows(tile: Int32, warp: Int32, planar: Constexpr) -> None:
         for half in range_constexpr(2):
             target = (base ^ ((2 * chunk + half) % 8 << 4)) + chunk // 4 * BLOCK_BYTES
             low, high = current[2 * half : 2 * half + 2]
-            wide = dequantise_word(low, factor) + dequantise_word(high, factor)
+            wide = e4m3.dequantise(low, factor) + e4m3.dequantise(high, factor)
             memory.store(target, *wide, when=owns[chunk // 4])
     if (scales[0] > _LARGE_SCALE) | (scales[1] > _LARGE_SCALE):
         for index in cutlass.range(16, unroll=1):

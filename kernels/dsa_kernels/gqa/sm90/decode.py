@@ -145,7 +145,8 @@ class Kernel:
         self, total: list[Float32], weights: list[Float32], rows: Int32
     ) -> list[Float32]:
         """Of every 16 FP8 channels, the first product takes the even ones."""
-        probabilities, updated = softmax.fragments(weights), []
+        probabilities = softmax.fragments(weights)
+        updated: list[Float32] = []
         for at in range(self.key_bytes, 2 * self.key_bytes, 32):
             words = memory.load_matrices(_matrices(rows, at), transpose=True)
             values = [words[:2], words[2:]]

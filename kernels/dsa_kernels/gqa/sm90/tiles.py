@@ -91,7 +91,8 @@ def query_row(p: Attend, unions: Unions, work: Work, row: Int32) -> QueryRow:
     token, head = work.token + query, work.first_head + row - query * p.group_size
     real = (query < unions.queries) & (token < p.tokens) & (head < p.group_size)
     head += work.kv_head * p.group_size
-    return QueryRow(query, *(Int64(ptx.choose(real, x, 0)) for x in (token, head)), real)
+    token, head = (Int64(ptx.choose(real, x, 0)) for x in (token, head))
+    return QueryRow(query, token, head, real)
 
 
 def accumulator_rows(p: Attend, unions: Unions, work: Work, warp: Int32) -> list[QueryRow]:

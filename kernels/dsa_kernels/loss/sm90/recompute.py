@@ -18,7 +18,7 @@ from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 from dsa_kernels.loss.sm90 import columns
 from dsa_kernels.loss.sm90.columns import Reach
 from dsa_kernels.loss.sm90.parameters import TILE, Recompute
-from dsa_kernels.sm90 import memory, ptx, ring, scan, sync, wgmma
+from dsa_kernels.sm90 import memory, pipeline, ptx, scan, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
 STAGES = 3
@@ -105,7 +105,7 @@ class Kernel:
 
     @cute.jit
     def load(self, p: Recompute, work: Work, shared: Int32, reach: Reach) -> None:
-        place, keys = ring.start(), columns.keys_to_copy(p.columns, reach, work.first_tile)
+        place, keys = pipeline.start(), columns.keys_to_copy(p.columns, reach, work.first_tile)
         for index in cutlass.range(work.tiles + STAGES, unroll=1):
             tile = work.first_tile + index
             upcoming = columns.keys_to_copy(p.columns, reach, tile + 1)
@@ -118,7 +118,7 @@ class Kernel:
                     self.write_scores(p, work, self.sums_of(shared, place.stage), tile - STAGES)
             if index < work.tiles:
                 sync.arrive_after_copies(shared + self.full_at + place.stage * 8)
-            place, keys = ring.advance(place, STAGES), upcoming
+            place, keys = pipeline.advance(place, STAGES), upcoming
 
     def sums_of(self, shared: Int32, stage: Int32) -> Int32:
         return shared + self.sums_at + stage * (self.warps * TILE * 4)
@@ -141,7 +141,7 @@ class Kernel:
         reach = columns.reach_of(c, work.token + (warp >> p.warps_shift))
         terms = self.read_terms(p, work, warp)
         q = self.take_queries(shared, warp)
-        maxima, sums, place = [Float32(ptx.NO_MAXIMUM)] * 2, [Float32(0)] * 2, ring.start()
+        maxima, sums, place = [Float32(ptx.NO_MAXIMUM)] * 2, [Float32(0)] * 2, pipeline.start()
         for index in cutlass.range(work.tiles, unroll=1):
             column = (work.first_tile + index) * TILE + 2 * lane
             keys = [columns.key_at(c, reach, column + odd) for odd in range(2)]
@@ -160,7 +160,7 @@ class Kernel:
                 memory.store(own, *self.sum_heads(p, dots, terms, counts))
             sync.warp()
             sync.arrive(shared + self.empty_at + place.stage * 8, when=lane == 0)
-            place = ring.advance(place, STAGES)
+            place = pipeline.advance(place, STAGES)
         if const_expr(self.result == "lse"):
             _write_lse(p, work, warp, maxima, sums)
 

@@ -5,12 +5,12 @@ both kernels' accesses contiguous: [token, split, head // 8, channel // 16, head
 where lane c holds channels 2c, 2c + 1, 2c + 8 and 2c + 9. Partial LSEs are base 2.
 """
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from dsa_kernels.attention.sm90.forward.epilogue import normaliser
 from dsa_kernels.attention.sm90.parameters import Combine
 from dsa_kernels.formats import LATENT_DIM
-from dsa_kernels.sm90 import memory, ptx, sync
+from dsa_kernels.sm90 import memory, ptx, softmax, sync
 
 
 class Kernel:
@@ -43,12 +43,7 @@ class Kernel:
             offset = (row + (block & ~7)) * (4 * LATENT_DIM) + step * 512 + lane * 16
             parts.append(memory.load_vector(p.partial_out + Int64(offset), "ffff", when=used))
 
-        maximum = ptx.fmax(ptx.largest(lses), -3e38)
-        total, values = Float32(0), [Float32(0)] * 4
-        for lse, part in zip(lses, parts, strict=True):
-            weight = ptx.exp2(lse - maximum)
-            total += weight
-            values = [ptx.fma(weight, x, value) for x, value in zip(part, values, strict=True)]
+        maximum, total, values = softmax.combine(lses, parts)
         factor = normaliser(total, maximum, sink)
 
         row = Int64(token * p.heads + head)

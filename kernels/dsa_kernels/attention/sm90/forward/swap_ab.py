@@ -17,9 +17,9 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dsa_kernels.attention.sm90 import gather, rows
+from dsa_kernels.attention.sm90 import rows
 from dsa_kernels.attention.sm90.forward import epilogue
-from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, shifted_pair
+from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.rows import Row
 from dsa_kernels.attention.sm90.tile_scheduler import (
@@ -32,7 +32,7 @@ from dsa_kernels.attention.sm90.tile_scheduler import (
     settled,
 )
 from dsa_kernels.formats import FP8_LATENT_BYTES, FP8_ROPE_OFFSET, FP8_SCALES_OFFSET, LATENT_DIM
-from dsa_kernels.sm90 import memory, ptx, sync, wgmma
+from dsa_kernels.sm90 import e4m3, memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
 
 STAGES = 4
@@ -44,7 +44,7 @@ OUTPUT_PITCH = 4 * LATENT_DIM + 16
 # Converted values are 2**120 too small. Q and P make up most of that, which keeps
 # the products normal; they overflow only above 2**40.
 BOOST = 2.0**88
-REMAINDER = gather.EXPONENT_GAP / BOOST
+REMAINDER = e4m3.EXPONENT_GAP / BOOST
 
 
 class Tile(NamedTuple):
@@ -205,7 +205,7 @@ class Kernel:
             if block < LATENT_BLOCKS:
                 words = [w for at in (0, 32) for w in memory.load_matrices(row + 64 * block + at)]
                 fragments = [
-                    [shifted_pair(word, byte, byte + 1) for byte in (0, 2) for word in pair]
+                    [e4m3.shifted_pair(word, byte, byte + 1) for byte in (0, 2) for word in pair]
                     for pair in zip(words[::2], words[1::2], strict=True)
                 ]
             else:
@@ -275,7 +275,7 @@ class Kernel:
             chunks = [column + 64 * block + key * PITCH for key in (0, 32)]
             words = [w for chunk in chunks for w in memory.load_matrices(chunk, transpose=True)]
             fragments = [
-                [shifted_pair(word, byte, byte + 2) for word in pair for byte in (0, 1)]
+                [e4m3.shifted_pair(word, byte, byte + 2) for word in pair for byte in (0, 1)]
                 for pair in zip(words[::2], words[1::2], strict=True)
             ]
             part = total[block * size :][:size]
