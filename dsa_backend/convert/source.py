@@ -31,7 +31,9 @@ class Source:
         with reading("weights", self.name):
             path = Path(self.name)
             if not path.is_dir():
-                wanted = [folder.WEIGHT_INDEX, "model*.safetensors", *folder.KEPT_FILES]
+                path = Path(snapshot_download(self.name, allow_patterns=[folder.WEIGHT_INDEX]))
+                names = [str(file.relative_to(path)) for file in folder.weight_files(path)]
+                wanted = [folder.WEIGHT_INDEX, "config.json", *names, *folder.KEPT_FILES]
                 path = Path(snapshot_download(self.name, allow_patterns=wanted))
             missing = [file.name for file in folder.weight_files(path) if not file.is_file()]
         if missing:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import pickle
 import shutil
@@ -13,6 +14,8 @@ import filelock
 import torch
 
 from dsa_backend.offline.errors import InputError, naming
+
+logger = logging.getLogger(__name__)
 
 
 class Workspace:
@@ -49,7 +52,9 @@ class Workspace:
         finally:
             shutil.rmtree(self._model, ignore_errors=True)
             self._unfinished.unlink(missing_ok=True)
-            if not self._checkpoint.exists():
+            if self._checkpoint.exists():
+                logger.info("The work so far is in %s, from which it can resume", self.folder)
+            else:
                 shutil.rmtree(self.folder, ignore_errors=True)
             lock.release()
 

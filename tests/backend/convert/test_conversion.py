@@ -221,22 +221,12 @@ def test_a_model_without_its_tokenizer_is_refused(family, tmp_path):
 
 
 @pytest.mark.gpu("portable")
-def test_a_gpu_converts_and_generates(tmp_path, caplog):
+def test_a_gpu_converts_on_the_kernels(tmp_path, caplog):
     source, output = tiny.save_dense(tmp_path / "dense", "qwen3_moe"), tmp_path / "out"
     report = convert(source, TEXTS, output, **SMALL | {"top_k": 64, "steps": 40, "queries": 96})
     assert sum(report.losses[-5:]) < 0.8 * sum(report.losses[:5])
-    model, exact = AutoModelForCausalLM.from_pretrained(output).cuda(), oracle.load(output, source)
-    prompt = torch.tensor([list(TEXTS[0].encode())], device="cuda")
-    options = {"min_new_tokens": 8, "max_new_tokens": 8, "output_logits": True}
-    result = model.generate(prompt, return_dict_in_generate=True, **options)
-    with torch.no_grad():
-        ids = result.sequences[:, :-1].cpu()
-        sparse = exact(ids).logits[0, -8:]
-        dense = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(ids).logits[
-            0, -8:
-        ]
-    # BF16 swaps a few keys near the threshold; a wrong selection would be as far off as dense is.
-    assert (torch.cat(result.logits).cpu() - sparse).norm() < 0.5 * (dense - sparse).norm()
+    dense, sparse = report.held_out.dense, report.held_out.sparse[64]
+    assert 0 < abs(math.log(sparse.perplexity / dense.perplexity)) < 0.5
     assert "slow PyTorch reference" not in caplog.text
 
 

@@ -170,29 +170,38 @@ def test_a_damaged_folder_does_not_load(tmp_path, change, message):
         load(folder, ignore_mismatched_sizes=True)
 
 
+@pytest.mark.gpu("portable")
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_gpu_generates_on_the_kernels(family, tmp_path, caplog):
+    folder, source = tiny.save_converted(tmp_path / "model", family), tmp_path / "model-dense"
+    model, prompt = load(folder, dtype=torch.bfloat16).cuda(), tokens(400)[None].cuda()
+    options = {"min_new_tokens": 8, "max_new_tokens": 8, "output_logits": True}
+    result = model.generate(prompt, return_dict_in_generate=True, **options)
+    ids = result.sequences[0, :-1].cpu()
+    sparse, dense = (logits(x, ids)[-8:] for x in (oracle.load(folder, source), load(source)))
+    # BF16 swaps a few keys near the threshold; a wrong selection would be as far off as dense is.
+    assert (torch.cat(result.logits).cpu() - sparse).norm() < 0.5 * (dense - sparse).norm()
+    assert "slow PyTorch reference" not in caplog.text
+
+
 _BEFORE = """
 import sys, dsa_backend
 assert not {"torch", "transformers"} & sys.modules.keys()
-from transformers import LlamaConfig, AutoConfig
+from transformers import LlamaConfig, AutoModelForCausalLM
 assert "dsa_kernels" not in sys.modules
+assert type(AutoModelForCausalLM.from_pretrained(sys.argv[1])).__name__ == "DsaLlamaForCausalLM"
 """
 _AFTER = """
-import sys
-from transformers import AutoConfig
-try:
-    AutoConfig.from_pretrained(sys.argv[1])
-except ValueError:
-    import dsa_backend
-else:
-    sys.exit("it loads without the package")
+import sys, pytest
+from transformers import CONFIG_MAPPING, AutoConfig
+pytest.raises(ValueError, AutoConfig.from_pretrained, sys.argv[1])
+import dsa_backend
+assert "dsa_llama" in CONFIG_MAPPING and "dsa_kernels" not in sys.modules
 """
 
 
-@pytest.mark.parametrize("imports", [_BEFORE, _AFTER], ids=["before", "after"])
-def test_importing_the_package_is_all_it_takes_in_either_order(tmp_path, imports):
-    script = f"""{imports}
-from transformers import AutoModelForCausalLM
-print(type(AutoModelForCausalLM.from_pretrained(sys.argv[1])).__name__)"""
+@pytest.mark.parametrize("script", [_BEFORE, _AFTER], ids=["before", "after"])
+def test_importing_the_package_is_all_it_takes_in_either_order(tmp_path, script):
     command = [sys.executable, "-c", script, tiny.save_converted(tmp_path / "model")]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.stdout == "DsaLlamaForCausalLM\n", result.stderr
+    assert result.returncode == 0, result.stderr
