@@ -51,6 +51,7 @@ def open_source(name: str, top_k: int, share: int) -> Source:
     """Read the configuration and the tokenizer, and refuse what cannot be converted."""
     with reading("configuration", name):
         dense, _ = PreTrainedConfig.get_config_dict(name)
+    dense.pop("_commit_hash", None)  # older releases add it
     family = _family_for(name, dense)
     with reading("configuration", name):
         layers = AutoConfig.from_pretrained(name, trust_remote_code=False).num_hidden_layers

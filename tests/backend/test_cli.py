@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from dsa_backend.cli import main
+from dsa_backend.cli import _COMMANDS, main
 from tests.backend.pass_key import problems
 
 EXAMPLES = Path(__file__).parents[2] / "serving_examples"
@@ -24,7 +24,7 @@ def _own_environment(monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-@pytest.mark.parametrize("command", ["", "generate", "convert", "compile", "bench", "doctor"])
+@pytest.mark.parametrize("command", ["", *_COMMANDS])
 def test_help_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "dsa_backend.cli", *command.split()]
     result = subprocess.run([*arguments, "--help"], capture_output=True, text=True, check=True)
