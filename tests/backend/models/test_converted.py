@@ -1,6 +1,7 @@
 """Converted models in transformers, against the stock model with masks."""
 
 import copy
+import importlib
 import json
 import pickle
 import subprocess
@@ -12,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
+import dsa_backend.models
 from tests.backend.models import oracle, tiny
 
 TOP_K = 8
@@ -184,24 +186,22 @@ def test_a_gpu_generates_on_the_kernels(family, tmp_path, caplog):
     assert "slow PyTorch reference" not in caplog.text
 
 
-_BEFORE = """
+def test_importing_the_package_first_registers_it_later():
+    script = """
 import sys, dsa_backend
 assert not {"torch", "transformers"} & sys.modules.keys()
-from transformers import LlamaConfig, AutoModelForCausalLM
-assert "dsa_kernels" not in sys.modules
-assert type(AutoModelForCausalLM.from_pretrained(sys.argv[1])).__name__ == "DsaLlamaForCausalLM"
-"""
-_AFTER = """
-import sys, pytest
-from transformers import CONFIG_MAPPING, AutoConfig
-pytest.raises(ValueError, AutoConfig.from_pretrained, sys.argv[1])
-import dsa_backend
+from transformers import LlamaConfig, CONFIG_MAPPING
 assert "dsa_llama" in CONFIG_MAPPING and "dsa_kernels" not in sys.modules
 """
-
-
-@pytest.mark.parametrize("script", [_BEFORE, _AFTER], ids=["before", "after"])
-def test_importing_the_package_is_all_it_takes_in_either_order(tmp_path, script):
-    command = [sys.executable, "-c", script, tiny.save_converted(tmp_path / "model")]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_it_does_not_load_until_the_package_is_imported(tmp_path, monkeypatch):
+    folder = tiny.save_converted(tmp_path / "model")
+    monkeypatch.setattr(CONFIG_MAPPING, "_extra_content", {})
+    with pytest.raises(ValueError, match="dsa_llama"):
+        load(folder)
+    dsa_backend.models.register.cache_clear()
+    importlib.reload(dsa_backend)
+    assert type(load(folder)).__name__ == "DsaLlamaForCausalLM"
