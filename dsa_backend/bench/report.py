@@ -64,8 +64,8 @@ def rewritten(docs: Path, rows: list[Row], wanted: Mapping[str, float]) -> dict[
 
 def table(rows: list[Row], wanted: Mapping[str, float]) -> str:
     figures = ("Ours, µs", "Peer, µs", "Floor, µs", "Ratio", "Target")
-    columns = ("Case", *(Column(x, justify="right") for x in figures), "Fastest peer")
-    grid = Table(*columns, "GPU", "Commit", box=box.MARKDOWN)
+    columns = (Column(name, justify="right") for name in figures)
+    grid = Table("Case", *columns, "Fastest peer", "GPU", "Commit", box=box.MARKDOWN)
     for row in rows:
         ratio, target = _ratio(row), wanted.get(row["case"])
         missed = ratio is not None and target is not None and ratio < target

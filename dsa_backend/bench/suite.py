@@ -92,7 +92,7 @@ class Suite:
                 _say(f"{name:46}failed: {describe(found)}")
                 yield False
                 continue
-            wall, gpu = ([round(side[clock], 2) for side in found] for clock in (0, 1))
+            wall, gpu = [round(x.wall, 2) for x in found], [round(x.gpu, 2) for x in found]
             ours, stock = wall if CASES[name].batch is None else gpu
             measurement = Measurement({OURS: ours, "stock vLLM": stock})
             row = self._row(name, measurement, None)

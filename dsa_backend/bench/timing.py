@@ -67,7 +67,7 @@ def gpu_busy_microseconds(call: Callable[[], _Result]) -> tuple[_Result, float]:
     """The call's result, and for how long the GPU ran anything. The call must wait for it."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         result = call()
-    events = (x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
+    events = (x for x in profile.events() if x.device_type.name == "CUDA")
     if not (busy := covered((x.time_range.start, x.time_range.end) for x in events)):
         raise RuntimeError("the profiler saw no work on the GPU")
     return result, busy

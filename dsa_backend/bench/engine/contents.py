@@ -50,7 +50,7 @@ def randomise_pages(model: nn.Module) -> None:
             if width == INDEX_DIM:
                 dsa_kv_cache.write_index_keys(pages, rows, slots)
             else:
-                dsa_kv_cache.write_latent(pages, *rows.tensor_split([LATENT_DIM], 1), slots)
+                dsa_kv_cache.write_latent(pages, rows[:, :LATENT_DIM], rows[:, LATENT_DIM:], slots)
 
 
 def _fill_with_waves(embedding: Tensor) -> None:

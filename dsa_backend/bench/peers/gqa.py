@@ -67,9 +67,10 @@ def _flash_attention_3(inputs: GqaInputs, *, dense: bool) -> Call:
 def _dense_backward(inputs: GqaInputs, keys: int, backend: SDPBackend) -> Call:
     q, k, v = inputs.leaves()
     leaves = q, *(x[:keys].detach().requires_grad_() for x in (k, v))
+    q, k, v = (x[None].transpose(1, 2) for x in leaves)
     with sdpa_kernel(backend):
         out = torch.nn.functional.scaled_dot_product_attention(
-            *(x[None].transpose(1, 2) for x in leaves), scale=SCALE, enable_gqa=True
+            q, k, v, scale=SCALE, enable_gqa=True
         )
     upstream = inputs.out_grad[None].transpose(1, 2)
     return lambda: torch.autograd.grad(out, leaves, upstream, retain_graph=True)

@@ -8,15 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsa_kernels.attention.ops import Queries, split_queries
+from dsa_kernels.formats import INDEX_DIM
+from dsa_kernels.gqa.call import WIDTHS
 from dsa_kernels.loss import divergence, reference
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
 from dsa_kernels.verdict import Verdict
-
-_INDEX_WIDTH = 128
-_HEAD_WIDTHS = (64, 128, 256)
 
 
 def indexer_loss(
@@ -54,10 +53,10 @@ def indexer_loss(
             same other arguments, and each gets the whole loss and the whole gradients.
         implementation: as in `sparse_attention`.
     """
-    device = checks.leading("index_q", index_q, (None, None, _INDEX_WIDTH), checks.FLOATS)
+    device = checks.leading("index_q", index_q, (None, None, INDEX_DIM), checks.FLOATS)
     queries, index_heads, _ = index_q.shape
     checks.at_least("the number of index heads", index_heads, 1)
-    checks.tensor("index_keys", index_keys, (None, _INDEX_WIDTH), (index_q.dtype,), device)
+    checks.tensor("index_keys", index_keys, (None, INDEX_DIM), (index_q.dtype,), device)
     checks.tensor("weights", weights, (queries, index_heads), checks.FLOATS, device)
 
     q, rope = _check_teacher(q, kv, queries, index_keys.shape[0], device)
@@ -83,7 +82,7 @@ def _check_teacher(
         rope = None
         checks.tensor("q", q, (queries, None, None), checks.FLOATS, device)
         _, heads, width = q.shape
-        if width not in _HEAD_WIDTHS:
+        if width not in WIDTHS:
             raise ValueError(f"q must be 64, 128 or 256 wide to go with kv [N, G, D], not {width}")
         checks.tensor("kv", kv, (keys, None, width), (q.dtype,), device)
         checks.at_least("the number of KV heads", kv.shape[1], 1)
@@ -99,7 +98,7 @@ def _check_teacher(
 
 
 def _is_grouped(q: Tensor, kv: Tensor) -> bool:
-    return kv.ndim == 3 or (q.ndim == 3 and q.shape[2] in _HEAD_WIDTHS)
+    return kv.ndim == 3 or (q.ndim == 3 and q.shape[2] in WIDTHS)
 
 
 def _check_support(

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from dsa_kernels.formats import INDEX_DIM
 from dsa_kernels.loss.portable.support import locate
 from dsa_kernels.portable.jit import kernel
 
 _KEYS = tl.constexpr(32)  # as the registers allow
-_DEPTH = tl.constexpr(128)
+_DEPTH = tl.constexpr(INDEX_DIM)
 
 
 class Indexer(NamedTuple):

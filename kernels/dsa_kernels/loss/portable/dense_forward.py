@@ -12,10 +12,7 @@ import triton.language as tl
 
 from dsa_kernels.loss.portable.support import key_range, row_offsets
 from dsa_kernels.portable.jit import kernel
-
-_INFINITY = tl.constexpr(float("inf"))
-_LOG2_E = tl.constexpr(1.4426950408889634)
-_LN_2 = tl.constexpr(0.6931471805599453)
+from dsa_kernels.portable.softmax import LN_2, LOG2_E, LOWEST, NO_KEYS, online_softmax
 
 
 class Heads(NamedTuple):
@@ -47,21 +44,18 @@ def dsa_dense_lse(
     head, queries = block % HEADS, block // HEADS * QUERIES + tl.arange(0, QUERIES)
     start, end = key_range(starts, ends, queries, rows, columns)
     q_tile = load_head(q, queries, rows, head, WIDTH)
-    largest = tl.full((QUERIES,), -_INFINITY, tl.float32)
+    peak = tl.full((QUERIES,), LOWEST, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     common_start, common_end = tl.max(start), tl.min(end)
     for first in range(tl.min(start), tl.max(end), KEYS):
         keys = first + tl.arange(0, KEYS)
         k_tile = load_head(k, keys, columns, head // (HEADS // KV_HEADS), WIDTH)
-        logits = tl.dot(q_tile, k_tile.T) * (scale * _LOG2_E)
+        logits = tl.dot(q_tile, k_tile.T) * (scale * LOG2_E)
         if (first < common_start) | (first + KEYS > common_end):
             seen = (start[:, None] <= keys[None, :]) & (keys[None, :] < end[:, None])
-            logits = tl.where(seen, logits, -_INFINITY)
-        grown = tl.maximum(largest, tl.max(logits, 1))
-        shift = tl.where(grown == -_INFINITY, 0.0, grown)
-        total = total * tl.exp2(largest - shift) + tl.sum(tl.exp2(logits - shift[:, None]), 1)
-        largest = grown
-    result = (largest + tl.log2(total)) * _LN_2
+            logits = tl.where(seen, logits, NO_KEYS)
+        _, _, peak, total = online_softmax(logits, peak, total)
+    result = (peak + tl.log2(total)) * LN_2
     tl.store(lse + queries.to(tl.int64) * HEADS + head, result, queries < rows)
 
 
@@ -104,7 +98,7 @@ def dsa_dense_scores(
                 term = tl.load(row_terms + head, queries < rows, 0.0)[:, None]
                 products = tl.dot(load_head(q, queries, rows, head, WIDTH), k_tile.T)
                 if TEACHER:
-                    sums += tl.exp2(products * (scale * _LOG2_E) - term * _LOG2_E)
+                    sums += tl.exp2(products * (scale * LOG2_E) - term * LOG2_E)
                 else:
                     sums += tl.maximum(products, 0.0, tl.PropagateNan.ALL) * term
         places = row_offsets(queries, columns)[:, None] + keys[None, :]
