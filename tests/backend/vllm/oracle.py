@@ -67,20 +67,24 @@ def draft_regrets(model, draft, prompt, new_tokens, rounds, shares_selection, dr
     return torch.tensor(regrets)
 
 
+@contextlib.contextmanager
 def _repeating_selection(draft, position):
-    """While this is entered, the query at `position` selects what the one before it did."""
-    kept = []
+    """The query at `position` selects what the one before it did."""
+    kept, chunks = [], []
 
-    def repeat(module, arguments, options, indices):
-        keys = options["attention_mask"].shape[-1]
-        if keys == position:
+    def repeat(module, arguments, indices):
+        chunks.append(indices.shape[1])
+        if sum(chunks) == position:
             kept[:] = [indices[0, -1].clone()]
-        elif keys == position + 1:
+        elif sum(chunks) == position + 1:
             indices[0, -1] = kept[0][0]  # in a mask, a duplicate changes nothing
             indices[0, -1, : len(kept[0])] = kept[0]
 
-    indexer = draft.model.model.layers[0].self_attn.indexer
-    return indexer.register_forward_hook(repeat, with_kwargs=True)
+    with (
+        draft.eh_proj.register_forward_pre_hook(lambda *_: chunks.clear()),
+        draft.model.model.layers[0].self_attn.indexer.register_forward_hook(repeat),
+    ):
+        yield
 
 
 @contextlib.contextmanager
