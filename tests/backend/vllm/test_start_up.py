@@ -8,8 +8,14 @@ import pytest
 import torch
 
 from dsa_backend.vllm.kernels import take_over
-from dsa_backend.vllm.warm_up import Layer, launch_every_variant
-from dsa_kernels import Selection, Window, paged_indexer_topk, paged_sparse_attention
+from dsa_backend.vllm.warm_up import GroupedLayer, Layer, launch_every_variant
+from dsa_kernels import (
+    Selection,
+    Window,
+    paged_gqa_sparse_attention,
+    paged_indexer_topk,
+    paged_sparse_attention,
+)
 from dsa_kernels.jit import compile_cache, driver
 from tests.backend.vllm import jobs
 from tests.triton_host import CAPABILITIES, recorded
@@ -20,6 +26,8 @@ LAYERS = {
     "hunyuan": Layer(16, 32, 2048, fp8_cache=True, has_sink=True),
     "v4": Layer(64, 64, 512, fp8_cache=True, has_sink=True, window=128),
     "v4_sharded": Layer(64, 8, 512, fp8_cache=True, has_sink=True, window=128),
+    "qwen3": GroupedLayer(8, 32, 8, 128, 2048, fp8_cache=False),
+    "smollm2_fp8": GroupedLayer(8, 9, 3, 64, 512, fp8_cache=True),
 }
 
 
@@ -75,7 +83,8 @@ def serve_a_segment(layer, tokens, draw, implementation="portable"):
         return torch.empty(first + tokens, *shape, dtype=dtype)[first:]
 
     def pages(size, row, dtype=torch.uint8):
-        stride = 576 * 203 if layer.window else size * row  # V4 packs its layers' pages together
+        is_v4 = getattr(layer, "window", 0)  # which packs its layers' pages together
+        stride = 576 * 203 if is_v4 else size * row
         count = draw.choice([2, 16, 33])
         return torch.empty(count * stride, dtype=dtype).as_strided(
             (count, size, row), (stride, row, 1)
@@ -95,6 +104,17 @@ def serve_a_segment(layer, tokens, draw, implementation="portable"):
         implementation=implementation,
     )
 
+    if isinstance(layer, GroupedLayer):
+        dtype = torch.float8_e4m3fn if layer.fp8_cache else torch.bfloat16
+        cache = pages(64, 2 * layer.kv_heads * layer.width, dtype)
+        cache = cache.unflatten(2, (layer.kv_heads, -1))
+        q = rows(layer.heads + draw.choice([0, 6]), layer.width, dtype=torch.bfloat16)
+        scale = torch.empty(()) if layer.fp8_cache else None
+        options = {"k_scale": scale, "v_scale": scale, "implementation": implementation}
+        for lists in (indices, indices[0].expand(tokens, -1)):
+            inputs = (q[:, : layer.heads], *cache.chunk(2, dim=3), lists, 0.1, table, rows())
+            paged_gqa_sparse_attention(*inputs, lengths=rows(), **options)
+        return
     sink = torch.empty(layer.heads) if layer.has_sink else None
     options = {"lengths": rows(), "sink": sink, "implementation": implementation}
     if layer.window:
