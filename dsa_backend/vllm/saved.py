@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 # What transformers' models always do, so that their configurations need not say it.
-_IMPLIED = {
+_IMPLIED: dict[str, dict[str, Any]] = {
     "GlmMoeDsaForCausalLM": {"indexer_rope_interleave": True},
     "DeepseekV4ForCausalLM": {"topk_method": "noaux_tc"},
 }
