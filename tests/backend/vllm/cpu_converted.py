@@ -27,7 +27,7 @@ def _traced(segments, q, k_pages, v_pages, indices, *rest, stock=serving.attend_
         cached = [x.view(torch.uint8)[address].view(x.dtype) for x in (k_pages, v_pages)]
         is_listed = torch.arange(indices.shape[1]) < segment.lengths[:, None]
         selected = indices[segment.rows].where(is_listed, -1)
-        fields = (positions, q[segment.rows, 0], selected, *(x.float() for x in cached))
+        fields = (positions, q[segment.rows, 0].float(), selected, *(x.float() for x in cached))
         with open(os.environ["DSA_TEST_TRACE"], "ab", buffering=0) as trace:
             trace.write(pickle.dumps([field.numpy() for field in fields]))
     return stock(segments, q, k_pages, v_pages, indices, *rest, **options)

@@ -68,7 +68,8 @@ def engines(request, tmp_path_factory):
 
 @functools.cache
 def load(folder, dtype):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
+    options = {"dtype": dtype, "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, **options).to(DEVICE)
 
 
 def with_fp8_cache(module, *arguments, project=SparseAttention.project):
