@@ -12,12 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.cache_utils import DynamicLayer
 
 import dsa_kernels
-from dsa_backend import compression
-from dsa_backend.compression import find_indexer
 from dsa_backend.finetune.layout import Layout
-from dsa_backend.finetune.step import IndexInputs, Layer, Step, whole_tiles
+from dsa_backend.finetune.step import IndexInputs, Layer, Step
+from dsa_backend.models import compression
+from dsa_backend.models.compression import find_indexer
 from dsa_backend.models.converted.layout import Ranges
-from dsa_backend.projections import Angles
+from dsa_backend.models.projections import Angles
+from dsa_backend.models.selection import whole_tiles
 from dsa_kernels import Selection
 from dsa_kernels.formats import LATENT_DIM
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 import dsa_kernels
 from dsa_backend.finetune.layout import Layout
 from dsa_backend.finetune.step import IndexInputs, Layer, Step
-from dsa_backend.projections import Angles
+from dsa_backend.models.converted.attention import with_cached
+from dsa_backend.models.projections import Angles
 
 
 def find_indexer(module: Any) -> Any:
@@ -40,12 +41,13 @@ class _GroupedLayer(Layer):
 
     def _sparse(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         module = self._module
+        cache = (self._step.layout, self._cache, module.layer_idx)
         if self._description.indexer is None:
-            k, v, _ = self._keys_with_cached(k, v, k[:, 0, :0])
+            k, v, _ = with_cached(*cache, k, v, k[:, 0, :0])
             selection = self._shared_selection()
         else:
             index_q, index_keys, weights = self._index_inputs()
-            k, v, index_keys = self._keys_with_cached(k, v, index_keys)
+            k, v, index_keys = with_cached(*cache, k, v, index_keys)
             index_inputs = (index_q, index_keys, weights)
             selection = self._select(index_inputs, self._tokens)
 
@@ -77,12 +79,3 @@ class _GroupedLayer(Layer):
     def _index_inputs(self) -> IndexInputs:
         with self._indexer_graph():
             return self._module.indexer(self._hidden.detach(), self._angles)
-
-    def _keys_with_cached(
-        self, k: Tensor, v: Tensor, index_keys: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if self._cache is None:
-            return k, v, index_keys
-        rows, index_keys = self._with_cached(torch.stack([k, v], 1).flatten(1), index_keys)
-        k, v = rows.unflatten(1, (2, *k.shape[1:])).transpose(0, 1).contiguous()
-        return k, v, index_keys

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 import dsa_kernels
-from dsa_backend import projections
 from dsa_backend.finetune.layout import Layout
 from dsa_backend.finetune.step import IndexInputs, Layer, Step
-from dsa_backend.projections import Angles
+from dsa_backend.models import projections
+from dsa_backend.models.projections import Angles
 from dsa_kernels.formats import LATENT_DIM
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_backend.finetune.selection import select_in_fp8
+from dsa_backend.models.selection import select_in_fp8
 from dsa_kernels import Selection, indexer_loss, indexer_topk, sparse_attention
 
 __all__ = ["register"]

@@ -11,13 +11,12 @@ import dsa_kernels
 from dsa_backend import models
 from dsa_backend.finetune.layer_losses import LayerLosses
 from dsa_backend.finetune.layout import Layout
-from dsa_backend.finetune.selection import select_in_fp8
 from dsa_backend.models.converted.attention import find_cache
 from dsa_backend.models.converted.layout import Ranges
-from dsa_backend.projections import Angles
+from dsa_backend.models.projections import Angles
+from dsa_backend.models.selection import select_in_fp8, whole_tiles
 from dsa_kernels import Selection
 
-_SLOT_TILE = 64
 # The gradients of queries and results take more memory than all that a layer keeps. The backward
 # pass finishes one part of the queries before it starts on the next, so it holds few of them.
 _PART_TOKENS = 16384
@@ -59,10 +58,6 @@ class Step:
         self.shared: dict[int, Tensor] = {}  # by layer, the selections that later ones use
         # Checkpointing runs layers again, last first, so they may ask for any earlier selection.
         self.may_repeat = torch.is_grad_enabled()
-
-
-def whole_tiles(slots: int) -> int:
-    return max(1, -(-slots // _SLOT_TILE)) * _SLOT_TILE
 
 
 class Layer:

@@ -6,7 +6,6 @@ attention module gets another `forward`, and the model's loss function gains the
 """
 
 import functools
-import inspect
 import math
 from collections import defaultdict
 from types import ModuleType
@@ -15,9 +14,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
-from transformers import DynamicCache
 
-from dsa_backend import models, support
+from dsa_backend import models
 from dsa_backend.finetune import (
     caller,
     compressed_attention,
@@ -29,7 +27,9 @@ from dsa_backend.finetune import (
 from dsa_backend.finetune.layer_losses import LayerLosses
 from dsa_backend.finetune.layout import build_layout
 from dsa_backend.finetune.step import Options, Step
+from dsa_backend.models import support
 from dsa_backend.models.converted.attention import find_cache
+from dsa_backend.models.converted.decoder import read_call
 
 _STAGES = ("warmup", "sparse")
 # Each has `forward`, `find_indexer` and `rotary_angles`.
@@ -131,25 +131,13 @@ class Training:
     def _before_decoder(
         self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[()], dict[str, Any]]:
-        kwargs = (
-            dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False)) | kwargs
-        )
-        inputs = kwargs.get("inputs_embeds")
-        if inputs is None and (inputs := kwargs.get("input_ids")) is None:
-            raise ValueError("the model needs input_ids or inputs_embeds")
-        cache = find_cache(kwargs)
+        kwargs, (inputs, *marks) = read_call(decoder, args, kwargs)
         # The configuration's default would fill a cache at every training step.
         kwargs["use_cache"] = bool(kwargs.get("use_cache"))
-        self._check_call(decoder, cache, kwargs)
+        self._check_call(decoder, kwargs)
         caller.check_precision(next(decoder.parameters()).dtype, inputs.device.type)
 
-        layout = build_layout(
-            inputs,
-            0 if cache is None else cache.get_seq_length(),
-            kwargs.get("attention_mask"),
-            kwargs.get("position_ids"),
-            kwargs.get("cu_seq_lens_q"),
-        )
+        layout = build_layout(inputs, *marks)
         options, training_step = self._options, caller.find_training_step()
         indices, items = kwargs.pop("dsa_indices", None), kwargs.get("num_items_in_batch")
         if training_step is not None and not options.warmup:
@@ -174,14 +162,10 @@ class Training:
         kwargs["attention_mask"] = defaultdict(lambda: None, sliding_attention=None)
         return (), kwargs
 
-    def _check_call(self, decoder: Any, cache: Any, kwargs: dict[str, Any]) -> None:
+    def _check_call(self, decoder: Any, kwargs: dict[str, Any]) -> None:
         if getattr(decoder, "_is_replica", False):
             raise ValueError("nn.DataParallel is not supported; start a process for each GPU")
-        if kwargs.get("output_attentions"):
-            raise ValueError("output_attentions is not supported: the weights are never stored")
-        if cache is not None and not isinstance(cache, DynamicCache):
-            raise ValueError(f"the cache must be a DynamicCache, not a {type(cache).__name__}")
-        if self._options.warmup and (cache is not None or kwargs["use_cache"]):
+        if self._options.warmup and (find_cache(kwargs) is not None or kwargs["use_cache"]):
             raise ValueError("the warm-up stage has no cache; enable the sparse stage to generate")
         if self._options.warmup and kwargs.get("dsa_indices") is not None:
             raise ValueError("the warm-up stage attends densely, and takes no dsa_indices")

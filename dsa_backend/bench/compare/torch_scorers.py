@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
 
 from dsa_backend.bench.compare.measurement import SCORE, Tokens, decode_start
 from dsa_backend.bench.compare.nudge import nudge_embeddings
-from dsa_backend.offline.embedded import loading, scheduler
-from dsa_backend.offline.embedded.batch import build_batch
+from dsa_backend.offline.embedded import loading
 from dsa_backend.offline.embedded.engine import EmbeddedEngine
 from dsa_backend.offline.embedded.options import Options
 from dsa_backend.offline.engine import Request, Sampling, Steps, Update
@@ -23,10 +21,6 @@ _ROWS = 1024  # of FP32 log-probabilities at a time
 class EmbeddedScorer(EmbeddedEngine):
     can_batch = True
 
-    def __init__(self, model: str, options: dict[str, Any]) -> None:
-        super().__init__(model, options)
-        self.config = loading.load_config(model, self._options)
-
     def prefill(self, texts: Sequence[Tokens]) -> list[np.ndarray]:
         return self._score(texts, [len(text) - 1 for text in texts])
 
@@ -36,27 +30,9 @@ class EmbeddedScorer(EmbeddedEngine):
         return [score[start - 1 :] for score, start in zip(scores, starts, strict=True)]
 
     def _score(self, texts: Sequence[Tokens], prefilled: Sequence[int]) -> list[np.ndarray]:
-        """Run the engine's steps, with each text's own tokens in place of sampled ones."""
-        assert self._model is not None, "start() comes first"
-        cache, options = self._model.cache, self._options
-        sequences = [
-            scheduler.Sequence(index, text[:length], len(text))
-            for index, (text, length) in enumerate(zip(texts, prefilled, strict=True))
-        ]
-        steps = scheduler.Scheduler(
-            sequences, cache, options.max_num_seqs, options.max_num_batched_tokens
-        )
         scores: list[list[np.ndarray]] = [[] for _ in texts]
-        while chunks := steps.next_chunks():
-            batch = build_batch(chunks, cache)
-            logits = self._model.logits(batch, list(range(len(batch.token_ids))))
-            for sequence, start, stop in chunks:
-                text, rows = texts[sequence.id], batch.rows[sequence.id]
-                scores[sequence.id].append(_scores(text, start + 1, logits[rows.start : rows.stop]))
-                if stop == len(text) - 1:
-                    steps.finish(sequence)
-                elif stop == len(sequence.token_ids):
-                    sequence.token_ids.append(text[stop])
+        for index, start, logits in self.replay([text[:-1] for text in texts], prefilled):
+            scores[index].append(_scores(texts[index], start + 1, logits))
         return [np.concatenate(parts) for parts in scores]
 
 
@@ -73,18 +49,8 @@ class TransformersScorer:
         self.vocab_size = self.max_length = 0
 
     def start(self) -> None:
-        device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-        source = {"revision": self._options.revision, "trust_remote_code": False}
-        self.config = AutoConfig.from_pretrained(self._name, **source)
-        is_fp8 = getattr(self.config, "quantization_config", None)  # the runner takes no other kind
-        model = AutoModelForCausalLM.from_pretrained(
-            self._name,
-            dtype=torch.float32 if self._options.dtype == "float32" else torch.bfloat16,
-            quantization_config=FineGrainedFP8Config(dequantize=True) if is_fp8 else None,
-            use_kernels=False,
-            **source,
-        )
-        self._model = model.to(device).requires_grad_(False)
+        self._model = loading.load_model(self._name, self._options, loading.default_device())
+        self.config = self._model.config
         self.vocab_size = self.config.vocab_size
         self.max_length = self._options.max_model_len or self.config.max_position_embeddings
 

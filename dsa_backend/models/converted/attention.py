@@ -95,12 +95,12 @@ class SparsePass:
         visible = self.layout.tokens.to(hidden.device)
         if module.indexer is None:
             assert module.indices_from is not None
-            k, v, _ = self._with_cached(cache, module.layer_idx, k, v, k[:, 0, :0])
+            k, v, _ = with_cached(self.layout, cache, module.layer_idx, k, v, k[:, 0, :0])
             indices = self._shared[module.indices_from].to(hidden.device)
         else:
             with torch.no_grad():  # a selection has no gradient
                 inputs = module.indexer(hidden, angles)
-            k, v, keys = self._with_cached(cache, module.layer_idx, k, v, inputs.keys)
+            k, v, keys = with_cached(self.layout, cache, module.layer_idx, k, v, inputs.keys)
             top_k = self._top_k or module.config.index_topk
             indices = select(inputs._replace(keys=keys), visible, top_k)
             self._share(module, indices)
@@ -114,18 +114,19 @@ class SparsePass:
         if module.is_shared_next:
             self._shared[module.layer_idx] = indices
 
-    def _with_cached(
-        self, cache: Any, layer: int, k: Tensor, v: Tensor, index_keys: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Add the new tokens to the cache, if there is one, and return those of all."""
-        if cache is None:
-            return k, v, index_keys
-        # The index key joins its token's keys, so that beam search and cropping keep them together.
-        new = (torch.cat([k.flatten(1), index_keys], 1), v.flatten(1))
-        keys, values = cache.update(*(self.layout.unpack(x)[:, None] for x in new), layer)
-        parts = (*keys.tensor_split([values.shape[-1]], -1), values)
-        all_k, index_keys, all_v = (self.layout.pack_keys(x[:, 0]) for x in parts)
-        return all_k.unflatten(1, k.shape[1:]), all_v.unflatten(1, v.shape[1:]), index_keys
+
+def with_cached(
+    layout: Layout, cache: Any, layer: int, k: Tensor, v: Tensor, index_keys: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Add the new tokens to the cache, if there is one, and return those of all."""
+    if cache is None:
+        return k, v, index_keys
+    # The index key joins its token's keys, so that beam search and cropping keep them together.
+    new = (torch.cat([k.flatten(1), index_keys], 1), v.flatten(1))
+    keys, values = cache.update(*(layout.unpack(x)[:, None] for x in new), layer)
+    parts = (*keys.tensor_split([values.shape[-1]], -1), values)
+    all_k, index_keys, all_v = (layout.pack_keys(x[:, 0]) for x in parts)
+    return all_k.unflatten(1, k.shape[1:]), all_v.unflatten(1, v.shape[1:]), index_keys
 
 
 def find_cache(kwargs: dict[str, Any]) -> Any:

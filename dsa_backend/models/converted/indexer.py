@@ -5,12 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-import dsa_kernels
-import dsa_kv_cache
 from dsa_backend.models.converted.layout import Ranges
 from dsa_backend.models.description import Indexer
-
-_SLOT_TILE = 64
+from dsa_backend.models.selection import select_in_fp8, whole_tiles
 
 Angles = tuple[Tensor, Tensor]  # the model's `rotary_emb` cosines and sines, [T, head_dim]
 
@@ -53,22 +50,10 @@ class LightningIndexer(nn.Module):
         return IndexInputs(q.to(projected.dtype), keys.to(projected.dtype), weights.float() * scale)
 
 
-@torch.no_grad()
 def select(inputs: IndexInputs, visible: Ranges, top_k: int) -> Tensor:
     """Return each query's best visible keys, ascending and then -1, by their scores in FP8."""
-    q, q_scales = dsa_kv_cache.quantize_index_queries(inputs.q.float())
-    # The cache rounds a key just as it does one head of a query.
-    keys, key_scales = dsa_kv_cache.quantize_index_queries(inputs.keys.float()[:, None])
-    return dsa_kernels.indexer_topk(
-        q,
-        keys[:, 0],
-        inputs.weights * q_scales,
-        visible.starts,
-        visible.ends,
-        min(top_k, visible.longest + -visible.longest % _SLOT_TILE),
-        key_scales=key_scales[:, 0],
-        max_keys=visible.longest,
-    ).indices
+    starts, ends, longest = visible
+    return select_in_fp8(*inputs, starts, ends, min(top_k, whole_tiles(longest)), longest).indices
 
 
 def _rotate_start(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -8,20 +8,8 @@ from torch import Tensor
 
 from dsa_backend.offline.embedded.cache import Cache
 from dsa_backend.offline.embedded.scheduler import Chunk
+from dsa_backend.serving import Segment
 from dsa_kv_cache import slot_mapping
-
-
-@dataclass(frozen=True)
-class Phase:
-    """The decode rows or the prefill rows. The kernels take different paths for the two."""
-
-    rows: slice
-    sequences: slice  # of the batch's chunks
-    block_table: Tensor
-    requests: Tensor
-    ends: Tensor
-    max_keys: int
-    tokens_per_request: int | None
 
 
 @dataclass(frozen=True)
@@ -33,7 +21,7 @@ class Batch:
     token_ids: Tensor
     positions: Tensor
     slots: Tensor
-    phases: list[Phase]
+    segments: list[Segment]  # the decodes, then the prefills, before any selection
     rows: dict[int, range]  # of each sequence, by id
 
 
@@ -43,7 +31,7 @@ def build_batch(chunks: Sequence[Chunk], cache: Cache) -> Batch:
     prefills = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
     token_ids: list[int] = []
     rows: dict[int, range] = {}
-    positions, slots, phases = [], [], []
+    positions, slots, segments = [], [], []
     for group, tokens_per_request in ((decodes, 1), (prefills, None)):
         if not group:
             continue
@@ -59,13 +47,15 @@ def build_batch(chunks: Sequence[Chunk], cache: Cache) -> Batch:
         table = cache.block_table([chunk.sequence.id for chunk in group])
         table = table[:, : -(-max_keys // cache.page_size)]
         slots.append(slot_mapping(table, requests, positions[-1], cache.page_size))
-        phases.append(
-            Phase(
+        ends = (positions[-1] + 1).to(device, torch.int32)
+        segments.append(
+            Segment(
                 rows=slice(first_row, len(token_ids)),
-                sequences=slice(first_chunk, len(rows)),
+                table_window=(slice(first_chunk, len(rows)), slice(table.shape[1])),
                 block_table=table.to(device),
                 requests=requests.to(device, torch.int32),
-                ends=(positions[-1] + 1).to(device, torch.int32),
+                ends=ends,
+                lengths=ends,
                 max_keys=max_keys,
                 tokens_per_request=tokens_per_request,
             )
@@ -79,6 +69,6 @@ def build_batch(chunks: Sequence[Chunk], cache: Cache) -> Batch:
         token_ids=torch.tensor(token_ids, device=device),
         positions=torch.cat(positions).to(device),
         slots=torch.cat(slots).to(device),
-        phases=phases,
+        segments=segments,
         rows=rows,
     )

@@ -37,6 +37,12 @@ class Cache(PageAllocator):
     def new_latent_pages(self, *, ratio: int = 1, **layout: Any) -> Tensor:
         return self._new_pages(dsa_kv_cache.empty_latent_pages, ratio, self.dtype, layout)
 
+    def new_grouped_pages(self, heads: int, width: int) -> Tensor:
+        """For keys, or for values."""
+        shape = (self.num_pages, self.page_size, heads, width)
+        self.paged.append(torch.empty(shape, dtype=self.dtype, device=self.device))
+        return self.paged[-1]
+
     def new_index_pages(self, *, ratio: int = 1) -> Tensor:
         return self._new_pages(dsa_kv_cache.empty_index_pages, ratio, self.index_dtype, {})
 

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import dsa_kernels
 import dsa_kv_cache
-from dsa_backend import compression, models
+from dsa_backend import models, serving
+from dsa_backend.models import compression
+from dsa_backend.models.projections import Angles
 from dsa_backend.offline.embedded import window
 from dsa_backend.offline.embedded.batch import Batch
 from dsa_backend.offline.embedded.cache import Cache
 from dsa_backend.offline.embedded.history import History
-from dsa_backend.offline.embedded.selection import select, select_all
+from dsa_backend.offline.embedded.selection import Selected, select, select_all
 from dsa_backend.offline.embedded.window import WindowAllocator, WindowStep
-from dsa_backend.projections import Angles
+from dsa_kernels import Window
 
 
 class _Step(NamedTuple):
@@ -106,34 +107,29 @@ class _Attention:
             dsa_kv_cache.write_latent(self._pages, entries, None, slots)
 
         q_residual = compression.query_residual(module, hidden)
-        indices = self._select(hidden, q_residual, angles, step)
+        segments, indices = self._select(hidden, q_residual, angles, step)
         q = compression.queries(module, q_residual, angles)
         out = q.new_empty(q.shape)
-        for phase in step.batch.phases:
-            dsa_kernels.paged_sparse_attention(
-                q[phase.rows],
-                self._pages,
-                indices[phase.rows],
-                module.scaling,
-                phase.block_table,
-                phase.requests,
-                lengths=(phase.ends // self._ratio).clamp(max=indices.shape[1]),
-                sink=module.sinks,
-                window=dsa_kernels.Window(
-                    self._window_pages,
-                    step.window.block_table[phase.sequences],
-                    step.window.ends[phase.rows],
-                    self._description.window,
-                ),
-                out=out[phase.rows],
-            )
+        (table, ends, _), size = step.window, self._description.window
+        windows = [
+            Window(self._window_pages, table[s.table_window[0]], ends[s.rows], size)
+            for s in segments
+        ]
+        serving.attend_latent(
+            segments,
+            q,
+            self._pages,
+            indices,
+            module.scaling,
+            out,
+            sink=module.sinks,
+            windows=windows,
+        )
         return compression.output(module, out, angles)[None]
 
-    def _select(self, hidden: Tensor, q_residual: Tensor, angles: Angles, step: _Step) -> Tensor:
-        if self._module.compressor is None:
-            return hidden.new_empty((len(hidden), 0), dtype=torch.int32)
+    def _select(self, hidden: Tensor, q_residual: Tensor, angles: Angles, step: _Step) -> Selected:
         if self._description.indexer is None:
-            return select_all(step.batch, ratio=self._ratio)
+            return select_all(step.batch, ratio=self._description.compression)
         dsa_kv_cache.write_index_keys(self._index_pages, *self._index_compressor(hidden, step))
         q, weights = compression.index_queries(self._indexer, hidden, q_residual, angles)
         k = self._description.indexer.top_k

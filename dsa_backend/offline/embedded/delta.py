@@ -8,6 +8,7 @@ from transformers.activations import ACT2FN
 
 import dsa_kernels
 import dsa_kv_cache
+from dsa_backend import models
 from dsa_backend.offline.embedded.batch import Batch
 from dsa_backend.offline.embedded.cache import Cache
 from dsa_backend.offline.embedded.history import History
@@ -16,30 +17,33 @@ _OPTIONS: dict[str, Any] = {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_i
 
 
 class DeltaAttention:
-    def __init__(self, module: Any, cache: Cache) -> None:
+    def __init__(self, module: Any, description: models.Layer, cache: Cache) -> None:
         self._module, self._activation = module, ACT2FN[module.activation]
         self._taps = module.conv1d.weight[:, 0].T.float().contiguous()
         span, channels = self._taps.shape
         self._inputs = History(cache, span, channels, module.q_proj.weight.dtype)
-        self._states = cache.new_states(module.num_heads, module.head_dim, module.head_dim)
+        self._states = cache.new_states(
+            description.heads, description.key_width, description.value_width
+        )
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         module = self._module
         q, k, v = self._convolved(hidden, batch).unflatten(1, (3, -1, module.head_dim)).unbind(1)
         per_token = (q, k, v, module.forget_gate(hidden[None])[0], module.b_proj(hidden))
         out = v.new_empty(v.shape)
-        for phase in batch.phases:
-            q, k, v, gate, beta = (x[phase.rows] for x in per_token)
-            slots = batch.state_slots[phase.sequences]
-            if phase.tokens_per_request == 1:
+        for segment in batch.segments:
+            rows, chunks = segment.rows, segment.table_window[0]
+            q, k, v, gate, beta = (x[rows] for x in per_token)
+            slots = batch.state_slots[chunks]
+            if segment.tokens_per_request == 1:
                 dsa_kernels.kda_decode(
-                    q, k, v, gate, beta, self._states, slots, out=out[phase.rows], **_OPTIONS
+                    q, k, v, gate, beta, self._states, slots, out=out[rows], **_OPTIONS
                 )
                 continue
-            bounds = batch.bounds[phase.sequences.start : phase.sequences.stop + 1]
+            bounds = batch.bounds[chunks.start : chunks.stop + 1]
             initial = dsa_kv_cache.read_states(self._states, slots)
-            out[phase.rows], final = dsa_kernels.kda(
-                q, k, v, gate, beta, bounds - phase.rows.start, initial_state=initial, **_OPTIONS
+            out[rows], final = dsa_kernels.kda(
+                q, k, v, gate, beta, bounds - rows.start, initial_state=initial, **_OPTIONS
             )
             assert final is not None
             dsa_kv_cache.write_states(self._states, final, slots)

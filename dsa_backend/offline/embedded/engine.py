@@ -5,15 +5,13 @@ from collections import abc
 from random import Random
 from typing import Any
 
-import torch
-
 from dsa_backend.offline.embedded import loading
 from dsa_backend.offline.embedded.batch import build_batch
 from dsa_backend.offline.embedded.memory import build_cache
-from dsa_backend.offline.embedded.model import PagedModel, page_size
+from dsa_backend.offline.embedded.model import Logits, PagedModel, check_config, page_size
 from dsa_backend.offline.embedded.options import Options
 from dsa_backend.offline.embedded.sampler import sample
-from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
+from dsa_backend.offline.embedded.scheduler import Sequence
 from dsa_backend.offline.engine import Request, Sampling, Steps, Update
 from dsa_backend.offline.errors import InputError
 from dsa_kernels.runtime import dispatch
@@ -25,12 +23,13 @@ class EmbeddedEngine:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self._name = model
         self._options = Options.of(options)
-        self._device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        self._device = loading.default_device()
         try:
             self._choice = dispatch.explain(self._device)
         except (dispatch.UnavailableError, ValueError) as error:
             raise InputError(str(error)) from error
-        config = loading.load_config(model, self._options)
+        self.config = config = loading.load_config(model, self._options)
+        check_config(config)
         self._page_size = page_size(config, self._options.block_size)
         self.tokenizer = loading.load_tokenizer(model, self._options)
         self.vocab_size: int = config.vocab_size
@@ -62,18 +61,14 @@ class EmbeddedEngine:
 
     def run(self, requests: abc.Sequence[Request], sampling: Sampling) -> Steps:
         assert self._model is not None, "start() comes first"
-        options, cache = self._options, self._model.cache
-        cache.release_all()  # an earlier run may have been interrupted
         sequences = [
             Sequence(id, list(prompt), min(len(prompt) + sampling.max_tokens, self.max_length))
             for id, prompt, _ in requests
         ]
-        scheduler = Scheduler(
-            sequences, cache, options.max_num_seqs, options.max_num_batched_tokens
-        )
+        scheduler = self._model.schedule(sequences)
         seeds = {request.id: request.seed for request in requests}
         while chunks := scheduler.next_chunks():
-            batch = build_batch(chunks, cache)
+            batch = build_batch(chunks, self._model.cache)
             ready = [sequence for sequence, _, stop in chunks if stop == len(sequence.token_ids)]
             logits = self._model.logits(batch, [batch.rows[sequence.id][-1] for sequence in ready])
             draws = [Random(f"{seeds[s.id]} {len(s.token_ids)}").random() for s in ready]
@@ -85,6 +80,11 @@ class EmbeddedEngine:
                     scheduler.finish(sequence)
                 updates.append(Update(sequence.id, [token], reason))
             yield updates
+
+    def replay(self, texts: abc.Sequence[list[int]], prompt_lengths: abc.Sequence[int]) -> Logits:
+        """Yield the logits after every token: each text's prompt is prefilled, the rest decoded."""
+        assert self._model is not None, "start() comes first"
+        return self._model.replay(texts, prompt_lengths)
 
     def close(self) -> None:
         self._model = None

@@ -8,9 +8,12 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config
 
-from dsa_backend.offline.embedded.model import check_config
 from dsa_backend.offline.embedded.options import Options
 from dsa_backend.offline.errors import InputError
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 def load_config(name: str, options: Options) -> Any:
@@ -18,7 +21,6 @@ def load_config(name: str, options: Options) -> Any:
         config = AutoConfig.from_pretrained(
             name, revision=options.revision, trust_remote_code=False
         )
-    check_config(config)
     if (method := _quantization(config)) not in (None, "fp8"):
         raise InputError(
             f"{name} has {method} weights, which need vLLM and a GPU; the embedded runner reads "

@@ -5,28 +5,29 @@ same object still runs as transformers wrote it.
 """
 
 import math
+from collections import abc
 from typing import Any
 
 from torch import Tensor
 
-from dsa_backend import models, support
-from dsa_backend.offline.embedded.batch import Batch
+from dsa_backend import models
+from dsa_backend.models import support
+from dsa_backend.offline.embedded.batch import Batch, build_batch
 from dsa_backend.offline.embedded.cache import Cache
 from dsa_backend.offline.embedded.compressed import CompressedLayers
-from dsa_backend.offline.embedded.latent import LatentLayers
+from dsa_backend.offline.embedded.layers import ATTENTIONS, PlainLayers
+from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
 from dsa_backend.offline.errors import InputError
 
-_LAYERS: dict[str, type[LatentLayers | CompressedLayers]] = {
-    "latent": LatentLayers,
-    "delta": LatentLayers,
-    "compressed": CompressedLayers,
-}
 _PAGE_ROWS = 64
+
+# For each chunk: its text's number, its first position, and the logits that follow its tokens.
+Logits = abc.Iterator[tuple[int, int, Tensor]]
 
 
 def check_config(config: Any) -> None:
     try:
-        support.describe(config, "the embedded runner", _LAYERS)
+        support.describe(config, "the embedded runner", [*ATTENTIONS, "compressed"])
     except ValueError as error:
         raise InputError(str(error)) from error
 
@@ -44,10 +45,31 @@ class PagedModel:
     def __init__(self, model: Any, cache: Cache) -> None:
         self.cache = cache
         layers = models.describe(model.config)
-        self._layers = _LAYERS[layers[0].kind](model.model, layers, cache)
+        stack = PlainLayers if layers[0].kind in ATTENTIONS else CompressedLayers
+        self._layers = stack(model.model, layers, cache)
         self._decoder, self._head = model.model, model.lm_head
 
     def logits(self, batch: Batch, rows: list[int]) -> Tensor:
         """Cache the batch's tokens, and return the FP32 logits that follow `rows`."""
         hidden = self._layers(self._decoder.embed_tokens(batch.token_ids), batch, rows)
         return self._head(self._decoder.norm(hidden).to(hidden.dtype)).float()
+
+    def schedule(self, sequences: list[Sequence]) -> Scheduler:
+        cache = self.cache
+        cache.release_all()  # an earlier run may have been interrupted
+        return Scheduler(sequences, cache, cache.states.num_slots, cache.max_step_tokens)
+
+    def replay(self, texts: abc.Sequence[list[int]], prompt_lengths: abc.Sequence[int]) -> Logits:
+        """Run as if the tokens that follow each text's prompt had been sampled."""
+        pairs = enumerate(zip(texts, prompt_lengths, strict=True))
+        scheduler = self.schedule([Sequence(n, text[:end], len(text)) for n, (text, end) in pairs])
+        while chunks := scheduler.next_chunks():
+            batch = build_batch(chunks, self.cache)
+            logits = self.logits(batch, list(range(len(batch.token_ids))))
+            for sequence, start, stop in chunks:
+                rows = batch.rows[sequence.id]
+                yield sequence.id, start, logits[rows.start : rows.stop]
+                if stop == sequence.max_length:
+                    scheduler.finish(sequence)
+                elif stop == len(sequence.token_ids):
+                    sequence.token_ids.append(texts[sequence.id][stop])

@@ -1,39 +1,45 @@
 """Choosing the cached keys that each token attends to."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-import dsa_kernels
 import dsa_kv_cache
+from dsa_backend import serving
 from dsa_backend.offline.embedded.batch import Batch
+
+
+class Selected(NamedTuple):
+    """As `serving`'s attention takes them. The segments count keys, not tokens."""
+
+    segments: list[serving.Segment]
+    indices: Tensor
 
 
 def select(
     q: Tensor, weights: Tensor, pages: Tensor, batch: Batch, k: int, *, ratio: int = 1
-) -> Tensor:
-    """Return the indexer's best `k`, [T, k]. `pages` has one key for every `ratio` tokens."""
-    if pages.dtype == torch.uint8:
+) -> Selected:
+    """The indexer's best `k`. `pages` has one key for every `ratio` tokens."""
+    if pages.dtype == torch.uint8 and q.dtype != torch.float8_e4m3fn:
         q, q_scales = dsa_kv_cache.quantize_index_queries(q)
         weights = weights * q_scales
+    segments = [replace(s, lengths=s.ends.clamp(max=k)) for s in _in_keys(batch, ratio)]
     indices = torch.empty(len(q), k, dtype=torch.int32, device=q.device)
-    for phase in batch.phases:
-        dsa_kernels.paged_indexer_topk(
-            q[phase.rows],
-            pages,
-            weights[phase.rows],
-            phase.block_table,
-            phase.requests,
-            phase.ends // ratio,
-            k,
-            max_keys=phase.max_keys // ratio,
-            tokens_per_request=phase.tokens_per_request,
-            out=dsa_kernels.Selection(indices[phase.rows]),
-        )
-    return indices
+    serving.select(segments, q, weights, pages, indices)
+    return Selected(segments, indices)
 
 
-def select_all(batch: Batch, *, ratio: int = 1) -> Tensor:
-    """Return one list, shared by all tokens, that each must cut to the keys that it sees."""
-    longest = max(phase.max_keys for phase in batch.phases) // ratio
-    keys = torch.arange(longest, dtype=torch.int32, device=batch.positions.device)
-    return keys.expand(len(batch.positions), -1)
+def select_all(batch: Batch, *, ratio: int | None = 1) -> Selected:
+    """Every key that a token sees. Without a ratio there are none."""
+    segments = _in_keys(batch, ratio or 1)
+    count = max(segment.max_keys for segment in segments) if ratio else 0
+    return Selected(segments, torch.arange(count, dtype=torch.int32, device=batch.slots.device))
+
+
+def _in_keys(batch: Batch, ratio: int) -> list[serving.Segment]:
+    return [
+        replace(s, ends=(ends := s.ends // ratio), lengths=ends, max_keys=s.max_keys // ratio)
+        for s in batch.segments
+    ]

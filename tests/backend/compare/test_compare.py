@@ -80,6 +80,14 @@ def test_a_wrong_selection_differs(compare, wrong_selection, dtype):
     assert all(row["exceeds_limit"] == row["beyond_top_k"] for row in figures["agreement"])
 
 
+def test_a_converted_model_leaves_its_original_only_beyond_top_k(compare, one_process, tmp_path):
+    converted = tiny.save_converted(tmp_path / "converted", top_k=32)
+    status, figures = compare([20, 70], f"--model={converted}", "--dtype=float32")
+    assert (status, figures["verdict"], len(figures["agreement"])) == (0, "unjudged", 4)
+    for row in figures["agreement"]:
+        assert row["mean_difference"] > 0.1 if row["beyond_top_k"] else row["max_difference"] < 2e-4
+
+
 def test_prompts_within_top_k_vouch_for_no_selection(compare, wrong_selection, capfd, caplog):
     status, figures = compare([20])
     assert (status, figures["verdict"]) == (0, "agrees_untested")

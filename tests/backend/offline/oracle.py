@@ -9,10 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dsa_backend.offline.embedded.batch import build_batch
 from dsa_backend.offline.embedded.cache import Cache
 from dsa_backend.offline.embedded.model import PagedModel, page_size
-from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
 from dsa_backend.offline.small_model import save_model
 
 # The modules that give latents, and index keys and queries, in V3.2's names and then in V4's.
@@ -66,31 +64,25 @@ def runner_log_probabilities(model, texts, cache_dtype, *, decoded, step_tokens,
     for pages in cache.paged + cache.fixed:
         pages.view(torch.uint8).fill_(0xFF)
 
-    sequences = [Sequence(i, text[:-decoded], len(text)) for i, text in enumerate(texts)]
-    scheduler = Scheduler(sequences, cache, len(texts), step_tokens)
     logits = [[] for _ in texts]
-    while chunks := scheduler.next_chunks():
-        batch = build_batch(chunks, cache)
-        step = paged.logits(batch, list(range(len(batch.token_ids))))
-        for sequence, _, stop in chunks:
-            logits[sequence.id].append(step[list(batch.rows[sequence.id])])
-            if stop == sequence.max_length:
-                scheduler.finish(sequence)
-            elif stop == len(sequence.token_ids):
-                sequence.token_ids.append(texts[sequence.id][stop])
+    for number, _, rows in paged.replay(texts, [len(text) - decoded for text in texts]):
+        logits[number].append(rows)
     return torch.cat([part for parts in logits for part in parts]).log_softmax(-1).cpu()
 
 
-@contextlib.contextmanager
 def fp8_rounding(model, latents=True):
     """Give transformers' model the rounding noise of FP8 index keys and queries, and latents."""
+    return rounding_outputs(model, _INDEX_INPUTS + (_LATENTS if latents else ()))
 
+
+@contextlib.contextmanager
+def rounding_outputs(model, suffixes):
     def to_fp8_and_back(module, inputs, output):
         return output.to(torch.float8_e4m3fn).to(output.dtype)
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
-            if name.endswith(_INDEX_INPUTS + (_LATENTS if latents else ())):
+            if name.endswith(suffixes):
                 hooks.enter_context(module.register_forward_hook(to_fp8_and_back))
         yield
 
@@ -99,6 +91,8 @@ def select_the_lowest_scores(model):
     for name, weight in model.named_parameters():
         if name.endswith("weights_proj.weight"):
             weight.neg_()
+        elif name.endswith("indexer.proj.weight"):
+            weight[-model.config.index_n_heads :].neg_()
 
 
 def save_in_fp8(model, folder):

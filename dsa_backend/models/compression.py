@@ -12,11 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
-from dsa_backend import projections
-from dsa_backend.projections import Angles
+from dsa_backend.models.projections import Angles, head_weights
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM
-
-__all__: list[str] = []
 
 
 def find_indexer(attention: Any) -> Any:
@@ -55,7 +52,7 @@ def index_queries(
     """Return the indexer's queries [T, heads, 128] and FP32 weights [T, heads]."""
     scorer = indexer.scorer
     q = _rotate_end(indexer.q_b_proj(q_residual).unflatten(1, (-1, INDEX_DIM)), angles)
-    weights = projections.head_weights(scorer.weights_proj, hidden)
+    weights = head_weights(scorer.weights_proj, hidden)
     return q, weights * (scorer.softmax_scale * scorer.weights_scaling)
 
 

@@ -1,4 +1,4 @@
-"""Selecting in training what serving selects."""
+"""Selecting, without pages, what serving selects."""
 
 import torch
 from torch import Tensor
@@ -7,8 +7,13 @@ import dsa_kernels
 import dsa_kv_cache
 from dsa_kernels import Selection
 
+_SLOT_TILE = 64
 # Rounding makes FP32 copies of the queries, so it takes only this many at a time.
 _PART_TOKENS = 4096
+
+
+def whole_tiles(slots: int) -> int:
+    return max(1, -(-slots // _SLOT_TILE)) * _SLOT_TILE
 
 
 @torch.no_grad()

@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsa_backend.models import Indexer
+from dsa_backend.models.description import Indexer
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
-
-__all__: list[str] = []
 
 Angles = tuple[Tensor, Tensor]  # FP32 cosines and sines, a row for each token
 

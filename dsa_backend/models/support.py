@@ -3,18 +3,20 @@
 from collections.abc import Collection
 from typing import Any
 
-from dsa_backend import models
+from dsa_backend.models.description import Layer
+from dsa_backend.models.registry import all_families, find_family
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
-
-__all__: list[str] = []
 
 _KNOWN_EXTRAS = {"compressed": ("hyper-connections",)}
 
 
-def describe(config: Any, user: str, kinds: Collection[str]) -> tuple[models.Layer, ...]:
+def describe(config: Any, user: str, kinds: Collection[str]) -> tuple[Layer, ...]:
     """Describe the layers, or raise a `ValueError` that says why `user`, with `kinds`, cannot."""
-    if (family := models.find_family(config.model_type)) is None:
-        raise ValueError(f"{user} needs a model with sparse attention, not {config.model_type}")
+    if (family := find_family(config.model_type)) is None:
+        message = f"{user} needs a model with sparse attention, not {config.model_type}"
+        if any(other.converted_from == config.model_type for other in all_families()):
+            message += "; `dsa-backend convert` makes one of it"
+        raise ValueError(message)
     layers = family.describe(config)
     for layer in layers:
         if unknown := _unknown_features(layer, kinds):
@@ -25,7 +27,7 @@ def describe(config: Any, user: str, kinds: Collection[str]) -> tuple[models.Lay
     return layers
 
 
-def _unknown_features(layer: models.Layer, kinds: Collection[str]) -> list[str]:
+def _unknown_features(layer: Layer, kinds: Collection[str]) -> list[str]:
     known = _KNOWN_EXTRAS.get(layer.kind, ())
     features = {extra: extra not in known for extra in layer.extras} | {
         f"{layer.kind} attention": layer.kind not in kinds,
@@ -37,7 +39,7 @@ def _unknown_features(layer: models.Layer, kinds: Collection[str]) -> list[str]:
     return [feature for feature, is_unknown in features.items() if is_unknown]
 
 
-def _widths(layer: models.Layer) -> dict[str, tuple[int, int]]:
+def _widths(layer: Layer) -> dict[str, tuple[int, int]]:
     """By their names in the configuration, the layer's widths and those that the operators take."""
     widths = {}
     if layer.kind == "latent":
