@@ -83,6 +83,7 @@ def load_model(name: str | Path, device: torch.device) -> Any:
             dtype=torch.bfloat16 if device.type == "cuda" else torch.float32,
             device_map={"": device},
             trust_remote_code=False,
+            use_kernels=False,  # or transformers may swap in layers that it fetches from the Hub
             output_loading_info=True,
         )
     # transformers would fill these with random values and carry on.

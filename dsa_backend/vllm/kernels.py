@@ -59,8 +59,6 @@ def _preload_hopper_kernels(device: torch.device, layer: Layer | GroupedLayer) -
         catalog.preload_gqa(
             device,
             index_heads=layer.index_heads,
-            heads=layer.heads,
-            kv_heads=layer.kv_heads,
             width=layer.width,
             fp8_cache=layer.fp8_cache,
         )

@@ -49,8 +49,6 @@ def preload_gqa(
     device: torch.device,
     *,
     index_heads: int,
-    heads: int,
-    kv_heads: int,
     width: int,
     fp8_cache: bool,
 ) -> None:

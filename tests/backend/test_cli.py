@@ -38,7 +38,7 @@ def test_the_bundled_prompts_on_the_default_model(capfd, caplog):
     out, err = capfd.readouterr()
     results = list(map(json.loads, out.splitlines()))
     problems.assert_bundled_keys_recalled(results)
-    assert list(results[0]) == ["index", "prompt", "text", "token_ids", "finish_reason"]
+    assert list(results[0]) == ["index", "prompt", "text", "token_ids", "finish_reason", "settings"]
     assert "tokens/s" in err
     assert "only recalls pass keys" in caplog.text and "float8_e4m3fn" in caplog.text
 
@@ -46,9 +46,9 @@ def test_the_bundled_prompts_on_the_default_model(capfd, caplog):
 def test_an_interrupted_run_resumes(tmp_path):
     prompts, output = tmp_path / "prompts.txt", tmp_path / "out.jsonl"
     prompts.write_text("".join(f"prompt {index}\n" for index in range(100)))
-    arguments = [*GENERATE, str(prompts), "--output", str(output)]
+    arguments = [*GENERATE, str(prompts), "--output", str(output), "--max-tokens=2"]
     with subprocess.Popen(
-        [sys.executable, "-m", "dsa_backend.cli", *arguments, "--max-num-seqs=1", "--max-tokens=9"],
+        [sys.executable, "-m", "dsa_backend.cli", *arguments, "--max-num-seqs=1"],
         stderr=subprocess.PIPE,
         text=True,
         # A shell starts its background jobs with the signal ignored.
@@ -62,7 +62,7 @@ def test_an_interrupted_run_resumes(tmp_path):
     before = output.read_bytes()
     assert 0 < before.count(b"\n") < 100
 
-    assert main([*arguments, "--max-tokens=1"]) == 0
+    assert main(arguments) == 0
     assert output.read_bytes().startswith(before)
     indices = [json.loads(line)["index"] for line in output.read_bytes().splitlines()]
     assert sorted(indices) == list(range(100))

@@ -22,6 +22,7 @@ from dsa_backend.cli import main
 from dsa_backend.convert import convert, evaluate, evaluation, optimizer, passes, training
 from dsa_backend.convert.corpus import build_corpus, build_sequences
 from dsa_backend.convert.needles import hide_needle
+from dsa_backend.convert.source import load_model
 from dsa_backend.offline import InputError
 from tests.backend.models import oracle, tiny
 
@@ -322,3 +323,7 @@ def test_a_real_model_converts_and_finds_a_needle_only_with_the_keys_for_it(tmp_
     assert tokenizer.decode(needle.tokens).count(code) == 2
     result = evaluation.measure(model.float(), tokenizer, rows, [1], 1, progress=False)
     assert (result.dense.needles_found, result.sparse[1].needles_found) == (1, 0)
+
+
+def test_no_layer_is_swapped_for_one_from_the_hub(dense):
+    assert not load_model(dense, torch.device("cpu")).use_kernels

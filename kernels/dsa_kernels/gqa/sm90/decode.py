@@ -12,28 +12,27 @@ from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.gqa.sm90 import combine, lists
 from dsa_kernels.gqa.sm90.lists import View
-from dsa_kernels.gqa.sm90.parameters import DECODE_HEADS, DECODE_KEYS, Attend, Decode
+from dsa_kernels.gqa.sm90.parameters import DECODE_HEADS, DECODE_KEYS, DECODE_WARPS, Attend, Decode
 from dsa_kernels.sm90 import e4m3, memory, mma, ptx, softmax, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
 
+STAGES = 3
 LINE_BYTES = DECODE_KEYS * ROW_BYTES  # 128 bytes of each key of a step
 
 
 class Kernel:
     Parameters = Decode
+    threads = 32 * DECODE_WARPS
 
-    def __init__(self, width: int, fp8: bool, warps: int, stages: int) -> None:
-        self.width, self.fp8, self.warps, self.stages = width, fp8, warps, stages
-        self.threads = 32 * warps
+    def __init__(self, width: int, fp8: bool) -> None:
+        self.width, self.fp8 = width, fp8
         self.key_bytes = width if fp8 else 2 * width  # a row holds the key, then the value
         self.stage_bytes = DECODE_KEYS * 2 * self.key_bytes
-        self.warp_bytes = stages * self.stage_bytes
-        self.q_at, self.q_pitch = warps * self.warp_bytes, 2 * width + 16
+        self.warp_bytes = STAGES * self.stage_bytes
+        self.q_at, self.q_pitch = DECODE_WARPS * self.warp_bytes, 2 * width + 16
         self.lses_at = self.q_at + DECODE_HEADS * self.q_pitch
-        self.shared_bytes = self.lses_at + warps * DECODE_HEADS * 4
-        self.resident_blocks = max(
-            1, min(227 * 1024 // self.shared_bytes, (12 if width < 256 else 8) // warps)
-        )
+        self.shared_bytes = self.lses_at + DECODE_WARPS * DECODE_HEADS * 4
+        self.resident_blocks = min(227 * 1024 // self.shared_bytes, 2)
 
     @cute.kernel
     def run(self, parameters: Decode) -> None:
@@ -47,28 +46,28 @@ class Kernel:
         sync.griddepcontrol_wait()
 
         own_list = lists.list_of(p.lists, token, kv_head)
-        first = (split * self.warps + warp) * DECODE_KEYS
-        stride = parameters.partials.splits * (self.warps * DECODE_KEYS)
+        first = (split * DECODE_WARPS + warp) * DECODE_KEYS
+        stride = parameters.partials.splits * (DECODE_WARPS * DECODE_KEYS)
         # Entries run two steps ahead of the copies and pages one, so no lookup is waited for.
-        slots = [first + (ptx.lane() & 15) + i * stride for i in range(self.stages + 2)]
+        slots = [first + (ptx.lane() & 15) + i * stride for i in range(STAGES + 2)]
         entries = [_entry(p, own_list, slot) for slot in slots]
         view = lists.view_of(p.lists, token, kv_head)
         scale_log2, v_scale = lists.scales_of(p, kv_head, self.fp8)
         self.copy_queries(p, shared, token, head, heads)
-        found = [_find(p, view, entries[i], slots[i]) for i in range(self.stages + 1)]
+        found = [_find(p, view, entries[i], slots[i]) for i in range(STAGES + 1)]
         own = shared + warp * self.warp_bytes
         present = [
             self.gather(parameters, kv_head, found[i], own + i * self.stage_bytes)
-            for i in range(self.stages)
+            for i in range(STAGES)
         ]
-        memory.wait_for_copies(self.stages)
+        memory.wait_for_copies(STAGES)
         sync.block()
         q = self.query_fragments(shared)
 
         upcoming, entry, slot = found[-1], entries[-1], slots[-1]
         state, total, stage = softmax.start(), [Float32(0)] * (self.width // 2), Int32(0)
         for _ in cutlass.range(first, ptx.shuffle(view.slots, 0), stride, unroll=1):
-            memory.wait_for_copies(self.stages - 1)
+            memory.wait_for_copies(STAGES - 1)
             sync.warp()
             rows = own + stage * self.stage_bytes
             scores = _masked(self.multiply_keys(q, rows), present[0])
@@ -78,7 +77,7 @@ class Kernel:
             present = [*present[1:], self.gather(parameters, kv_head, upcoming, rows)]
             upcoming, slot = _find(p, view, entry, slot), slot + stride
             entry = _entry(p, own_list, slot)
-            stage = ptx.choose(stage == self.stages - 1, 0, stage + 1)
+            stage = ptx.choose(stage == STAGES - 1, 0, stage + 1)
         memory.wait_for_copies()
         sync.warp()
         self.store_partial(shared, warp, heads, state, total, v_scale)
@@ -188,8 +187,8 @@ class Kernel:
         row, channel = item // (self.width // 4), item % (self.width // 4) * 4
         own, own_lse = shared + self.partial_at(row, channel), shared + self.lses_at + row * 4
         lse, values = combine.normalised(
-            [memory.load(own_lse + w * DECODE_HEADS * 4, "f") for w in range(self.warps)],
-            [memory.load_vector(own + w * self.warp_bytes, "ffff") for w in range(self.warps)],
+            [memory.load(own_lse + w * DECODE_HEADS * 4, "f") for w in range(DECODE_WARPS)],
+            [memory.load_vector(own + w * self.warp_bytes, "ffff") for w in range(DECODE_WARPS)],
         )
         flat = Int64(first_row + row)
         if partials.splits == 1:

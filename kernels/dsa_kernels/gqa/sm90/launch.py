@@ -13,6 +13,7 @@ from dsa_kernels.gqa.sm90.parameters import (
     COMBINE_THREADS,
     DECODE_HEADS,
     DECODE_KEYS,
+    DECODE_WARPS,
     QUERY_ROWS,
     UNION_PASS_BYTES,
     UNION_STRETCH,
@@ -33,9 +34,8 @@ from dsa_kernels.runtime.layout import ceil_div, chunked, chunks
 from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
 from dsa_kernels.sm90.sums import FixedSums
 
-DECODE_WARPS = 4
 _COMBINERS = {n: Variant.of("gqa.sm90.combine", splits=n) for n in (4, 16, 32)}
-_UNION = Variant.of("gqa.sm90.union", threads=1024)
+_UNION = Variant.of("gqa.sm90.union")
 
 
 def variants(width: int, fp8: bool) -> list[Variant]:
@@ -130,7 +130,7 @@ def _with_unions(
 
 @functools.cache
 def _decoder(width: int, fp8: bool) -> Variant:
-    return Variant.of("gqa.sm90.decode", width=width, fp8=fp8, warps=DECODE_WARPS, stages=2)
+    return Variant.of("gqa.sm90.decode", width=width, fp8=fp8)
 
 
 @functools.cache

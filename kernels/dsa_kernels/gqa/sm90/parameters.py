@@ -9,6 +9,7 @@ from dsa_kernels.jit.parameters import Float, Int, Long, Pointer
 
 DECODE_HEADS = 16  # of one KV head, in a decode block
 DECODE_KEYS = 16  # in one step of a decode warp
+DECODE_WARPS = 4
 COMBINE_THREADS = 128
 
 QUERY_ROWS = 128  # (query, head) pairs in a prefill or backward block

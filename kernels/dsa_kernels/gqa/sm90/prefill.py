@@ -7,11 +7,12 @@ of 128 keys of width 128.
 
 The schedule is FlashAttention-3's. A producer warpgroup gathers keys and values with `cp.async`, or
 dequantises them through its registers. Each of two consumers takes the softmax of one tile while
-its PV product of the tile before runs, and they take turns on the tensor cores.
+its PV product of the tile before runs, and they take turns on the tensor cores, which
+is worth 8%.
 """
 
 import cutlass
-from cutlass import Float32, Int32, Int64, const_expr, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.gqa.sm90 import lists, tiles
 from dsa_kernels.gqa.sm90.parameters import QUERY_ROWS, Attend, Prefill, Unions
@@ -27,8 +28,8 @@ class Kernel:
     threads = tiles.THREADS
     resident_blocks = 1
 
-    def __init__(self, width: int, fp8: bool, turns: bool = True) -> None:
-        self.width, self.fp8, self.turns = width, fp8, turns
+    def __init__(self, width: int, fp8: bool) -> None:
+        self.width, self.fp8 = width, fp8
         self.keys = 64 if width == 256 else 128  # in a tile
         self.stages = {64: 4, 128: 3, 256: 2}[width]
         self.producer_registers = 56 if width == 256 else 88
@@ -111,8 +112,7 @@ class Kernel:
     def consume(self, p: Attend, unions: Unions, shared: Int32, warp: Int32) -> None:
         work, state = tiles.find_work(p, unions), pipeline.start()
         queries = self.load_queries(p, unions, work, shared, warp)
-        if const_expr(self.turns):
-            sync.named_barrier_arrive(TURN, 256, when=warp >= 4)
+        sync.named_barrier_arrive(TURN, 256, when=warp >= 4)
         only, stop = Int32(SHARED), Int32(0)
         while only < stop:
             state, rows, total = self.attend(p, unions, work, shared, warp, queries, state)
@@ -154,12 +154,10 @@ class Kernel:
         for first in cutlass.range(self.keys, work.size, self.keys, unroll=1):
             masks = tiles.read_masks(unions, work, columns, first, self.keys)
             previous, state = state, pipeline.advance(state, self.stages)
-            if const_expr(self.turns):
-                sync.named_barrier_sync(TURN + (warp >> 2), 256)
+            sync.named_barrier_sync(TURN + (warp >> 2), 256)
             scores = self.start_qk(shared, state, queries)
             total = self.start_pv(shared, previous, total, probabilities)
-            if const_expr(self.turns):
-                sync.named_barrier_arrive(TURN + 1 - (warp >> 2), 256)
+            sync.named_barrier_arrive(TURN + 1 - (warp >> 2), 256)
             scores = wgmma.wait(scores, 1)
             self.barriers(shared, False).consumer_release(state)
             rows, weights, factors = softmax.update(rows, tiles.masked(scores, masks), scale_log2)

@@ -25,6 +25,8 @@ from dsa_kernels.gqa.sm90.parameters import (
 )
 from dsa_kernels.sm90 import memory, ptx, scan, sync
 
+THREADS = 512
+OWN_BYTES = UNION_STRETCH // 8 // THREADS  # of the bitmap, for each thread
 CHUNK = 256  # slots that a warp reads at once
 NOWHERE, REPEATED = 2**31 - 1, -1
 
@@ -39,11 +41,9 @@ class Kernel:
     """The grid is (groups, lists)."""
 
     Parameters = Unite
+    threads = THREADS
+    resident_blocks = 2
     shared_bytes = POSITIONS + UNION_PASS_BYTES
-
-    def __init__(self, threads: int) -> None:
-        self.threads, self.warps, self.resident_blocks = threads, threads // 32, 1024 // threads
-        self.own_bytes = UNION_STRETCH // 8 // threads  # of the bitmap
 
     @cute.kernel
     def run(self, p: Unite) -> None:
@@ -58,7 +58,7 @@ class Kernel:
         while (first < queries) & (start != REPEATED):
             request = _view(shared, first).request
             other = (thread > first) & (thread < queries) & (view.request != request)
-            stop = scan.minimum(ptx.choose(other, thread, queries), shared + SCRATCH, self.threads)
+            stop = scan.minimum(ptx.choose(other, thread, queries), shared + SCRATCH, THREADS)
             count, start = self.unite(p, shared, first, stop, start)
             if start != REPEATED:
                 self.write_pass(p, shared, request, size, count)
@@ -77,19 +77,19 @@ class Kernel:
         self, p: Unite, shared: Int32, first: Int32, stop: Int32, start: Int32
     ) -> tuple[Int32, Int32]:
         """Return how many positions this pass took, and where the next starts."""
-        own = shared + ptx.thread() * self.own_bytes
-        for at in cutlass.range_constexpr(0, self.own_bytes, 16):
+        own = shared + ptx.thread() * OWN_BYTES
+        for at in cutlass.range_constexpr(0, OWN_BYTES, 16):
             memory.store(own + BITMAP + at, 0, 0, 0, 0)
         sync.block()
         self.visit(p, shared, first, stop, start, _set_bits)
         sync.block()
         count = ptx.imin(self.store_ranks(own, shared), p.pass_rows)
         words = (_padded(count) >> 5) * (p.unions.queries | 1)
-        for word in cutlass.range(ptx.thread() * 4, words, self.threads * 4, unroll=1):
+        for word in cutlass.range(ptx.thread() * 4, words, THREADS * 4, unroll=1):
             memory.store(_mask_at(p, shared, 0, 0) + word * 4, 0, 0, 0, 0)
         sync.block()
         following = self.visit(p, shared, first, stop, start, _mark)
-        return count, scan.minimum(following, shared + SCRATCH, self.threads)
+        return count, scan.minimum(following, shared + SCRATCH, THREADS)
 
     @cute.jit
     def visit(
@@ -98,7 +98,7 @@ class Kernel:
         """Hand every chunk of the lists to `act`, and return the least of its results."""
         least, count = Int32(NOWHERE), stop - first
         chunks = ((p.lists.entries << p.lists.block_shift) + (CHUNK - 1)) // CHUNK
-        for item in cutlass.range(ptx.warp(), count * chunks, self.warps, unroll=1):
+        for item in cutlass.range(ptx.warp(), count * chunks, THREADS // 32, unroll=1):
             chunk = item // count
             query = first + item - chunk * count
             view = _view(shared, query)
@@ -108,11 +108,11 @@ class Kernel:
         return least
 
     def store_ranks(self, own: Int32, shared: Int32) -> Int32:
-        chunks, ranks = range(0, self.own_bytes, 16), [Int32(0)]
+        chunks, ranks = range(0, OWN_BYTES, 16), [Int32(0)]
         for at in chunks:
             for word in memory.load_vector(own + BITMAP + at, "rrrr"):
                 ranks.append(ranks[-1] + ptx.count_bits(word))
-        earlier, count = scan.sums(ranks[-1], shared + SCRATCH, self.threads)
+        earlier, count = scan.sums(ranks[-1], shared + SCRATCH, THREADS)
         for at in chunks:
             memory.store(own + RANKS + at, *(earlier + rank for rank in ranks[at // 4 :][:4]))
         return count
@@ -121,7 +121,7 @@ class Kernel:
     def write_pass(
         self, p: Unite, shared: Int32, request: Int32, size: Int32, count: Int32
     ) -> None:
-        for rank in cutlass.range(ptx.thread(), _padded(count), self.threads, unroll=1):
+        for rank in cutlass.range(ptx.thread(), _padded(count), THREADS, unroll=1):
             position = memory.load(shared + POSITIONS + rank * 4, when=rank < count, otherwise=-1)
             masks = _mask_at(p, shared, rank, 0)
             _write_word(p, size + rank, _row(p, request, position), masks, None)
@@ -131,7 +131,7 @@ class Kernel:
         size = Int32(0)
         for query in cutlass.range(queries, unroll=1):
             view, own_list = _view(shared, query), lists.list_of(p.lists, _token(p, query), _list())
-            for slot in cutlass.range(ptx.thread(), _padded(view.slots), self.threads, unroll=1):
+            for slot in cutlass.range(ptx.thread(), _padded(view.slots), THREADS, unroll=1):
                 entry = lists.read_entry(p.lists, own_list, slot, view.slots)
                 position = lists.position_of(p.lists, entry, slot, view.end)
                 _write_word(p, size + slot, _row(p, view.request, position), None, query)
