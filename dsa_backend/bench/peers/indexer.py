@@ -16,18 +16,15 @@ from dsa_kernels.jit import driver
 _LOGITS_BYTES = 512 << 20  # vLLM's limit for one chunk of prefill
 _COOPERATIVE_ROWS = 64  # vLLM's limit for its cooperative selector
 _CUDNN_LOGITS_BYTES = 2 << 30
-_PADDED_HEADS = (16, 32)  # the fewest that DeepGEMM takes, in its newer and older releases
+_FEWEST_HEADS = 32  # that DeepGEMM takes
 
 Selector = Callable[[Tensor, slice], Tensor]  # the logits of these rows -> their indices
 
 
 def peers(inputs: IndexerInputs) -> list[Peer]:
-    if inputs.shape.heads < min(_PADDED_HEADS):
-        padded = functools.partial(_deep_gemm_prefill, inputs, _vllm_prefill_top_k)
-        return [
-            Peer(f"DeepGEMM padded to {heads} + vLLM top-k", functools.partial(padded, heads))
-            for heads in _PADDED_HEADS
-        ]
+    if inputs.shape.heads < _FEWEST_HEADS:
+        padded = functools.partial(_deep_gemm_prefill, inputs, _vllm_prefill_top_k, _FEWEST_HEADS)
+        return [Peer("padded DeepGEMM + vLLM top-k", padded)]
     score = _deep_gemm_decode if inputs.shape.decode else _deep_gemm_prefill
     selectors = {
         "vLLM": _vllm_decode_top_k if inputs.shape.decode else _vllm_prefill_top_k,
