@@ -49,12 +49,17 @@ def load_model(name: str, options: Options, device: torch.device) -> Any:
             dtype=torch.float32 if options.dtype == "float32" else torch.bfloat16,
             quantization_config=FineGrainedFP8Config(dequantize=True) if is_fp8 else None,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to be reported below
         )
     # transformers would fill these with random values and carry on.
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}"
-        )
+    for fault, keys in (
+        ("lacks", report["missing_keys"]),
+        ("has the wrong shape for", [key for key, *_ in report["mismatched_keys"]]),
+    ):
+        if keys:
+            raise InputError(
+                f"{name} {fault} {len(keys)} of the model's weights, such as {min(keys)}"
+            )
     if options.dtype == "float32":  # transformers 5.17 leaves some of an FP8 checkpoint in BF16
         model.float()
     return model.to(device).eval().requires_grad_(False)

@@ -1,6 +1,7 @@
 """Converted models in the embedded runner, against transformers, token by token."""
 
 import functools
+import json
 from unittest import mock
 
 import pytest
@@ -134,6 +135,24 @@ def test_bf16_is_as_close_as_transformers(target, monkeypatch, folder_of, cache)
         assert ours[decodes].mean() <= 2 * max(theirs[decodes].mean(), theirs.mean())
         oracle.select_the_lowest_scores(model)
         assert errors().mean() > 1.5 * theirs.mean(), "a wrong selection must fail this test"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"index_n_heads": 4}, "wrong shape for 2 indexer weights"),
+        ({"intermediate_size": 64}, "wrong shape for 9 of the model's weights"),
+        ({"indexer_types": ["full"] * 3}, "lacks 3 indexer weights"),
+        ({"attention_bias": True}, "lacks 12 of the model's weights"),
+        ({"dsa_format_version": 2}, "upgrade dsa-backend"),
+    ],
+)
+@pytest.mark.stock_comparison
+def test_a_configuration_that_does_not_fit_the_weights_is_refused(tmp_path, fields, message):
+    path = tiny.save_converted(tmp_path / "model") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    with pytest.raises(InputError, match=message):
+        Generator(path.parent, engine="embedded").generate(["a"])
 
 
 def test_a_dense_model_is_sent_to_convert(folder_of):
