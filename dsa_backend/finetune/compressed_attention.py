@@ -13,42 +13,32 @@ from transformers.cache_utils import DynamicLayer
 
 import dsa_kernels
 from dsa_backend.finetune.layout import Layout
-from dsa_backend.finetune.step import IndexInputs, Layer, Step
+from dsa_backend.finetune.step import IndexInputs, Layer
 from dsa_backend.models import compression
-from dsa_backend.models.compression import find_indexer
 from dsa_backend.models.converted.layout import Ranges
 from dsa_backend.models.projections import Angles
 from dsa_backend.models.selection import whole_tiles
 from dsa_kernels import Selection
 from dsa_kernels.formats import LATENT_DIM
 
-__all__ = ["find_indexer", "forward", "rotary_angles"]
-
 # Lists of all visible entries grow with the length. Wider ones than this are not kept for the
 # backward pass, and are built for so few queries at a time that they take no more memory.
 _KEPT_SLOTS = 2048
 
 
-def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
-    # Only differences of positions matter, so count from each sequence's start, as its blocks do.
-    angles = compression.rotary_angles(decoder, layout.tokens.ends - layout.tokens.starts - 1)
-    return [angles[layer.self_attn.rope_layer_type] for layer in decoder.layers]
+class CompressedLayer(Layer):
+    find_indexer = staticmethod(compression.find_indexer)
 
+    @staticmethod
+    def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
+        # Only differences of positions matter, so count from a sequence's start, as blocks do.
+        angles = compression.rotary_angles(decoder, layout.tokens.ends - layout.tokens.starts - 1)
+        return [angles[layer.self_attn.rope_layer_type] for layer in decoder.layers]
 
-def forward(
-    module: Any, hidden_states: Tensor, *, dsa_pass: Step | None = None, **kwargs: Any
-) -> tuple[Tensor, None]:
-    layer = _CompressedLayer(module, hidden_states, dsa_pass, kwargs)
-    with layer.model_graph():
-        out = layer.run()
-    return layer.unpack(out), None
-
-
-class _CompressedLayer(Layer):
     def run(self) -> Tensor:
         module, warmup = self._module, self._step.options.warmup
         compressor = module.compressor
-        indexer = None if warmup and not self._learns else find_indexer(module)
+        indexer = None if warmup and not self._learns else self.find_indexer(module)
         q_residual = compression.query_residual(module, self._hidden)
         kv, terms, index_terms = self._token_rows(compressor, indexer)
         self._window_rows = len(kv)

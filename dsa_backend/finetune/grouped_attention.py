@@ -7,31 +7,18 @@ from torch import Tensor, nn
 
 import dsa_kernels
 from dsa_backend.finetune.layout import Layout
-from dsa_backend.finetune.step import IndexInputs, Layer, Step
+from dsa_backend.finetune.step import IndexInputs, Layer
 from dsa_backend.models.converted.attention import with_cached
 from dsa_backend.models.projections import Angles
 
 
-def find_indexer(module: Any) -> Any:
-    return module.indexer
+class GroupedLayer(Layer):
+    @staticmethod
+    def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
+        # The first argument only sets the type and device of the result.
+        cos, sin = decoder.rotary_emb(layout.positions[:0].float(), layout.positions[None])
+        return [(cos[0], sin[0])] * len(decoder.layers)
 
-
-def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
-    # The first argument only sets the type and device of the result.
-    cos, sin = decoder.rotary_emb(layout.positions[:0].float(), layout.positions[None])
-    return [(cos[0], sin[0])] * len(decoder.layers)
-
-
-def forward(
-    module: Any, hidden_states: Tensor, *, dsa_pass: Step | None = None, **kwargs: Any
-) -> tuple[Tensor, None]:
-    layer = _GroupedLayer(module, hidden_states, dsa_pass, kwargs)
-    with layer.model_graph():
-        out = layer.run()
-    return layer.unpack(out), None
-
-
-class _GroupedLayer(Layer):
     def run(self) -> Tensor:
         cos, sin = self._angles
         # The original model rounds them too.

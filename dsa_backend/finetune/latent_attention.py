@@ -7,32 +7,17 @@ from torch import Tensor, nn
 
 import dsa_kernels
 from dsa_backend.finetune.layout import Layout
-from dsa_backend.finetune.step import IndexInputs, Layer, Step
+from dsa_backend.finetune.step import IndexInputs, Layer
 from dsa_backend.models import projections
 from dsa_backend.models.projections import Angles
 from dsa_kernels.formats import LATENT_DIM
 
 
-def find_indexer(module: Any) -> Any:
-    return module.indexer
+class LatentLayer(Layer):
+    @staticmethod
+    def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
+        return [projections.rotary_angles(decoder, layout.positions)] * len(decoder.layers)
 
-
-def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
-    return [projections.rotary_angles(decoder, layout.positions)] * len(decoder.layers)
-
-
-def forward(
-    module: Any, hidden_states: Tensor, *, dsa_pass: Step | None = None, **kwargs: Any
-) -> tuple[Tensor | None, ...]:
-    layer = _LatentLayer(module, hidden_states, dsa_pass, kwargs)
-    with layer.model_graph():
-        out = layer.run()
-    out = layer.unpack(out)
-    # A decoder layer that hands a selection in expects one back. Ours travel with the step.
-    return (out, None, None) if "prev_topk_indices" in kwargs else (out, None)
-
-
-class _LatentLayer(Layer):
     def run(self) -> Tensor:
         return self._dense() if self._step.options.warmup else self._sparse()
 

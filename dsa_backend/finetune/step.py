@@ -1,5 +1,6 @@
 """One forward pass of a switched model, and the parts of a layer that every family has."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -60,14 +61,12 @@ class Step:
         self.may_repeat = torch.is_grad_enabled()
 
 
-class Layer:
+class Layer(ABC):
     """One call of one layer, on packed tokens."""
 
     def __init__(
-        self, module: Any, hidden_states: Tensor, step: Step | None, kwargs: dict[str, Any]
+        self, module: Any, hidden_states: Tensor, step: Step, kwargs: dict[str, Any]
     ) -> None:
-        if step is None:
-            raise RuntimeError("a layer on the DSA operators runs only as a part of its model")
         self._module, self._step, self._cache = module, step, find_cache(kwargs)
         self._description = step.layers[module.layer_idx]
         self._hidden = step.layout.pack(hidden_states)
@@ -78,12 +77,31 @@ class Layer:
         self._learns = module.layer_idx in step.learners
         self._has_graph = torch.is_grad_enabled()
 
-    def unpack(self, out: Tensor) -> Tensor:
-        return self._step.layout.unpack(out)
+    @classmethod
+    def forward(
+        cls, module: Any, hidden_states: Tensor, *, dsa_pass: Step | None = None, **kwargs: Any
+    ) -> tuple[Tensor | None, ...]:
+        """Takes the place of the attention module's."""
+        if dsa_pass is None:
+            raise RuntimeError("a layer on the DSA operators runs only as a part of its model")
+        layer = cls(module, hidden_states, dsa_pass, kwargs)
+        # The warm-up records only what the indexer does.
+        with torch.set_grad_enabled(layer._has_graph and not dsa_pass.options.warmup):
+            out = layer.run()
+        out = dsa_pass.layout.unpack(out)
+        # A decoder layer that hands a selection in expects one back. Ours travel with the step.
+        return (out, None, None) if "prev_topk_indices" in kwargs else (out, None)
 
-    def model_graph(self) -> torch.set_grad_enabled:
-        """The context of the whole layer. The warm-up records only what the indexer does."""
-        return torch.set_grad_enabled(self._has_graph and not self._step.options.warmup)
+    @staticmethod
+    def find_indexer(attention: Any) -> Any:
+        return attention.indexer
+
+    @staticmethod
+    @abstractmethod
+    def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]: ...
+
+    @abstractmethod
+    def run(self) -> Tensor: ...
 
     def _indexer_graph(self) -> torch.set_grad_enabled:
         """The context of the indexer. Detach its inputs, so that its loss trains nothing else."""

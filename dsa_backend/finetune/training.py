@@ -8,7 +8,6 @@ attention module gets another `forward`, and the model's loss function gains the
 import functools
 import math
 from collections import defaultdict
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -16,27 +15,22 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from dsa_backend import models
-from dsa_backend.finetune import (
-    caller,
-    compressed_attention,
-    grouped_attention,
-    idle,
-    latent_attention,
-    replay,
-)
+from dsa_backend.finetune import caller, idle, replay
+from dsa_backend.finetune.compressed_attention import CompressedLayer
+from dsa_backend.finetune.grouped_attention import GroupedLayer
+from dsa_backend.finetune.latent_attention import LatentLayer
 from dsa_backend.finetune.layer_losses import LayerLosses
 from dsa_backend.finetune.layout import build_layout
-from dsa_backend.finetune.step import Options, Step
+from dsa_backend.finetune.step import Layer, Options, Step
 from dsa_backend.models import support
 from dsa_backend.models.converted.attention import find_cache
 from dsa_backend.models.converted.decoder import read_call
 
 _STAGES = ("warmup", "sparse")
-# Each has `forward`, `find_indexer` and `rotary_angles`.
-_KINDS: dict[str, ModuleType] = {
-    "latent": latent_attention,
-    "compressed": compressed_attention,
-    "grouped": grouped_attention,
+_KINDS: dict[str, type[Layer]] = {
+    "latent": LatentLayer,
+    "compressed": CompressedLayer,
+    "grouped": GroupedLayer,
 }
 
 
