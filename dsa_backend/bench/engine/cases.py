@@ -142,6 +142,8 @@ CASES = {
     "engine_decode/fp8/h16/b128/32k": Case(_v32(16, _V32_LAYERS, 128, 32768, True), 32768, 128, 7),
     "engine_decode/bf16/h16/b1/32k": Case(_SMALL, 32768, 1, 11),
     "engine_prefill/qwen3_8b/8k": Case(_QWEN, 8192, None, 3, 1),
+    "engine_prefill/qwen3_8b/16k": Case(_QWEN, 16384, None, 3, 1),
+    "engine_prefill/qwen3_8b/32k": Case(_QWEN, 32768, None, 1, 1),
     "engine_decode/qwen3_8b/b1/1k": Case(_QWEN, 1024, 1, 3),
     "engine_decode/qwen3_8b/b1/32k": Case(_QWEN, 32768, 1, 3),
     "engine_decode/qwen3_8b/b8/32k": Case(_QWEN, 32768, 8, 3),
