@@ -2,6 +2,7 @@
 
 from dsa_backend import models
 from dsa_backend.vllm import internals, support, worker
+from dsa_backend.vllm.internals import patches
 
 __all__ = ["register"]
 
@@ -14,7 +15,7 @@ def register() -> None:
     """
     models.register()
     internals.register_models("dsa_backend.vllm.converted.models", support.CONVERTED_MODELS)
-    internals.register_backend(
+    patches.register_backend(
         support.NAME,
         "dsa_backend.vllm.backend.AttentionBackend",
         support.check_config,

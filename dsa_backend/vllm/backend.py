@@ -16,6 +16,7 @@ from dsa_backend.vllm.internals import (
     SparseMLACommonImpl,
     get_current_vllm_config,
     get_tp_group,
+    patches,
 )
 from dsa_backend.vllm.metadata import Metadata, MetadataBuilder
 from dsa_backend.vllm.support import FP8_PAGES, GPU_GENERATIONS, HOPPER, NAME, PAGE_SIZE
@@ -114,7 +115,7 @@ class Attention(SparseMLACommonImpl):
                 )
             output_width = self.num_heads * self.dcp_world_size * self.kv_lora_rank
             ours = Indexer(indexer.k_cache.prefix, config, self.implementation, output_width)
-            internals.replace_indexer(indexer, ours.select, IndexerBackend)
+            patches.replace_indexer(indexer, ours.select, IndexerBackend)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         k, fp8_cache = self.topk_indices_buffer.shape[1], self.kv_cache_dtype == FP8_PAGES

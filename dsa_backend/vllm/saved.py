@@ -1,13 +1,9 @@
 """Makes a checkpoint that transformers saved mean to vLLM what it meant in training."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
-# What transformers' models always do, so that their configurations need not say it.
-_IMPLIED: dict[str, dict[str, Any]] = {
-    "GlmMoeDsaForCausalLM": {"indexer_rope_interleave": True},
-    "DeepseekV4ForCausalLM": {"topk_method": "noaux_tc"},
-}
 # `save_pretrained` does not restore these of the publishers' names, which vLLM reads.
 _V4_NAMES = {r"\bhc_head\.hc_": "hc_head_", r"\.attn\.norm\.": ".attn.kv_norm."}
 _HUNYUAN_NAMES = {
@@ -17,12 +13,12 @@ _HUNYUAN_NAMES = {
 }
 
 
-def complete_config(config: Any) -> None:
+def complete_config(config: Any, implied: Mapping[str, Any]) -> None:
     """Add the implied fields to a `VllmConfig`'s model, and to its MTP layers' own copy."""
     models, speculation = [config.model_config], config.speculative_config
     if speculation is not None and speculation.method == "mtp":
         models.append(speculation.draft_model_config)
-    for field, value in _IMPLIED.get(config.model_config.architecture, {}).items():
+    for field, value in implied.items():
         for model in models:
             if getattr(model.hf_config, field, None) is None:
                 setattr(model.hf_config, field, value)

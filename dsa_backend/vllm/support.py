@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsa_backend import models
-from dsa_backend.vllm import internals, saved
+from dsa_backend.vllm import adapters, internals, saved
 
 NAME = "DSA"
 FP8_PAGES = "fp8_ds_mla"
@@ -12,19 +12,17 @@ PAGE_SIZE = 64
 GPU_GENERATIONS = (8, 9, 10, 12)
 HOPPER = 90
 
-_V32_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
-V4_MODELS = ("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel")
-HUNYUAN, MISTRAL = "HYV4ForCausalLM", "MistralLarge4ForCausalLM"
 CONVERTED_MODELS = tuple(f.architectures[0] for f in models.all_families() if f.converted_from)
 
-_LATENT_WIDTHS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
-_V4_WIDTHS = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
-_MODELS = dict.fromkeys((*_V32_MODELS, HUNYUAN, MISTRAL), _LATENT_WIDTHS)
-_MODELS |= dict.fromkeys(V4_MODELS, _V4_WIDTHS)
-_MODELS |= {name: {"index_head_dim": 128} for name in CONVERTED_MODELS}
+_WIDTHS = {
+    "latent": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128},
+    "compressed": {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128},
+    "grouped": {"index_head_dim": 128},
+}
 _V4_RATIOS = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 # vLLM's kernel that normalises the queries and writes the window is built for these alone.
 _V4_HEADS = (8, 16, 32, 64, 128)
+_REFUSAL = f"The {NAME} attention backend does not support"
 _LIMITS = {"index_topk": 2048, "index_n_heads": 64}
 _FP8_ALIASES = ("fp8", "fp8_e4m3")
 _CACHE_DTYPES = ("auto", "bfloat16", *_FP8_ALIASES, FP8_PAGES)
@@ -39,24 +37,21 @@ def check_config(config: Any) -> None:
     if config.model_config is None or not (is_selected(config) or is_converted(config)):
         return
     internals.check_release()
-    refusals = [
-        *_unsupported_model(config.model_config),
-        *_unsupported_options(config),
-        *_unsupported_parallelism(config),
-    ]
-    if config.model_config.architecture in V4_MODELS:
-        refusals += _unsupported_by_v4(config)
-    if config.model_config.architecture in (HUNYUAN, MISTRAL):
-        refusals += _unsupported_by_hunyuan_and_mistral(config)
-    if is_converted(config):
-        refusals += _unsupported_by_converted_models(config)
-    _refuse(refusals)
+    adapter = adapter_of(config)
+    _refuse(
+        [
+            *_unsupported_model(config.model_config, adapter),
+            *_unsupported_options(config),
+            *_unsupported_parallelism(config),
+            *_unsupported_by_kind(config, adapter),
+        ]
+    )
     if is_converted(config):
         # Its layers name their backend themselves. A dense draft model must not inherit ours.
         if is_selected(config):
             config.attention_config.backend = None
         return
-    saved.complete_config(config)
+    saved.complete_config(config, adapter.implied)
     # On SM100, vLLM would turn "auto" into BF16, which a draft model's check would then refuse.
     config.attention_config.indexer_logits_dtype = "float32"
     # vLLM reads "fp8" as the 656-byte format only for backends that it knows by name.
@@ -67,7 +62,7 @@ def check_config(config: Any) -> None:
 def check_gpu(config: Any, capability: int) -> None:
     if capability // 10 not in GPU_GENERATIONS:
         _refuse([f"SM{capability} GPUs (only SM80 to SM89, SM90, SM10x and SM12x)"])
-    if config.model_config.architecture in V4_MODELS and capability < HOPPER:
+    if adapter_of(config).kind == "compressed" and capability < HOPPER:
         _refuse(
             [
                 f"DeepSeek-V4 on SM{capability}: vLLM runs its hyper-connections and its FP8 "
@@ -76,9 +71,17 @@ def check_gpu(config: Any, capability: int) -> None:
         )
 
 
+def adapter_of(config: Any) -> adapters.Adapter:
+    architecture = config.model_config.architecture
+    if (adapter := adapters.find(architecture)) is None:
+        served = ", ".join(adapters.served())
+        raise ValueError(f"{_REFUSAL} the model {architecture} (it serves {served})")
+    return adapter
+
+
 def _refuse(refusals: list[str]) -> None:
     if refusals:
-        raise ValueError(f"The {NAME} attention backend does not support " + "; ".join(refusals))
+        raise ValueError(f"{_REFUSAL} {'; '.join(refusals)}")
 
 
 def is_selected(config: Any) -> bool:
@@ -91,19 +94,23 @@ def is_converted(config: Any) -> bool:
     return config.model_config is not None and config.model_config.architecture in CONVERTED_MODELS
 
 
-def _unsupported_model(model: Any) -> Iterator[str]:
-    if model.architecture not in _MODELS:
-        served = ", ".join(name for name in _MODELS if name.endswith("ForCausalLM"))
-        yield f"the model {model.architecture} (it serves {served})"
-        return
+def _unsupported_model(model: Any, adapter: adapters.Adapter) -> Iterator[str]:
     if model.model_impl not in ("auto", "vllm"):
         yield f"--model-impl {model.model_impl}"
-    for name, width in _MODELS[model.architecture].items():
+    for name, width in _WIDTHS[adapter.kind].items():
         if (value := getattr(model.hf_text_config, name, None)) != width:
             yield f"a model with {name}={value} (only {width})"
     for name, limit in _LIMITS.items():
         if (value := getattr(model.hf_text_config, name)) > limit:
             yield f"a model with {name}={value} (at most {limit})"
+
+
+def _unsupported_by_kind(config: Any, adapter: adapters.Adapter) -> Iterator[str]:
+    if adapter.kind == "latent":
+        return _unsupported_by_latent_models(config, adapter)
+    if adapter.kind == "compressed":
+        return _unsupported_by_v4(config)
+    return _unsupported_by_converted_models(config)
 
 
 def _unsupported_by_v4(config: Any) -> Iterator[str]:
@@ -122,17 +129,17 @@ def _unsupported_by_v4(config: Any) -> Iterator[str]:
         yield "DeepSeek-V4 with DSpark speculation, whose drafts attend in both directions"
 
 
-def _unsupported_by_hunyuan_and_mistral(config: Any) -> Iterator[str]:
+def _unsupported_by_latent_models(config: Any, adapter: adapters.Adapter) -> Iterator[str]:
     model, speculation = config.model_config, config.speculative_config
     name = model.architecture
-    if name == HUNYUAN and "full_attention" in (
+    if adapter.has_dense_layers and "full_attention" in (
         model.hf_text_config.layer_types or ["full_attention"]
     ):
         yield f"{name} with full_attention layers"
-    # Each rank's partial softmax would count Hunyuan's sink.
-    if config.parallel_config.decode_context_parallel_size > 1:
+    is_sharded = config.parallel_config.decode_context_parallel_size > 1
+    if is_sharded and not adapter.has_context_parallelism:
         yield f"{name} with --decode-context-parallel-size above 1"
-    if speculation and speculation.method in ("mtp", "dfly", "dspark"):
+    if speculation and speculation.method in adapter.refused_speculation:
         yield f"{name} with {speculation.method} speculation"
 
 

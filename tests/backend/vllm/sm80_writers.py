@@ -14,7 +14,7 @@ from vllm.models.deepseek_v32.common import kernels as v32
 from vllm.models.mistral.nvidia.ops import indexer as mistral
 from vllm.platforms import current_platform
 
-from dsa_backend.vllm import internals
+from dsa_backend.vllm.internals import patches
 from dsa_backend.vllm.software_fp8 import without_fp8_instructions
 from dsa_kv_cache import empty_index_pages, empty_latent_pages
 from tests.triton_host import interpreted, recorded
@@ -106,7 +106,7 @@ def main():
     generic.current_platform = mistral.current_platform = cuda
     stock = {name: (written_bytes(call), compilation_error(call)) for name, call in CALLS.items()}
     for group in ("v32_fp8_kernels", "mistral_fp8_kernels"):
-        internals.rebuild_kernels(group, without_fp8_instructions)
+        patches.rebuild_kernels(group, without_fp8_instructions)
     report = {
         name: {
             "stock_error": stock[name][1],

@@ -1,4 +1,4 @@
-"""The plugin stays light, and its contact with vLLM stays in one file."""
+"""The plugin stays light, and its contact with vLLM stays in one folder."""
 
 import ast
 import subprocess
@@ -9,11 +9,10 @@ import pytest
 
 import dsa_backend.vllm
 
-# The benchmark drives vLLM from outside, as a user does.
 MODULES = [
     path
     for path in sorted(Path(dsa_backend.vllm.__file__).parent.rglob("*.py"))
-    if path.name not in ("internals.py", "bench.py")
+    if path.parent.name != "internals"
 ]
 
 

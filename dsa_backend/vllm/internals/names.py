@@ -1,0 +1,127 @@
+"""Where each name that the backend takes from vLLM lives."""
+
+import importlib
+import logging
+from typing import Any
+
+# vLLM prints only the loggers below its own.
+logger = logging.getLogger("vllm.dsa_backend")
+
+_SPARSE_MLA = "vllm.model_executor.layers.attention.sparse_mla_attention"
+_MODEL = "vllm.models.deepseek_v32.attention"
+_V32_KERNELS = "vllm.models.deepseek_v32.common.kernels"
+_MISTRAL_KERNELS = "vllm.models.mistral.nvidia.ops.indexer"
+_V4 = "vllm.models.deepseek_v4"
+# Where each name lives. After a colon comes vLLM's own spelling.
+_COMMON = {
+    "AttentionBackend": "vllm.v1.attention.backend",
+    "AttentionCGSupport": "vllm.v1.attention.backend",
+    "AttentionMetadataBuilder": "vllm.v1.attention.backend",
+    "CommonAttentionMetadata": "vllm.v1.attention.backend",
+    "VllmConfig": "vllm.config",
+    "eager_break_during_capture": "vllm.compilation.breakable_cudagraph",
+    "extract_layer_index": "vllm.model_executor.models.utils",
+    "get_current_vllm_config": "vllm.config",
+    "get_dcp_group": "vllm.distributed",
+    "get_forward_context": "vllm.forward_context",
+    "get_pp_indices": "vllm.distributed.utils",
+    "get_tp_group": "vllm.distributed",
+    "is_forward_context_available": "vllm.forward_context",
+    "max_decode_query_len": "vllm.v1.attention.backend",
+    "split_decodes_and_prefills": "vllm.v1.attention.backends.utils",
+}
+_LATENT_NAMES = {
+    "DeepseekV32Indexer": _MODEL,
+    "ShardQMetadata": "vllm.v1.attention.ops.shardq",
+    "SparseMLACommonImpl": _SPARSE_MLA,
+    "SparseMLACommonMetadata": _SPARSE_MLA,
+    "SparseMLACommonMetadataBuilder": _SPARSE_MLA,
+    "SparseMLAPrefillRoute": "vllm.v1.attention.backends.mla.sparse_utils",
+    "compute_skip_topk_layers": "vllm.model_executor.models.utils",
+    "fused_q": _MODEL,
+    "has_deep_gemm": "vllm.utils.import_utils",
+    "indexer_k_quant_and_cache": "vllm._custom_ops",
+    "sparse_attn_indexer": _MODEL,
+    "v32_indexer_layer": f"{_MODEL}:SparseAttnIndexer",
+    "v32_uses_mx_scales": f"{_V32_KERNELS}:mqa_logits_use_mx_scales",
+}
+_LAYERS, _MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
+_CONVERTED_NAMES = {
+    "Attention": f"{_LAYERS}.attention",
+    "AttentionImpl": "vllm.v1.attention.backend",
+    "AttentionLayerBase": f"{_LAYERS}.attention_layer_base",
+    "CUDAGraphMode": "vllm.config",
+    "FullAttentionManager": "vllm.v1.core.single_type_kv_cache_manager",
+    "LayerNameType": "vllm.utils.torch_utils",
+    "LlamaDecoderLayer": f"{_MODELS}.llama",
+    "LlamaForCausalLM": f"{_MODELS}.llama",
+    "MLAAttentionSpec": "vllm.v1.kv_cache_interface",
+    "QKVParallelLinear": f"{_LAYERS}.linear",
+    "Qwen3MoeModel": f"{_MODELS}.qwen3_moe",
+    "Qwen3MoeSparseMoeBlock": f"{_MODELS}.qwen3_moe",
+    "RMSNorm": f"{_LAYERS}.layernorm",
+    "RowParallelLinear": f"{_LAYERS}.linear",
+    "SparseCacheRole": "vllm.v1.kv_cache_interface",
+    "decode_layer_name": "vllm.utils.torch_utils:_resolve_layer_name",
+    "direct_register_custom_op": "vllm.utils.torch_utils",
+    "encode_layer_name": "vllm.utils.torch_utils:_encode_layer_name",
+    "get_rope": f"{_LAYERS}.rotary_embedding",
+}
+_V32_FP8_KERNELS = {"_fused_norm_rope_kernel": _V32_KERNELS}
+_HUNYUAN_NAMES = {
+    "hunyuan_indexer_layer": "vllm.models.hy_v4.nvidia.attention:SparseAttnIndexer",
+    "hunyuan_model": "vllm.models.hy_v4.nvidia.model:HYV4ForCausalLM",
+}
+_MISTRAL_NAMES = {
+    "mistral_indexer_layer": "vllm.models.mistral.nvidia.indexer:SparseAttnIndexer",
+    "mistral_uses_mx_scales": f"{_MISTRAL_KERNELS}:mqa_logits_use_mx_scales",
+}
+_MISTRAL_FP8_KERNELS = {
+    "_fused_indexer_q_rope_quant_kernel": "vllm.model_executor.layers.sparse_attn_indexer",
+    "_indexer_k_kernel": _MISTRAL_KERNELS,
+    "_indexer_q_kernel": _MISTRAL_KERNELS,
+}
+_V4_NAMES = {
+    "DeepseekSparseSWABackend": "vllm.v1.attention.backends.mla.sparse_swa",
+    "DeepseekV4FlashMLAAttention": f"{_V4}.nvidia.flashmla",
+    "DeepseekV4IndexerBackend": "vllm.v1.attention.backends.mla.indexer",
+    "DeepseekV4SparseMLABackend": f"{_V4}.sparse_mla",
+    "get_compressed_slot_mapping": "vllm.v1.attention.backends.mla.compressor_utils",
+    "v4_indexer_layer": f"{_V4}.attention:SparseAttnIndexer",
+    "v4_layer_selector": f"{_V4}.nvidia.model:_select_dsv4_attn_cls",
+    "v4_model": f"{_V4}.nvidia.model:DeepseekV4ForCausalLM",
+    "v4_uses_mx_scales": f"{_V4}.common.ops.fused_compress_quant_cache:mqa_logits_use_mx_scales",
+}
+# A worker imports only its own model.
+GROUPS = {
+    "common": _COMMON,
+    "converted": _CONVERTED_NAMES,
+    "hunyuan": _HUNYUAN_NAMES,
+    "latent": _LATENT_NAMES,
+    "mistral": _MISTRAL_NAMES,
+    "mistral_fp8_kernels": _MISTRAL_FP8_KERNELS,
+    "v32_fp8_kernels": _V32_FP8_KERNELS,
+    "v4": _V4_NAMES,
+}
+PLACES = {name: place for group in GROUPS.values() for name, place in group.items()}
+
+
+def locate(name: str) -> tuple[str, str]:
+    module, _, attribute = PLACES[name].partition(":")
+    return module, attribute or name
+
+
+def resolve(name: str) -> Any:
+    """None if vLLM lacks it."""
+    module, attribute = locate(name)
+    try:
+        return getattr(importlib.import_module(module), attribute, None)
+    except ModuleNotFoundError as error:
+        if module.startswith(str(error.name)):
+            return None
+        raise
+
+
+def rebind(name: str, value: Any) -> None:
+    module, attribute = locate(name)
+    setattr(importlib.import_module(module), attribute, value)

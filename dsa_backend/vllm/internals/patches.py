@@ -1,0 +1,149 @@
+"""Every change that the backend makes inside vLLM.
+
+docs/development/vllm.md says why no public hook serves in place of each.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from dsa_backend.vllm.internals import names, release
+
+Hook = Callable[[Any], None]
+Predicate = Callable[[Any], bool]
+
+
+def register_backend(name: str, class_path: str, check_config: Hook, prepare_worker: Hook) -> None:
+    """Add the backend's name, and show the hooks every engine's and every worker's configuration.
+
+    Some models never ask for their attention backend, so only the configuration shows that the
+    user selected one.
+    """
+    try:
+        from vllm.config import VllmConfig
+        from vllm.v1.attention.backends import registry
+        from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+        if name in registry.AttentionBackendEnum.__members__:
+            return
+        verify_config = VllmConfig.try_verify_and_update_config
+        init_device = WorkerWrapperBase.init_device
+        member = registry.AttentionBackendEnum.register(name, class_path)
+    except (ImportError, AttributeError) as error:
+        # Raising here would stop engines that select another backend too.
+        names.logger.warning("The %s attention backend needs %s: %s", name, release.NEEDED, error)
+        return
+
+    @functools.wraps(verify_config)
+    def verify_with_backend(config: Any) -> None:
+        check_config(config)
+        verify_config(config)
+
+    @functools.wraps(init_device)
+    def init_device_with_backend(worker: Any) -> None:
+        init_device(worker)
+        prepare_worker(worker.vllm_config)
+
+    VllmConfig.try_verify_and_update_config = verify_with_backend
+    WorkerWrapperBase.init_device = init_device_with_backend
+    # A spawned process unpickles its configuration before it loads any plugin.
+    registration = (name, class_path, check_config, prepare_worker)
+    member.__reduce_ex__ = lambda protocol: (_unpickle_backend, registration)
+
+
+def replace_indexer(indexer: Any, select: Callable[..., None], cache_backend: type) -> None:
+    """Make one layer call `select(pages, q, weights, indices)` in place of vLLM's indexer."""
+    _install_indexer_dispatch()
+    indexer.k_cache.get_attn_backend = lambda: cache_backend
+    indexer.k_cache.dsa_select = select
+
+
+@functools.cache
+def _install_indexer_dispatch() -> None:
+    # The model builds a pluggable indexer layer, but then calls this function instead.
+    stock_indexer = release.checked("sparse_attn_indexer")
+    get_forward_context = names.resolve("get_forward_context")
+
+    @functools.wraps(stock_indexer)
+    def dispatch(*arguments: Any, **options: Any) -> Any:
+        cache_name, *tensors = (arguments[position] for position in release.INDEXER_ARGUMENTS)
+        cache = get_forward_context().no_compile_layers[cache_name]
+        if select := getattr(cache, "dsa_select", None):
+            return select(*tensors)
+        return stock_indexer(*arguments, **options)
+
+    names.rebind("sparse_attn_indexer", dispatch)
+
+
+@functools.cache
+def replace_query_preparation(ours: Callable[..., Any], our_attention: type) -> None:
+    """Make models with `our_attention` call `ours`. Other engines in the process keep vLLM's."""
+    stock, get_step = release.checked("fused_q"), names.resolve("get_forward_context")
+
+    @functools.wraps(stock)
+    def dispatch(*arguments: Any, **options: Any) -> Any:
+        layers = get_step().no_compile_layers.values()
+        is_ours = any(isinstance(getattr(layer, "impl", None), our_attention) for layer in layers)
+        if not is_ours or options["quantize_mqa"]:  # a draft's own backend may want FP8 queries
+            return stock(*arguments, **options)
+        needed = (arguments[position] for position in release.QUERY_ARGUMENTS)
+        return ours(*needed, options["index_rope_interleave"])
+
+    names.rebind("fused_q", dispatch)
+
+
+@functools.cache
+def substitute(name: str, ours: Callable[..., Any], is_selected: Predicate) -> None:
+    """Make models that select the backend build `ours` in place of `name`, with keywords only."""
+    stock, get_config = release.checked(name), names.resolve("get_current_vllm_config")
+
+    @functools.wraps(stock, updated=())
+    def dispatch(*arguments: Any, **options: Any) -> Any:
+        if is_selected(get_config()):
+            return ours(**inspect.signature(stock).bind(*arguments, **options).arguments)
+        return stock(*arguments, **options)
+
+    names.rebind(name, dispatch)
+
+
+@functools.cache
+def rename_weights(model: str, rename: Callable[[str], str]) -> None:
+    """Make a model class load each weight under `rename(name)`, which must keep vLLM's names."""
+    owner = release.checked(model)
+    stock = owner.load_weights
+
+    @functools.wraps(stock)
+    def load_weights(self: Any, weights: Iterable[tuple[str, Any]]) -> Any:
+        return stock(self, ((rename(name), weight) for name, weight in weights))
+
+    owner.load_weights = load_weights
+
+
+@functools.cache
+def keep_fp32_index_scales(name: str, our_metadata: type) -> None:
+    """On SM100, vLLM's writers store an index key's scale as four E8M0 bytes, for DeepGEMM."""
+    if not release.checked(name)():
+        return
+    is_stepping = names.resolve("is_forward_context_available")
+    get_step = names.resolve("get_forward_context")
+
+    def uses_mx_scales() -> bool:
+        step = get_step().attn_metadata if is_stepping() else None
+        return isinstance(step, dict) and our_metadata not in map(type, step.values())
+
+    names.rebind(name, uses_mx_scales)
+
+
+@functools.cache
+def rebuild_kernels(group: str, rebuild: Callable[[Any], Any]) -> None:
+    """Replace Triton kernels for the whole process, on cards where vLLM cannot use them."""
+    for name in names.GROUPS[group]:
+        names.rebind(name, rebuild(release.checked(name)))
+
+
+def _unpickle_backend(name: str, *registration: Any) -> Any:
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    register_backend(name, *registration)
+    return AttentionBackendEnum[name]

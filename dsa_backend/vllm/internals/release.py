@@ -1,0 +1,131 @@
+"""Refuses a release of vLLM, or a build, that lacks something the backend relies on."""
+
+import dataclasses
+import functools
+import inspect
+from typing import Any
+
+from dsa_backend.vllm.internals import names
+
+_RELEASES = ("0.35", "0.36")
+NEEDED = "vLLM " + " or ".join(_RELEASES)
+
+# What the backend reads or overrides on vLLM's classes.
+_MEMBERS = {
+    "Attention": "process_weights_after_loading",
+    "AttentionBackend": "supports_device_cpu_query_lens_mismatch validate_configuration",
+    "AttentionLayerBase": "bind_kv_cache get_attn_backend get_kv_cache_config",
+    "AttentionMetadataBuilder": "build_for_cudagraph_capture get_cudagraph_support "
+    "reorder_batch_threshold supports_draft_decode_metadata_update update_draft_decode_metadata",
+    "CommonAttentionMetadata": "block_table_tensor max_query_len max_seq_len num_actual_tokens "
+    "num_reqs query_start_loc query_start_loc_cpu seq_lens seq_lens_cpu_upper_bound slot_mapping",
+    "DeepseekV4FlashMLAAttention": "backend_cls forward_mqa get_padded_num_q_heads swa_backend_cls",
+    "FullAttentionManager": "layer_config",
+    "LlamaForCausalLM": "_init_model",
+    "MLAAttentionSpec": "cache_role max_tp_shards",
+    "Qwen3MoeModel": "hf_to_vllm_mapper",
+    "ShardQMetadata": "attn_metadata local_token_ids num_decode_tokens",
+    "SparseMLACommonImpl": "can_return_lse_for_decode forward_mqa init_topk_indices_buffer "
+    "process_weights_after_loading supports_dcp supports_dense_mha_prefill supports_pcp "
+    "supports_mtp_with_cp_non_trivial_interleave_size supports_shardq topk_indices_buffer",
+    "SparseMLACommonMetadata": "num_decode_tokens num_decodes prefill shardq",
+    "SparseMLAPrefillRoute": "DENSE_MHA",
+    "VllmConfig": "try_verify_and_update_config",
+}
+# What the backend passes or receives by name.
+_PARAMETERS = {
+    "Attention": "attn_backend cache_config quant_config prefix",
+    "LlamaDecoderLayer": "attn_layer_type",
+    "LlamaForCausalLM": "layer_type",
+    "fused_q": "index_rope_interleave quantize_mqa",
+    "get_compressed_slot_mapping": "num_tokens slot_mapping query_start_loc seq_lens block_table "
+    "block_size compress_ratio out",
+    "hunyuan_indexer_layer": "k_cache topk_indices_buffer",
+    "mistral_indexer_layer": "k_cache topk_indices_buffer",
+    "v32_indexer_layer": "k_cache topk_indices_buffer",
+    "v4_indexer_layer": "k_cache topk_indices_buffer",
+    "v4_layer_selector": "vllm_config",
+}
+# The model passes these to `sparse_attn_indexer` by position.
+INDEXER_ARGUMENTS = {
+    1: "k_cache_prefix",
+    2: "kv_cache",
+    3: "q_quant",
+    6: "weights",
+    13: "topk_indices_buffer",
+}
+# And these to `fused_q`.
+QUERY_ARGUMENTS = {
+    0: "positions",
+    1: "q_pe",
+    2: "q_pe_cos_sin_cache",
+    3: "index_q",
+    4: "index_q_cos_sin_cache",
+    7: "index_weights",
+    8: "index_weights_softmax_scale",
+    9: "index_weights_head_scale",
+}
+_POSITIONS = {"fused_q": QUERY_ARGUMENTS, "sparse_attn_indexer": INDEXER_ARGUMENTS}
+
+
+def checked(name: str) -> Any:
+    """What vLLM has under this name, once the name's whole group is verified."""
+    verify(next(group for group, members in names.GROUPS.items() if name in members))
+    return names.resolve(name)
+
+
+def check_release() -> None:
+    import vllm
+
+    if ".".join(vllm.__version__.split(".")[:2]) not in _RELEASES:
+        raise ValueError(
+            f"The DSA attention backend needs {NEEDED}, but {vllm.__version__} is installed"
+        )
+
+
+@functools.cache
+def verify(group: str = "common") -> None:
+    """Refuse a vLLM that lacks anything the backend relies on."""
+    check_release()
+    used = names.GROUPS[group]
+    missing = [".".join(names.locate(name)) for name in used if names.resolve(name) is None]
+    if not missing:
+        missing = [gap for name in used for gap in _missing_members(name) + _moved_arguments(name)]
+    if missing:
+        raise ValueError(
+            "The DSA attention backend cannot work with this build of vLLM, which lacks "
+            + ", ".join(missing)
+        )
+
+
+def verify_all() -> None:
+    for group in names.GROUPS:
+        verify(group)
+
+
+def _missing_members(name: str) -> list[str]:
+    owner = names.resolve(name)
+    fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
+    present = {field.name for field in fields}
+    return [
+        f"{name}.{member}"
+        for member in _MEMBERS.get(name, "").split()
+        if member not in present and not hasattr(owner, member)
+    ]
+
+
+def _moved_arguments(name: str) -> list[str]:
+    positions = _POSITIONS.get(name, {})
+    keywords = _PARAMETERS.get(name, "").split()
+    if not positions and not keywords:
+        return []
+    actual, owner = (
+        dict(enumerate(inspect.signature(names.resolve(name)).parameters)),
+        names.locate(name)[1],
+    )
+    moved = [
+        f"{argument} as argument {position} of {owner}"
+        for position, argument in positions.items()
+        if actual.get(position) != argument
+    ]
+    return moved + [f"the argument {k} of {owner}" for k in keywords if k not in actual.values()]
