@@ -11,7 +11,7 @@ from vllm.models.mistral.nvidia.ops import indexer as kernels
 from vllm.models.mistral.nvidia.ops import ssmax
 from vllm.platforms import current_platform
 
-from tests.backend.vllm import cpu_writers  # noqa: F401 (it patches vLLM)
+from tests.backend.vllm import cpu_trace, cpu_writers  # noqa: F401 (it patches vLLM)
 
 
 @triton.jit
@@ -21,8 +21,13 @@ def _unrounded(values):
 
 
 def _on_bf16(kernel):
-    """They also insist on BF16 inputs, which the oracle rounds alike."""
-    return lambda positions, x, *rest, **options: kernel(positions, x.bfloat16(), *rest, **options)
+    """They also insist on BF16 inputs, which the oracle replays."""
+
+    def run(positions, x, *rest, **options):
+        cpu_trace.note(f"inputs of width {x[0].numel()}", x.bfloat16().flatten(1))
+        return kernel(positions, x.bfloat16(), *rest, **options)
+
+    return run
 
 
 with mock.patch.object(current_platform, "is_cuda", return_value=True):

@@ -66,10 +66,19 @@ def _call(function, *arguments, **options):
     return function.rewrite()(*arguments, **options)
 
 
-_patched_modules = set()
+def _numpy_type(dtype, stock=interpreter._get_np_dtype):
+    """Triton builds its table of types anew for every operation."""
+    scalar = dtype.scalar
+    if scalar.name not in _numpy_types:
+        _numpy_types[scalar.name] = stock(scalar)
+    return _numpy_types[scalar.name]
+
+
+_patched_modules, _numpy_types = set(), {}
 _builder = interpreter.interpreter_builder
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 interpreter.InterpretedFunction.run = _launch
 interpreter.InterpretedFunction.__call__ = _call
+interpreter._get_np_dtype = _numpy_type
 interpreter._convert_float = _convert_float
 interpreter.InterpretedFunction.constexprs = property(_constexprs)

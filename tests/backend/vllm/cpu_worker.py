@@ -3,8 +3,10 @@
 # ruff: noqa: I001 (the CPU worker patches PyTorch, so it comes first)
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+import ctypes
 import functools
 import importlib
+import itertools
 import os
 import sys
 
@@ -17,9 +19,12 @@ from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 from vllm.models.deepseek_v32 import attention
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
 from vllm.models.deepseek_v32.nvidia.mtp import DeepseekV32MTP
+from vllm.v1.worker.gpu.sample import logprob
 from vllm.v1.worker.gpu_worker import Worker
+from vllm.v1.worker.utils import KVBlockZeroer
 
 from dsa_backend.vllm.support import CONVERTED_MODELS
+from tests.backend.vllm import cpu_trace
 
 # Given a class, vLLM starts no process to inspect it.
 ModelRegistry.register_model("DeepseekV3ForCausalLM", DeepseekV3ForCausalLM)
@@ -46,6 +51,9 @@ class InterpretedWorker(CPUWorker):
         Worker.__init__(self, *arguments, **options)  # CPUWorker's own calls native code
         load_stand_ins(self.model_config.architecture)
         self.parallel_config.disable_custom_all_reduce = True
+        # These two kernels have nothing to do with attention, and are slow to interpret.
+        KVBlockZeroer.zero_block_ids = _zero_blocks
+        logprob.compute_token_logprobs = _log_probabilities
         torch.cuda.is_current_stream_capturing = lambda: False
         torch.cuda.get_device_capability = lambda device: (9, 0)  # a dense draft's writer asks
         attention.fused_q = _announced("stock query kernel", attention.fused_q)
@@ -53,6 +61,8 @@ class InterpretedWorker(CPUWorker):
         mla_attention.shard_q = _announced("token-sharded step", mla_attention.shard_q)
         impl = SparseMLACommonImpl
         impl.forward_mha = _announced("dense prefill", impl.forward_mha)
+        if os.environ.get("DSA_TEST_TRACE_LATENT"):
+            cpu_trace.install()
         if capability := os.environ.get("DSA_TEST_CAPABILITY"):
             _pretend(int(capability))
 
@@ -69,6 +79,17 @@ def _pretend(capability):
     software_fp8.without_fp8_instructions = _announced(
         "rebuild without FP8", software_fp8.without_fp8_instructions
     )
+
+
+def _zero_blocks(zeroer, blocks):
+    if zeroer._meta is not None:
+        segments = zip(*(field.tolist() for field in zeroer._meta[:3]), strict=True)
+        for (address, stride, words), block in itertools.product(segments, blocks):
+            ctypes.memset(address + 4 * stride * block, 0, 4 * words)
+
+
+def _log_probabilities(logits, tokens):
+    return logits.float().log_softmax(1).gather(1, tokens.long())
 
 
 def _needs_deep_gemm(*arguments, **options):

@@ -3,9 +3,11 @@
 A folder's job.json has `options` for `LLM`, `prompts` as token ids, `new_tokens` and `phases`, the
 methods of `Engine` to run in order. It may have `continuations` to force instead of decoding
 greedily, `environment`, `after`, a file to wait for, and `patches`, attributes to set in vLLM. Each
-phase writes PHASE.pt, and a converted model on a CPU also PHASE.trace.
+phase writes PHASE.pt, and PHASE.trace if the CPU stand-ins noted anything. A phase may also be the
+name of one of `faults`.
 """
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -98,6 +100,14 @@ class Engine:
         self.llm.apply_model(_drop_sinks)
         return self.fresh()
 
+    def with_fault(self, name):
+        """`fresh`, for the second prompt alone."""
+        from tests.backend.vllm import faults
+
+        prompts = self.job["prompts"][1:2]
+        with getattr(faults, name)(), mock.patch.dict(self.job, prompts=prompts):
+            return self.fresh()
+
     def _note_compilation(self, *, fn, **_):
         self.late_triton_kernels.append(f"{fn.module}.{fn.name}")
 
@@ -161,7 +171,9 @@ def _run(folder):
     print(f"engine started after {time.perf_counter() - started:.1f} s")
     for phase in job["phases"]:
         try:
-            torch.save(getattr(engine, phase)(), folder / "partial")
+            is_method = hasattr(engine, phase)
+            results = getattr(engine, phase)() if is_method else engine.with_fault(phase)
+            torch.save(results, folder / "partial")
             if (folder / "trace").exists():
                 (folder / "trace").rename(folder / f"{phase}.trace")
             (folder / "partial").rename(folder / f"{phase}.pt")
@@ -183,6 +195,7 @@ def main(folders):
         worker = importlib.import_module("tests.backend.vllm.cpu_worker")
         for folder in folders:
             worker.load_stand_ins(_architecture(folder))
+        gc.freeze()  # or each of vLLM's collections walks, and so copies, all that was imported
     running = {}
     while folders or running:
         while folders and len(running) < 2:

@@ -41,8 +41,11 @@ def replaying(trace, fp8_cache=False):
         rows = distances.masked_fill(positions != tokens[:, None], torch.inf).argmin(1)
         seen = (selections[rows, :, None] == tokens).sum(1)
         if module.indexer is not None:
-            latest["bounds"] = _score_bounds(module.indexer(hidden, angles))
-        is_right = _is_top_k(seen, *latest["bounds"], module.config.index_topk)
+            inputs = module.indexer(hidden, angles)
+            latest["bounds"] = score_bounds(inputs.q, inputs.keys, inputs.weights)
+        is_right = is_top_k(
+            seen, tokens <= tokens[:, None], *latest["bounds"], module.config.index_topk
+        )
         wrong.extend((module.layer_idx, int(token)) for token in tokens[~is_right])
         if fp8_cache:
             k, v = _checked_codes(keys[rows], k), _checked_codes(values[rows], v)
@@ -55,29 +58,30 @@ def replaying(trace, fp8_cache=False):
         yield wrong
 
 
-def _nudged(rows):
+def nudged(rows):
     nudge = _NOISE * rows.abs().amax(-1, keepdim=True)
     return rows - nudge, rows + nudge
 
 
-def _index_values(rows):
+def _index_values(rows, first_rounding=torch.clone):
     """The middle of what each value may be quantised to, and how far it may be from that."""
-    pairs = map(quantize_index_queries, _nudged(rows))
+    pairs = (quantize_index_queries(first_rounding(x)) for x in nudged(rows))
     low, high = (codes.double() * scales[..., None] for codes, scales in pairs)
     return (low + high) / 2, (high - low).abs() / 2
 
 
-def _score_bounds(inputs):
-    (q, q_doubt), (keys, key_doubt) = _index_values(inputs.q), _index_values(inputs.keys[:, None])
-    keys, key_doubt, weights = keys[:, 0].T, key_doubt[:, 0].T, inputs.weights.double()[..., None]
+def score_bounds(q, keys, weights, round_keys=torch.clone):
+    """The least and the most that each score may be, once queries and keys are in FP8."""
+    (q, q_doubt), (keys, key_doubt) = _index_values(q), _index_values(keys[:, None], round_keys)
+    keys, key_doubt, weights = keys[:, 0].T, key_doubt[:, 0].T, weights.double()[..., None]
     scores = ((q @ keys).relu() * weights).sum(1)
     doubt = ((q_doubt @ (keys.abs() + key_doubt) + q.abs() @ key_doubt) * weights.abs()).sum(1)
     doubt += _NOISE * scores.abs().amax(1, keepdim=True)
     return scores - doubt, scores + doubt
 
 
-def _is_top_k(seen, low, high, k):
-    visible = torch.ones_like(seen, dtype=torch.bool).tril()
+def is_top_k(seen, visible, low, high, k):
+    """`seen` counts how often each query selected each key."""
     is_whole = (seen <= visible).all(1) & (seen.sum(1) == visible.sum(1).clamp(max=k))
     worst_kept = high.masked_fill(seen == 0, torch.inf).amin(1)
     best_dropped = low.masked_fill((seen > 0) | ~visible, -torch.inf).amax(1)
@@ -85,6 +89,6 @@ def _is_top_k(seen, low, high, k):
 
 
 def _checked_codes(cached, exact):
-    low, high = (x.to(torch.float8_e4m3fn).float() for x in _nudged(exact))
+    low, high = (x.to(torch.float8_e4m3fn).float() for x in nudged(exact))
     assert ((low <= cached) & (cached <= high)).all(), "the cache holds other values"
     return cached

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.backend.models import tiny
-from tests.backend.vllm import jobs, oracle, plugin
+from tests.backend.vllm import jobs, oracle, plugin, replay_latent
 from tests.backend.vllm.checkpoints import build_model, draft_for, random_tokens, save_checkpoint
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
@@ -23,7 +23,10 @@ MODELS = {
     "mistral": ("mistral_large4", SMALL | {"index_topk": 16}),
 }
 DRAFTED = ("v32", "glm", "v4")
-FP8_TOLERANCE = 1e-2
+TOLERANCE = 2e-4
+# The runs that go on with some of `faults`. V4's pages are FP8 too.
+FAULTS = {"glm": ["one_key", "one_token", "scale"], "fp8": ["one_code"]}
+FAULTS["v4"] = FAULTS["glm"] + FAULTS["fp8"]
 ENGINE = {
     "attention_backend": "DSA",
     "dtype": "float32",
@@ -44,6 +47,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1,
 DENSE_DRAFT = {"method": "draft_model", "num_speculative_tokens": 2, **ACCEPT_ALL}
 DENSE_DRAFT["attention_backend"] = "TRITON_ATTN"
 SHARING_MTP = {"speculative_config": MTP | {"index_share_for_mtp_iteration": True}}
+TRACED = {"DSA_TEST_TRACE_LATENT": "1"}
 TWO_RANKS = {"tensor_parallel_size": 2}
 CONTEXT_PARALLEL = TWO_RANKS | {"decode_context_parallel_size": 2}
 
@@ -71,8 +75,8 @@ def pretending(capability, **environment):
 RUNS = {
     "v32": V32 | {"phases": ["fresh", "cached"]},
     "v32_mtp": V32 | {"speculative_config": MTP, "prompts": V32_PROMPTS[1:2]},
-    "glm": {"phases": ["fresh", "wrong"]},
-    "fp8": FP8,
+    "glm": {"phases": ["fresh", "wrong", *FAULTS["glm"]]},
+    "fp8": FP8 | {"phases": ["fresh", *FAULTS["fp8"]]},
     "fp8_sm80_spawned": FP8
     | pretending(80, VLLM_ENABLE_V1_MULTIPROCESSING="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"),
     "sm100": SHORT | pretending(100),
@@ -87,7 +91,7 @@ RUNS = {
     "context": CONTEXT_PARALLEL | {"dcp_comm_backend": "ag_rs"},
     "context_mtp": CONTEXT_PARALLEL
     | {"speculative_config": LONG_MTP, "cp_kv_cache_interleave_size": 4},
-    "v4": V4 | {"phases": ["fresh", "cached"]},
+    "v4": V4 | {"phases": ["fresh", "cached", *FAULTS["v4"]]},
     "v4_mtp": V4 | SHORT | {"speculative_config": LONG_MTP, "phases": ["fresh", "wrong"]},
     "v4_sm100": V4 | SHORT | TWO_RANKS | pretending(100),
     "hunyuan": HUNYUAN | {"phases": ["fresh", "wrong", "without_sinks"]},
@@ -95,7 +99,6 @@ RUNS = {
     "mistral": MISTRAL | {"phases": ["fresh", "wrong"]},
     "mistral_sm100": MISTRAL | TWO_RANKS | FP8 | pretending(100),
 }
-FP8_RUNS = ["fp8", "fp8_sm80_spawned", "hunyuan_token_sharded", "mistral_sm100"]
 REFUSED = {
     "model": (
         {"hf_overrides": {"architectures": ["DeepseekV3ForCausalLM"]}},
@@ -180,7 +183,7 @@ def runs(request, tmp_path_factory, drafts):
             folder / name,
             family=model,
             phases=options.pop("phases", ["fresh"]),
-            environment=options.pop("environment", {}),
+            environment=options.pop("environment", {}) | (TRACED if name in RUNS else {}),
             patches=options.pop("patches", {}),
             prompts=options.pop("prompts", GLM_PROMPTS),
             options=options | {"model": folder / "models" / model},
@@ -201,66 +204,69 @@ def _selected_runs(request):
     return [name for name in OPTIONS if name in selected]
 
 
-def agrees(actual, expected, tolerance=1e-3):
-    """Most tokens must agree closely: FP8 rounding may tip a near-tie in a few selections."""
-    errors = (actual - expected).abs().reshape(len(expected), -1).amax(dim=1)
-    return bool(errors.isfinite().all() and (errors < tolerance).float().mean() >= 0.7)
+def trace_of(job, *phases):
+    job.result(phases[-1])
+    return replay_latent.read_trace(*(job.folder / f"{phase}.trace" for phase in phases))
 
 
-def disagreements(job, phase, models, tolerance=1e-3, fp8_latents=False):
-    model, found, tries = models[job.settings["family"]], [], 1
-    if job.settings["family"] == "v4":
-        # Its pages are always FP8, and a query sees few keys. One value on the edge between two
-        # codes then decides a whole prompt, so the engine may take either side of it.
-        tolerance, tries = FP8_TOLERANCE, 8
-    for prompt, result in zip(job.settings["prompts"], job.result(phase), strict=True):
-        assert len(result["tokens"]) == job.settings["new_tokens"]
-        for seed in range(tries):
-            with oracle.rounded_like_the_caches(model, fp8_latents), oracle.nudged(model, seed):
-                expected = oracle.expected(model, prompt, result["tokens"])
-            failed = []
-            for part in ("decode",) if phase == "cached" else ("prompt", "decode"):
-                errors = (result[part] - expected[part]).abs()
-                print(f"{part} of {len(prompt)}: {errors.median():.1e}, at most {errors.max():.1e}")
-                if not agrees(result[part], expected[part], tolerance):
-                    failed.append((len(prompt), part))
-            if not failed:
-                break
-        found += failed
-    return found
+def has_fp8_cache(job):
+    return job.settings["options"].get("kv_cache_dtype") == "fp8"
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name not in FP8_RUNS])
-def test_matches_transformers(runs, models, name):
-    assert not disagreements(runs[name], "fresh", models)
+def largest_error(actual, expected, parts=("prompt", "decode")):
+    """Over every prompt token, and the whole vocabulary at every new token."""
+    return float(torch.cat([(actual[x] - expected[x]).flatten() for x in parts]).abs().max())
+
+
+def replayed(job, models, *phases, prompts=slice(None)):
+    """The last phase's largest error, and the rows and selections that rounding does not allow."""
+    model, errors = models[job.settings["family"]], []
+    parts = ("decode",) if phases[-1] == "cached" else ("prompt", "decode")
+    results = zip(job.settings["prompts"][prompts], job.result(phases[-1]), strict=True)
+    with replay_latent.replaying(model, trace_of(job, *phases), has_fp8_cache(job)) as wrong:
+        for prompt, result in results:
+            assert len(result["tokens"]) == job.settings["new_tokens"]
+            expected = oracle.expected(model, prompt, result["tokens"])
+            errors.append(largest_error(result, expected, parts))
+    print(f"{job.folder.name}, {phases[-1]}: errors {errors}, {len(wrong)} wrong")
+    return float(torch.tensor(errors).max()), wrong
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_every_token_selection_and_fp8_row_matches_transformers(runs, models, name):
+    error, wrong = replayed(runs[name], models, "fresh")
+    assert not wrong
+    assert error < TOLERANCE
     assert "DSA took over the indexer (16 heads) and sparse attention" in runs[name].log
     assert "ran a stock query kernel" not in runs[name].log
-
-
-@pytest.mark.parametrize("name", FP8_RUNS)
-def test_fp8_pages_match_transformers(runs, models, name):
-    assert not disagreements(runs[name], "fresh", models, FP8_TOLERANCE, fp8_latents=True)
-    assert disagreements(runs[name], "fresh", models, FP8_TOLERANCE), "nothing was quantised"
 
 
 @pytest.mark.parametrize(("name", "hits"), [("v32", [0, 128, 128]), ("v4", [0, 0, 256])])
 def test_prefix_cache_hits_match_transformers(runs, models, name, hits):
     assert [result["cached_tokens"] for result in runs[name].result("cached")] == hits
-    assert not disagreements(runs[name], "cached", models)
+    error, wrong = replayed(runs[name], models, "fresh", "cached")
+    assert not wrong
+    assert error < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    ("name", "phase"),
-    [
-        ("glm", "wrong"),
-        ("v4_mtp", "wrong"),
-        ("hunyuan", "wrong"),
-        ("hunyuan", "without_sinks"),
-        ("mistral", "wrong"),
-    ],
-)
-def test_a_wrong_selection_or_sink_is_noticed(runs, models, name, phase):
-    assert {(70, "prompt"), (70, "decode")} <= set(disagreements(runs[name], phase, models))
+@pytest.mark.parametrize("name", ["glm", "v4_mtp", "hunyuan", "mistral"])
+def test_selecting_the_lowest_scores_is_noticed(runs, models, name):
+    error, wrong = replayed(runs[name], models, "wrong")
+    assert "selections" in wrong
+    assert error > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["hunyuan"])
+def test_a_missing_sink_is_noticed(runs, models, name):
+    assert replayed(runs[name], models, "without_sinks")[0] > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "fault"), [(name, x) for name in FAULTS for x in FAULTS[name]])
+def test_a_small_fault_is_noticed(runs, models, name, fault):
+    error, wrong = replayed(runs[name], models, fault, prompts=slice(1, 2))
+    assert error > TOLERANCE
+    if culprit := {"one_key": "selections", "one_code": "rows"}.get(fault):
+        assert wrong[0] == culprit
 
 
 @pytest.mark.parametrize("name", ["mtp", "v32_mtp", "context_mtp", "token_sharded_mtp", "v4_mtp"])
@@ -270,11 +276,14 @@ def test_drafts_match_transformers(runs, models, drafts, name):
     speculation = runs[name].settings["options"]["speculative_config"]
     count = speculation["num_speculative_tokens"]
     is_sharing = speculation.get("index_share_for_mtp_iteration", family == "v32")
-    with oracle.rounded_like_the_caches(model), oracle.rounded_like_the_caches(draft):
+    both = torch.nn.ModuleList([model, draft.model])
+    with replay_latent.replaying(both, trace_of(runs[name], "fresh")) as wrong:
         regrets = [
             oracle.draft_regrets(model, draft, prompt, result["tokens"], 2, is_sharing, count)
             for prompt, result in zip(prompts, runs[name].result("fresh"), strict=True)
         ]
+    # A second draft that shares the first one's selection has none of its own to replay.
+    assert len(wrong) <= (2 * len(prompts) if is_sharing else 0)
     assert not torch.cat(regrets).any(), regrets
 
 
@@ -285,8 +294,7 @@ def test_drafts_match_transformers(runs, models, drafts, name):
 def test_two_ranks_match_one(runs, name, other):
     for two, one in zip(runs[name].result("fresh"), runs[other].result("fresh"), strict=True):
         assert two["tokens"] == one["tokens"]
-        assert agrees(two["prompt"], one["prompt"])
-        assert agrees(two["decode"], one["decode"])
+        assert largest_error(two, one) < TOLERANCE
 
 
 @pytest.mark.parametrize(
