@@ -5,6 +5,7 @@ parts of the folder's pages and of the README beside it:
 
     <!-- results: begin -->the chart and the table of every row<!-- results: end -->
     <!-- ratio: GLOB ... -->these rows' ratios, lowest to highest<!-- end -->
+    <!-- wall: GLOB ... -->the same for engine rows, by the wall clock<!-- end -->
 """
 
 import argparse
@@ -27,7 +28,7 @@ from dsa_backend.bench.results import Row
 BEGIN, END = "<!-- results: begin -->", "<!-- results: end -->"
 
 _RESULTS = re.compile(f"{BEGIN}.*?{END}", re.DOTALL)
-_RATIO = re.compile(r"(<!-- ratio: ([^>]*) -->)[^<]*(<!-- end -->)")
+_RATIO = re.compile(r"(<!-- (ratio|wall): ([^>]*) -->)[^<]*(<!-- end -->)")
 _AHEAD, _BEHIND = "#2f7ed8", "#e08a3c"
 
 
@@ -57,7 +58,7 @@ def rewritten(docs: Path, rows: list[Row], wanted: Mapping[str, float]) -> dict[
 
     def fill(text: str) -> str:
         text = _RESULTS.sub(lambda _: section, text)
-        return _RATIO.sub(lambda found: found[1] + _span(rows, found[2]) + found[3], text)
+        return _RATIO.sub(lambda found: found[1] + _span(rows, found[2], found[3]) + found[4], text)
 
     return {path: new for path, text in pages.items() if (new := fill(text)) != text}
 
@@ -106,11 +107,11 @@ def chart(rows: list[Row], wanted: Mapping[str, float]) -> str:
     return text.getvalue()
 
 
-def _span(rows: list[Row], patterns: str) -> str:
-    ratios = []
+def _span(rows: list[Row], kind: str, patterns: str) -> str:
+    ratios, ratio_of = [], _ratio if kind == "ratio" else _wall_ratio
     for pattern in patterns.split():
         named = [row for row in rows if fnmatch.fnmatch(row["case"], pattern)]
-        if not (found := [ratio for row in named if (ratio := _ratio(row))]):
+        if not (found := [ratio for row in named if (ratio := ratio_of(row))]):
             raise ValueError(f"no recorded ratio matches {pattern}")
         ratios += found
     ends = (f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in (min(ratios), max(ratios)))
@@ -119,6 +120,10 @@ def _span(rows: list[Row], patterns: str) -> str:
 
 def _ratio(row: Row) -> float | None:
     return None if row["peer_us"] is None else row["peer_us"] / row["us"]
+
+
+def _wall_ratio(row: Row) -> float | None:
+    return row["wall_us"][1] / row["wall_us"][0] if "wall_us" in row else None
 
 
 def _time(us: float | None) -> str:

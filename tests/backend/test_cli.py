@@ -104,7 +104,7 @@ def test_compile_fills_the_cache_once(tmp_path, monkeypatch, capfd):
     pytest.importorskip("cutlass")
     monkeypatch.setenv("DSA_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = ["compile", "--only", "attention_merge"]
+    command = ["compile", "--only", "attention_forward_combine"]
     assert main([*command, "--list"]) == 0
     listed = capfd.readouterr().out.splitlines()
     assert listed and all(line.startswith("missing") for line in listed)

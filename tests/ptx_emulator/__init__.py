@@ -1,4 +1,4 @@
-"""Runs the PTX of the Hopper kernels on CPU tensors. docs/testing.md says what that proves."""
+"""Runs the Hopper kernels' PTX on CPU tensors. See docs/development/testing.md."""
 
 from tests.ptx_emulator.device import EmulationError, emulated_hopper, load
 

@@ -39,7 +39,9 @@ class GqaShape:
         pairs, row_bytes = self.batch * self.tokens * self.k, 4 * self.kv_heads * WIDTH
         products = 5 if self.step == "backward" else 2
         multiplying = 2 * products * self.heads * WIDTH * pairs / workload.BF16_FLOPS
-        rows = pairs if self.lists == "uniform" else pairs / min(self.tokens, NEIGHBOURS)
+        neighbours = min(self.tokens, NEIGHBOURS)
+        union = min(neighbours * self.k, self.context) if self.lists == "uniform" else self.k
+        rows = self.batch * self.tokens / neighbours * union
         rate = workload.MEMORY_BYTES  # decode reads each row once, so never from the L2 cache
         if self.tokens > 1:
             rate = gather_rate("bf16", self.batch * self.context * row_bytes)

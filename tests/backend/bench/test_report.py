@@ -56,3 +56,15 @@ def test_a_mistake_is_named_and_nothing_is_written(docs, name, text, message):
 def test_the_targets_are_those_of_the_cases():
     named = {name for name in cases.NAMES if not name.startswith("stress/")}
     assert named <= set(targets.load(DOCS / "development/targets.csv"))
+
+
+def test_an_engine_row_is_quoted_by_either_clock(docs):
+    results.save(docs / "benchmarks.json", row("engine", us=2, peer_us=6) | {"wall_us": [10, 8]})
+    readme = docs.parent / "README.md"
+    readme.write_text("a <!-- ratio: engine --><!-- end --> <!-- wall: engine --><!-- end -->")
+    report.redraw(docs)
+    assert re.findall(r"\d\.\d+", readme.read_text()) == ["3.00", "0.80"]
+
+
+def test_the_published_figures_are_the_recorded_ones():
+    assert not report.rewritten(DOCS, *report.load(DOCS)), "run python -m dsa_backend.bench.report"
