@@ -58,7 +58,7 @@ def test_globs_reach_stress_and_engine_cases_only_on_request():
         ("index_prefill_bf16/h64/32k", 2580),
         ("gqa_decode/h32/g8/b64", 132),
         ("gqa_prefill/h32/g8/real", 176),
-        ("gqa_prefill/h32/g8/uniform", 5930),
+        ("gqa_prefill/h32/g8/uniform", 374),
         ("gqa_backward/h32/g8/real", 433),
     ],
 )

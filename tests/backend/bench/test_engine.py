@@ -88,7 +88,7 @@ def test_one_pair_serves_every_qwen_case_and_a_failure_loses_no_other(gpu, tmp_p
     gpu.before_case = fail_at_batch_8
     assert bench("engine_*/qwen3_8b/*", "--json", tmp_path / "out.json", "--commit", "a") == 1
     assert gpu.started == [1, 2] and "failed: RuntimeError: no room" in capsys.readouterr().out
-    assert len(saved) == 3 and len(results.load(tmp_path / "out.json")) == 5
+    assert len(saved) == 5 and len(results.load(tmp_path / "out.json")) == 7
 
 
 def test_the_case_of_a_real_model_names_what_it_lacks(gpu, real_inputs, tmp_path, capsys):

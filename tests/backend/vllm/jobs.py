@@ -14,6 +14,7 @@ import torch
 ROOT = Path(__file__).parents[3]
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
+    "VLLM_LOGGING_LEVEL": "INFO",  # tests read the log, and importing TRL silences it
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
