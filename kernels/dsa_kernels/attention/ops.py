@@ -159,8 +159,7 @@ def _check_lists(
 ) -> None:
     (queries, heads, _), device = latent.shape, latent.device
     checks.tensor("indices", indices, (queries, None), checks.INT32, device)
-    if not isinstance(scale, float | int | torch.SymFloat):
-        raise TypeError(f"scale must be a float, not {type(scale).__name__}")
+    checks.real("scale", scale)
     if lengths is not None:
         checks.tensor("lengths", lengths, (queries,), checks.INT32, device)
     if sink is not None:

@@ -147,8 +147,7 @@ def _checked_lists(
     else:
         checks.tensor("indices", indices, (queries, None), checks.INT32, device)
         indices = indices.unsqueeze(1)
-    if not isinstance(scale, float | int | torch.SymFloat):
-        raise TypeError(f"scale must be a float, not {type(scale).__name__}")
+    checks.real("scale", scale)
     checks.at_least("block", block, 1)
     if indices.shape[2] * block > _MOST_SLOTS:
         raise ValueError(f"with block={block}, a list of indices names over {_MOST_SLOTS} rows")

@@ -60,8 +60,7 @@ def indexer_loss(
     checks.tensor("weights", weights, (queries, index_heads), checks.FLOATS, device)
 
     q, rope = _check_teacher(q, kv, queries, index_keys.shape[0], device)
-    if not isinstance(scale, float | int | torch.SymFloat):
-        raise TypeError(f"scale must be a float, not {type(scale).__name__}")
+    checks.real("scale", scale)
     if lse is not None:
         checks.tensor("lse", lse, q.shape[:2], (checks.statistics_dtype(q),), device)
     _check_support(index_q, indices, starts, ends, softmax)

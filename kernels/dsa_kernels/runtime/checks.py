@@ -50,6 +50,11 @@ def at_least(name: str, value: int, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
+def real(name: str, value: float) -> None:
+    if not isinstance(value, float | int | torch.SymFloat):
+        raise TypeError(f"{name} must be a float, not {type(value).__name__}")
+
+
 def columns(name: str, value: int, least: int, keys: int) -> None:
     """A result may have more columns than there are keys, but not gigabytes of padding."""
     at_least(name, value, least)

@@ -29,6 +29,23 @@ def sums(value: Int32, scratch: Int32, threads: int) -> tuple[Int32, Int32]:
     return earlier + reached - value, total
 
 
+def rank_bitmap(
+    own: Int32, size: int, bitmap_at: int, ranks_at: int, scratch: Int32, threads: int
+) -> Int32:
+    """Store the number of set bits before each word of a bitmap, and return the total.
+
+    A thread takes `size` bytes, which lie `own` past each of the two offsets.
+    """
+    chunks, ranks = range(0, size, 16), [Int32(0)]
+    for at in chunks:
+        for word in memory.load_vector(own + bitmap_at + at, "rrrr"):
+            ranks.append(ranks[-1] + ptx.count_bits(word))
+    earlier, total = sums(ranks[-1], scratch, threads)
+    for at in chunks:
+        memory.store(own + ranks_at + at, *(earlier + rank for rank in ranks[at // 4 :][:4]))
+    return total
+
+
 def minimum(value: Int32, scratch: Int32, threads: int) -> Int32:
     """Has a second barrier, so `scratch` is free at once."""
     lowest = _exchange(ptx.warp_reduce("min", value), scratch, threads, 2**31 - 1)

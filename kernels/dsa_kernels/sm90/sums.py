@@ -5,7 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_kernels.runtime import fixed_point
+from dsa_kernels.runtime import fixed_point, workspace
+
+
+def in_channel_order(sums: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round FP32 sums, and undo the order of every 16 columns, in one copy."""
+    ordered = workspace.allocate(sums.shape, dtype, sums.device)
+    ordered.view(-1, 2, 4, 2).copy_(sums.view(-1, 4, 2, 2).transpose(1, 2))
+    return ordered
 
 
 class FixedSums(NamedTuple):

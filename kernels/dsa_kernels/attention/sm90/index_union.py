@@ -154,7 +154,7 @@ def _rank_positions(positions: list[list[Int32]], stretch: Int32, shared: Int32)
     sync.block()
     _set_bits(positions, stretch, shared)
     sync.block()
-    size = _store_ranks(own, shared)
+    size = scan.rank_bitmap(own, 4 * WORDS, BITMAP, RANKS, shared + SCRATCH, THREADS)
     for rank in cutlass.range(ptx.thread() * 4, size, THREADS * 4):
         memory.store(shared + ENTRIES + rank * 4, 0, 0, 0, 0)
     sync.block()
@@ -166,18 +166,6 @@ def _set_bits(positions: list[list[Int32]], stretch: Int32, shared: Int32) -> No
         offset, inside = _within(position, stretch)
         word = shared + BITMAP + (offset >> 5) * 4
         memory.atomic("or.b32", word, Int32(1) << (offset & 31), when=inside)
-
-
-def _store_ranks(own: Int32, shared: Int32) -> Int32:
-    chunks = range(0, 4 * WORDS, 16)
-    ranks = [Int32(0)]
-    for at in chunks:
-        for word in memory.load_vector(own + BITMAP + at, "rrrr"):
-            ranks.append(ranks[-1] + ptx.count_bits(word))
-    earlier, size = scan.sums(ranks[-1], shared + SCRATCH, THREADS)
-    for at in chunks:
-        memory.store(own + RANKS + at, *(earlier + rank for rank in ranks[at // 4 :][:4]))
-    return size
 
 
 def _mark_queries(positions: list[list[Int32]], stretch: Int32, shared: Int32) -> Boolean:

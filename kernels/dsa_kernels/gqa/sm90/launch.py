@@ -32,7 +32,7 @@ from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div, chunked, chunks
 from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
-from dsa_kernels.sm90.sums import FixedSums
+from dsa_kernels.sm90.sums import FixedSums, in_channel_order
 
 _COMBINERS = {n: Variant.of("gqa.sm90.combine", splits=n) for n in (4, 16, 32)}
 _UNION = Variant.of("gqa.sm90.union")
@@ -68,10 +68,8 @@ def backward(
         per_token = (x[first:] for x in (out_grad, lse_grad, q_grad))
         parameters = Backward._make((p, unions, call.scale, *per_token, kv_heads, *sums, scale))
         driver.run(_backward(width, fixed is not None), device, grid, parameters)
-    grads = [workspace.allocate(shape[1:], out.dtype, device) for _ in "kv"]
-    for grad, scattered in zip(grads, sums if fixed is None else fixed.as_floats(), strict=True):
-        grad.view(-1, 2, 4, 2).copy_(scattered.view(-1, 4, 2, 2).transpose(1, 2))
-    return q_grad, grads[0], grads[1]
+    k_sums, v_sums = sums if fixed is None else fixed.as_floats()
+    return q_grad, in_channel_order(k_sums, out.dtype), in_channel_order(v_sums, out.dtype)
 
 
 def _is_prefill(call: GqaCall) -> bool:

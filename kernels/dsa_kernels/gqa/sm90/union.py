@@ -83,7 +83,8 @@ class Kernel:
         sync.block()
         self.visit(p, shared, first, stop, start, _set_bits)
         sync.block()
-        count = ptx.imin(self.store_ranks(own, shared), p.pass_rows)
+        count = scan.rank_bitmap(own, OWN_BYTES, BITMAP, RANKS, shared + SCRATCH, THREADS)
+        count = ptx.imin(count, p.pass_rows)
         words = (_padded(count) >> 5) * (p.unions.queries | 1)
         for word in cutlass.range(ptx.thread() * 4, words, THREADS * 4, unroll=1):
             memory.store(_mask_at(p, shared, 0, 0) + word * 4, 0, 0, 0, 0)
@@ -106,16 +107,6 @@ class Kernel:
                 positions = _read_chunk(p, query, view, chunk)
                 least = ptx.imin(least, act(p, shared, query, positions, start))
         return least
-
-    def store_ranks(self, own: Int32, shared: Int32) -> Int32:
-        chunks, ranks = range(0, OWN_BYTES, 16), [Int32(0)]
-        for at in chunks:
-            for word in memory.load_vector(own + BITMAP + at, "rrrr"):
-                ranks.append(ranks[-1] + ptx.count_bits(word))
-        earlier, count = scan.sums(ranks[-1], shared + SCRATCH, THREADS)
-        for at in chunks:
-            memory.store(own + RANKS + at, *(earlier + rank for rank in ranks[at // 4 :][:4]))
-        return count
 
     @cute.jit
     def write_pass(

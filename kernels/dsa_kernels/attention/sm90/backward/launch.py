@@ -28,6 +28,7 @@ from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div, chunked, chunks, from_row
+from dsa_kernels.sm90.sums import in_channel_order
 from dsa_kernels.verdict import Unsupported, Verdict
 
 SCRATCH_BYTES = 2560 << 20  # for P, dS and partial dKV, unless one query needs more
@@ -80,8 +81,7 @@ def backward(
             variant = _fused(p.q_rope is not None, queries, part.partial_dkv is not None)
             driver.run(variant, device, (part.units, 1, 1), part)
             _reduce_partials(part)
-    dkv = workspace.allocate(call.kv.shape, call.kv.dtype, device)
-    dkv.view(-1, 2, 4, 2).copy_(sums.view(-1, 4, 2, 2).transpose(1, 2))
+    dkv = in_channel_order(sums, call.kv.dtype)
     if shared_lengths is not None:
         kept_apart = Postprocess(p, shared_lengths, dq, dkv, width)
         driver.run(_POSTPROCESS, device, (ceil_div(p.tokens, PREPROCESS_ROWS), 1, 1), kept_apart)
