@@ -10,12 +10,19 @@ from dsa_kernels.indexer.ops import indexer_scores, indexer_topk, paged_indexer_
 from dsa_kernels.kda.module import KimiDeltaAttention
 from dsa_kernels.kda.ops import kda, kda_decode
 from dsa_kernels.loss.ops import indexer_loss
+from dsa_kernels.projection.latent import attend_and_project, project_latent
+from dsa_kernels.projection.weights import IndexerWeights, LatentWeights, Linear, Norm
 from dsa_kernels.ranges import causal_ranges
 
 __all__ = [
+    "IndexerWeights",
     "KimiDeltaAttention",
+    "LatentWeights",
+    "Linear",
+    "Norm",
     "Selection",
     "Window",
+    "attend_and_project",
     "causal_ranges",
     "dense_dynamic_mask_attention",
     "dynamic_mask_attention",
@@ -29,6 +36,7 @@ __all__ = [
     "paged_gqa_sparse_attention",
     "paged_indexer_topk",
     "paged_sparse_attention",
+    "project_latent",
     "sparse_attention",
     "top_k",
 ]

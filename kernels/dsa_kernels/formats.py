@@ -34,6 +34,7 @@ SCALE_CARRY = 0x1FFFFF
 # vLLM floors a 656-byte row's scales at 1e-4 and the others at 1e-4 / 448, then rounds up.
 MIN_LATENT_SCALE = 2.0**-13
 MIN_INDEX_SCALE = MIN_PLANAR_SCALE = 2.0**-22
+MIN_ACTIVATION_SCALE = 2.0**-33  # of a block-FP8 GEMM's input: 1e-10, rounded up
 
 _INFINITY_BITS = 0x7F800000
 _VALUE_BYTES = {PLANAR_LATENT_BYTES: PLANAR_VALUE_BYTES, FP8_INDEX_BYTES: INDEX_DIM}
@@ -47,6 +48,13 @@ def scale_exponents(values: Tensor) -> Tensor:
 
 def power_of_two(biased_exponents: Tensor) -> Tensor:
     return (biased_exponents.int() << 23).view(torch.float32)
+
+
+def quantize(values: Tensor, min_scale: float) -> tuple[Tensor, Tensor]:
+    """Return E4M3 values, and each row's FP32 scale."""
+    values = values.float()
+    scales = power_of_two(scale_exponents(values)).clamp_(min=min_scale)
+    return (values / scales[..., None]).to(torch.float8_e4m3fn), scales
 
 
 def is_planar(pages: Tensor) -> bool:

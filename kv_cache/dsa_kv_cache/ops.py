@@ -70,7 +70,7 @@ def quantize_index_queries(q: Tensor) -> tuple[Tensor, Tensor]:
         raise ValueError(
             f"q must be bfloat16 or float32 [T, heads, 128]; got {q.dtype} {list(q.shape)}"
         )
-    return reference.quantize(q, formats.MIN_INDEX_SCALE)
+    return formats.quantize(q, formats.MIN_INDEX_SCALE)
 
 
 def _write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:

@@ -6,24 +6,17 @@ from torch import Tensor
 from dsa_kernels import formats
 
 
-def quantize(values: Tensor, min_scale: float) -> tuple[Tensor, Tensor]:
-    """Return E4M3 values, and each row's FP32 scale."""
-    values = values.float()
-    scales = formats.power_of_two(formats.scale_exponents(values)).clamp_(min=min_scale)
-    return (values / scales[..., None]).to(torch.float8_e4m3fn), scales
-
-
 def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
     if formats.is_planar(pages):
         coded, plain = latent.tensor_split([formats.PLANAR_CODES], 1)
         groups = coded.unflatten(1, (-1, formats.PLANAR_GROUP_SIZE))
-        codes, scales = quantize(groups, formats.MIN_PLANAR_SCALE)
+        codes, scales = formats.quantize(groups, formats.MIN_PLANAR_SCALE)
         exponents = torch.nn.functional.pad(scales.view(torch.int32) >> 23, (0, 1))
         rows = _bytes(codes, plain.bfloat16(), exponents.to(torch.uint8))
     elif pages.dtype == torch.uint8:
         groups = latent.unflatten(1, (-1, formats.GROUP_SIZE))
         tail = latent.new_zeros(len(latent), formats.ROPE_DIM) if rope is None else rope
-        rows = _bytes(*quantize(groups, formats.MIN_LATENT_SCALE), tail.bfloat16())
+        rows = _bytes(*formats.quantize(groups, formats.MIN_LATENT_SCALE), tail.bfloat16())
     else:
         rows = latent if rope is None else torch.cat([latent, rope], dim=1)
     _scatter(pages, rows, slots)
@@ -31,7 +24,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
 
 def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
     if pages.dtype == torch.uint8:
-        keys = _bytes(*quantize(keys[:, None], formats.MIN_INDEX_SCALE))
+        keys = _bytes(*formats.quantize(keys[:, None], formats.MIN_INDEX_SCALE))
     _scatter(pages, keys, slots)
 
 

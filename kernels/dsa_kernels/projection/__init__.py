@@ -1,1 +1,1 @@
-"""What lies between a grouped-query layer's projections and its selection and attention."""
+"""What surrounds a layer's selection and attention: projections, RoPE and cache writes."""

@@ -1,4 +1,4 @@
-"""The arguments and results of `write_caches`."""
+"""The arguments and results of the operators that fill caches."""
 
 from typing import NamedTuple
 
@@ -42,3 +42,15 @@ class IndexQueries(NamedTuple):
 
     q: Tensor  # E4M3 [T, H, 128]
     weights: Tensor  # FP32 [T, H], with every scale folded in
+
+
+class LatentQueries(NamedTuple):
+    """What `project_latent` returns."""
+
+    q: tuple[Tensor, Tensor]  # absorbed [T, H, 512] and rotated [T, H, 64]
+    index: IndexQueries | None  # None without an indexer
+
+
+class Destination(NamedTuple):
+    pages: Tensor
+    slots: Tensor  # [T]

@@ -23,7 +23,7 @@ def write_caches(index: IndexInputs | None, kv: KeyValues | None, out: IndexQuer
         for rows, pages, scale in ((kv.k, kv.k_pages, kv.k_scale), (kv.v, kv.v_pages, kv.v_scale)):
             if scale is not None:
                 rows = (rows.float() / scale.view(-1, 1)).clamp(-_LARGEST, _LARGEST)
-            _scatter(pages.view(torch.uint8), rows.to(pages.dtype).contiguous(), kv.slots)
+            scatter(pages.view(torch.uint8), rows.to(pages.dtype).contiguous(), kv.slots)
 
 
 def _write_index(index: IndexInputs, out: IndexQueries) -> None:
@@ -35,21 +35,28 @@ def _write_index(index: IndexInputs, out: IndexQueries) -> None:
 
     step = index.angles.shape[1] // ROPE_DIM
     positions = index.positions.clamp(0, len(index.angles) - 1)
-    cos, sin = index.angles[positions, None, ::step].float().chunk(2, dim=2)
-    first, second = rows[..., :ROPE_DIM].chunk(2, dim=2)
-    turned = first * cos - second * sin, second * cos + first * sin, rows[..., ROPE_DIM:]
-    rows = torch.cat(turned, dim=2).to(index.projected.dtype).float()
-    scales = formats.power_of_two(formats.scale_exponents(rows)).clamp(min=MIN_INDEX_SCALE)
-    codes = (rows / scales[..., None]).to(torch.float8_e4m3fn)
+    rows = rotate(rows, index.angles[positions, None, ::step], interleaved=False)
+    codes, scales = formats.quantize(rows.to(index.projected.dtype), MIN_INDEX_SCALE)
 
     out.q.copy_(codes[:, :heads])
     out.weights.copy_(weights * (heads * INDEX_DIM) ** -0.5 * scales[:, :heads])
     key_fields = codes[:, heads], scales[:, heads:]
     for plane, field in zip(formats.planes(index.pages), key_fields, strict=True):
-        _scatter(plane, field, index.slots)
+        scatter(plane, field, index.slots)
 
 
-def _scatter(page_bytes: Tensor, rows: Tensor, slots: Tensor) -> None:
+def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """RoPE on as many leading channels as there are cosines and sines, in FP32 or above."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    cos, sin = angles.to(x.dtype).chunk(2, -1)
+    turning, rest = x.tensor_split([angles.shape[-1]], -1)
+    axis = -1 if interleaved else -2
+    first, second = turning.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
+    return torch.cat([turned.flatten(-2), rest], -1)
+
+
+def scatter(page_bytes: Tensor, rows: Tensor, slots: Tensor) -> None:
     pages, page_size = page_bytes.shape[:2]
     exists = (slots >= 0) & (slots < pages * page_size)
     slots = slots[exists]
