@@ -1,8 +1,10 @@
 """What engines and trainers know of a model's layers, so that they never test its name."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
+
+Kind = Literal["latent", "compressed", "grouped", "delta"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Layer:
     | delta | none: the layer keeps a recurrent state (KDA) |
     """
 
-    kind: Literal["latent", "compressed", "grouped", "delta"]
+    kind: Kind
     heads: int
     kv_heads: int = 1
     key_width: int
@@ -58,10 +60,13 @@ class Layer:
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str  # as people write it
+    kind: Kind  # of the layers that set it apart from a dense model
     model_types: tuple[str, ...]  # transformers', then any other that vLLM has for it
     architectures: tuple[str, ...]  # the causal model's, then those of its draft models
     describe: Callable[[Any], tuple[Layer, ...]]  # takes a transformers configuration
     converted_from: str | None = None  # the model type of the dense original
+    # What transformers' model always does, so that a configuration that it saved need not say it.
+    implied: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 def index_sources(indexer_types: Sequence[str], layers: int) -> list[int | None]:

@@ -15,6 +15,7 @@ def converted_family(name: str, model_type: str, architecture: str) -> Family:
     """The family that `convert` makes of a dense one, which has these names."""
     return Family(
         name=f"converted {name}",
+        kind="grouped",
         model_types=(f"dsa_{model_type}",),
         architectures=(f"Dsa{architecture}",),
         describe=_describe,

@@ -37,13 +37,13 @@ def check_config(config: Any) -> None:
     if config.model_config is None or not (is_selected(config) or is_converted(config)):
         return
     internals.check_release()
-    adapter = adapter_of(config)
+    family = family_of(config)
     _refuse(
         [
-            *_unsupported_model(config.model_config, adapter),
+            *_unsupported_model(config.model_config, family),
             *_unsupported_options(config),
             *_unsupported_parallelism(config),
-            *_unsupported_by_kind(config, adapter),
+            *_unsupported_by_kind(config, family),
         ]
     )
     if is_converted(config):
@@ -51,7 +51,7 @@ def check_config(config: Any) -> None:
         if is_selected(config):
             config.attention_config.backend = None
         return
-    saved.complete_config(config, adapter.implied)
+    saved.complete_config(config, family.implied)
     # On SM100, vLLM would turn "auto" into BF16, which a draft model's check would then refuse.
     config.attention_config.indexer_logits_dtype = "float32"
     # vLLM reads "fp8" as the 656-byte format only for backends that it knows by name.
@@ -62,7 +62,7 @@ def check_config(config: Any) -> None:
 def check_gpu(config: Any, capability: int) -> None:
     if capability // 10 not in GPU_GENERATIONS:
         _refuse([f"SM{capability} GPUs (only SM80 to SM89, SM90, SM10x and SM12x)"])
-    if adapter_of(config).kind == "compressed" and capability < HOPPER:
+    if family_of(config).kind == "compressed" and capability < HOPPER:
         _refuse(
             [
                 f"DeepSeek-V4 on SM{capability}: vLLM runs its hyper-connections and its FP8 "
@@ -71,12 +71,13 @@ def check_gpu(config: Any, capability: int) -> None:
         )
 
 
-def adapter_of(config: Any) -> adapters.Adapter:
+def family_of(config: Any) -> models.Family:
     architecture = config.model_config.architecture
-    if (adapter := adapters.find(architecture)) is None:
-        served = ", ".join(adapters.served())
+    family = models.find_family(architecture)
+    if family is None or family not in adapters.served():
+        served = ", ".join(other.architectures[0] for other in adapters.served())
         raise ValueError(f"{_REFUSAL} the model {architecture} (it serves {served})")
-    return adapter
+    return family
 
 
 def _refuse(refusals: list[str]) -> None:
@@ -94,10 +95,10 @@ def is_converted(config: Any) -> bool:
     return config.model_config is not None and config.model_config.architecture in CONVERTED_MODELS
 
 
-def _unsupported_model(model: Any, adapter: adapters.Adapter) -> Iterator[str]:
+def _unsupported_model(model: Any, family: models.Family) -> Iterator[str]:
     if model.model_impl not in ("auto", "vllm"):
         yield f"--model-impl {model.model_impl}"
-    for name, width in _WIDTHS[adapter.kind].items():
+    for name, width in _WIDTHS[family.kind].items():
         if (value := getattr(model.hf_text_config, name, None)) != width:
             yield f"a model with {name}={value} (only {width})"
     for name, limit in _LIMITS.items():
@@ -105,10 +106,10 @@ def _unsupported_model(model: Any, adapter: adapters.Adapter) -> Iterator[str]:
             yield f"a model with {name}={value} (at most {limit})"
 
 
-def _unsupported_by_kind(config: Any, adapter: adapters.Adapter) -> Iterator[str]:
-    if adapter.kind == "latent":
-        return _unsupported_by_latent_models(config, adapter)
-    if adapter.kind == "compressed":
+def _unsupported_by_kind(config: Any, family: models.Family) -> Iterator[str]:
+    if family.kind == "latent":
+        return _unsupported_by_latent_models(config, adapters.find(family))
+    if family.kind == "compressed":
         return _unsupported_by_v4(config)
     return _unsupported_by_converted_models(config)
 

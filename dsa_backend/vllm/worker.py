@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from dsa_backend.vllm import internals, support
-from dsa_backend.vllm.adapters import Adapter
+from dsa_backend.vllm import adapters, internals, support
 from dsa_backend.vllm.internals import patches
 
 
@@ -12,21 +11,19 @@ def prepare(config: Any) -> None:
         return
     from dsa_backend.vllm import kernels
 
-    adapter, capability = (
-        support.adapter_of(config),
-        kernels.capability(config.device_config.device),
-    )
+    family, capability = support.family_of(config), kernels.capability(config.device_config.device)
+    adapter = adapters.find(family)
     support.check_gpu(config, capability)
     # Converted models have classes of ours, which need no patch.
-    if adapter.kind == "latent":
+    if family.kind == "latent":
         _prepare_latent(adapter, capability)
-    elif adapter.kind == "compressed":
+    elif family.kind == "compressed":
         _prepare_compressed(adapter.group)
     if adapter.weight_name is not None:
         patches.rename_weights(f"{adapter.group}_model", adapter.weight_name)
 
 
-def _prepare_latent(adapter: Adapter, capability: int) -> None:
+def _prepare_latent(adapter: adapters.Adapter, capability: int) -> None:
     from dsa_backend.vllm.indexer import IndexerLayer
 
     # Even if it is never called, vLLM's layer insists on DeepGEMM and compiles FP8 kernels.

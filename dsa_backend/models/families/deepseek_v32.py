@@ -14,6 +14,7 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 
 FAMILY = Family(
     name="DeepSeek-V3.2",
+    kind="latent",
     model_types=("deepseek_v32",),
     architectures=("DeepseekV32ForCausalLM", "DeepseekV32MTPModel"),
     describe=_describe,

@@ -27,7 +27,9 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 
 FAMILY = Family(
     name="DeepSeek-V4",
+    kind="compressed",
     model_types=("deepseek_v4",),
     architectures=("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel"),
     describe=_describe,
+    implied={"topk_method": "noaux_tc"},
 )

@@ -13,7 +13,9 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 
 FAMILY = Family(
     name="GLM-5",
+    kind="latent",
     model_types=("glm_moe_dsa",),
     architectures=("GlmMoeDsaForCausalLM",),
     describe=_describe,
+    implied={"indexer_rope_interleave": True},
 )

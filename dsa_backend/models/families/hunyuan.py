@@ -24,6 +24,7 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 
 FAMILY = Family(
     name="Hunyuan",
+    kind="latent",
     model_types=("hy_v4",),
     architectures=("HYV4ForCausalLM",),
     describe=_describe,

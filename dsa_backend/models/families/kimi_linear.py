@@ -23,6 +23,7 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 
 FAMILY = Family(
     name="Kimi Linear",
+    kind="delta",
     model_types=("kimi_linear",),
     architectures=("KimiLinearForCausalLM",),
     describe=_describe,

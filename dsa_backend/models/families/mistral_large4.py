@@ -28,6 +28,7 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 
 FAMILY = Family(
     name="Mistral Large 4",
+    kind="latent",
     model_types=("mistral_large4_text", "mistral_large_4"),
     architectures=("MistralLarge4ForCausalLM",),
     describe=_describe,

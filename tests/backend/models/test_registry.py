@@ -2,13 +2,17 @@
 
 import dataclasses
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
 
 from dsa_backend import models
-from dsa_backend.models import families
+from dsa_backend.models import families, support
+from dsa_backend.vllm import adapters
+from dsa_backend.vllm.support import family_of
 
 _SHARING = {"indexer_types": ["full", "shared", "shared", "full", "shared"]}
 
@@ -52,6 +56,7 @@ def test_a_description_fits_the_modules(family):
         else:
             assert layer.heads * layer.key_width == attention.q_proj.out_features
             assert layer.kv_heads * layer.value_width == attention.v_proj.out_features
+    assert family.kind in {layer.kind for layer in layers}
     assert all(models.find_family(name) is family for name in family.architectures)
     with pytest.raises(dataclasses.FrozenInstanceError):
         layers[0].heads = 1
@@ -66,19 +71,63 @@ def test_the_indexers_rotary_layout_has_a_default_in_each_family(model_type, def
     assert other[0].indexer.rotary.interleaved != default
 
 
-def test_a_further_family_is_one_file(tmp_path, monkeypatch, request):
+@pytest.fixture
+def add_family(tmp_path, monkeypatch, request):
+    def add(source):
+        (tmp_path / "further.py").write_text(source)
+        monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+        monkeypatch.setattr(CONFIG_MAPPING, "_extra_content", dict(CONFIG_MAPPING._extra_content))
+        request.addfinalizer(lambda: sys.modules.pop(f"{families.__name__}.further"))
+        for cached in (models.all_families, models.register):
+            cached.cache_clear()
+            request.addfinalizer(cached.cache_clear)
+        models.register()
+
+    return add
+
+
+def vllm_adapter(architecture):
+    config = SimpleNamespace(model_config=SimpleNamespace(architecture=architecture))
+    return adapters.find(family_of(config))
+
+
+def test_a_further_converted_family_is_one_file(add_family):
     with pytest.raises(ValueError, match="the model type ministral is not one of deepseek_v32"):
         describe("ministral")
-    (tmp_path / "ministral.py").write_text(
+    add_family(
         "from dsa_backend.models.grouped import converted_family\n"
         'FAMILY = converted_family("Ministral", "ministral", "MinistralForCausalLM")\n'
     )
-    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
-    monkeypatch.setattr(CONFIG_MAPPING, "_extra_content", dict(CONFIG_MAPPING._extra_content))
-    request.addfinalizer(lambda: sys.modules.pop(f"{families.__name__}.ministral"))
-    for cached in (models.all_families, models.register):
-        cached.cache_clear()
-        request.addfinalizer(cached.cache_clear)
-    models.register()
     layers = describe("dsa_ministral", sliding_window=None)
     assert [layer.indexer.heads for layer in layers] == [8] * 5
+    assert vllm_adapter("DsaMinistralForCausalLM") is vllm_adapter("DsaLlamaForCausalLM")
+
+
+@pytest.mark.parametrize(
+    ("file", "model_type", "prefix", "relative"),
+    [
+        ("glm.py", "glm_moe_dsa", "GlmMoeDsa", "DeepseekV32ForCausalLM"),
+        ("deepseek_v4.py", "deepseek_v4", "DeepseekV4", "DeepseekV4ForCausalLM"),
+    ],
+)
+def test_a_renamed_copy_of_a_family_is_one_file(add_family, file, model_type, prefix, relative):
+    config = AutoConfig.for_model(model_type, num_hidden_layers=5)
+    expected, config.model_type = models.describe(config), "further"
+    with pytest.raises(ValueError, match="does not support the model FurtherForCausalLM"):
+        vllm_adapter("FurtherForCausalLM")
+    source = (Path(families.__file__).parent / file).read_text()
+    add_family(source.replace(model_type, "further").replace(prefix, "Further"))
+    assert support.describe(config, "fine-tuning", ("latent", "compressed")) == expected
+    assert vllm_adapter("FurtherForCausalLM") is vllm_adapter(relative)
+
+
+def test_only_its_own_file_names_glm():
+    """So the engines' and the trainer's tests of GLM are those of a family added in one file."""
+    sources = Path(models.__file__).parents[1].rglob("*.py")
+    naming = [x.name for x in sources if "glmmoedsa" in x.read_text().lower().replace("_", "")]
+    assert sorted(naming) == ["glm.py", "small_model.py"]  # which makes toy checkpoints
+
+
+def test_vllm_is_refused_a_family_without_sparse_attention():
+    with pytest.raises(ValueError, match="does not support the model KimiLinearForCausalLM"):
+        vllm_adapter("KimiLinearForCausalLM")
