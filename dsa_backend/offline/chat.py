@@ -9,19 +9,20 @@ Messages = list[dict[str, Any]]
 Tools = list[dict[str, Any]] | None
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# Arguments of `apply_chat_template` that never reach the template.
+_RESERVED = {"chat_template", "max_length", "padding", "tokenize", "tools", "truncation"}
 
 
-def check(messages: Any, tools: Any) -> None:
+def check(messages: Any) -> None:
     if not isinstance(messages, list) or set(map(type, messages)) != {dict}:
         raise InputError("messages must be a list of objects, and not empty")
     for message in messages:
         _standard_message(message)
-    _standard_tools(tools)
 
 
-def render(tokenizer: Any, messages: Messages, tools: Tools) -> str:
+def render(tokenizer: Any, messages: Messages, tools: Tools, arguments: dict[str, Any]) -> str:
     """Apply a transformers tokenizer's template."""
-    messages, tools = [_standard_message(m) for m in messages], _standard_tools(tools)
+    messages, tools = [_standard_message(m) for m in messages], standard_tools(tools)
     takes_parts = _takes_parts(tokenizer)
     template = tokenizer.get_chat_template(tools=tools)
     knows_developer = '"developer"' in template or "'developer'" in template
@@ -31,12 +32,17 @@ def render(tokenizer: Any, messages: Messages, tools: Tools) -> str:
         message if takes_parts and message["role"] != "tool" else message | {"content": text}
         for message, text in zip(messages, map(_text_of, messages), strict=True)
     ]
-    return tokenizer.apply_chat_template(
-        conversation, tools=tools, tokenize=False, add_generation_prompt=True
-    )
+    return tokenizer.apply_chat_template(conversation, tools=tools, tokenize=False, **arguments)
 
 
-def _standard_tools(tools: Tools) -> Tools:
+def template_arguments(given: dict[str, Any] | None) -> dict[str, Any]:
+    if reserved := sorted(_RESERVED.intersection(given or ())):
+        raise InputError(f"chat_template_kwargs cannot set {', '.join(reserved)}")
+    given = given or {}
+    return {"add_generation_prompt": not given.get("continue_final_message")} | given
+
+
+def standard_tools(tools: Tools) -> Tools:
     """Templates print the definitions as JSON, so the order and the absent fields matter."""
     if tools is None:
         return None

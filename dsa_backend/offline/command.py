@@ -5,17 +5,27 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TextIO
 
 from dsa_backend.offline.engine import Sampling
-from dsa_backend.offline.errors import naming
+from dsa_backend.offline.errors import InputError, naming
 from dsa_backend.offline.generator import ENGINES, Generator, choose_engine
-from dsa_backend.offline.prompt_files import FORMATS
+from dsa_backend.offline.line_options import NAMES
+from dsa_backend.offline.prompt_files import FORMATS, load_json
 
 _STDOUT = "standard output"
+# How the command line takes a sampling option of each type. Any other is JSON.
+_FLAGS: dict[Any, dict[str, Any]] = {
+    bool: {"action": argparse.BooleanOptionalAction},
+    int: {"type": int, "metavar": "N"},
+    int | None: {"type": int, "metavar": "N"},
+    float: {"type": float, "metavar": "X"},
+    Sequence[str]: {"action": "extend", "nargs": "+", "metavar": "TEXT"},
+    Sequence[int]: {"action": "extend", "nargs": "+", "type": int, "metavar": "ID"},
+}
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,19 +69,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-progress", action="store_true", help="draw no progress bar")
 
-    add = parser.add_argument_group("sampling").add_argument
-    add("--max-tokens", type=int, metavar="N", help="new tokens a prompt (default: %(default)s)")
-    add("--temperature", type=float, metavar="T", help="0 is greedy (default: %(default)s)")
-    add("--top-p", type=float, metavar="P", help="nucleus mass (default: %(default)s)")
-    add("--seed", type=int, metavar="N", help="seed of the samples (default: %(default)s)")
-    add("--ignore-eos", action="store_true", help="continue past the end token")
-    parser.set_defaults(**vars(Sampling()))
+    group = parser.add_argument_group("sampling", "for the lines that do not set them")
+    for option in fields(Sampling):
+        summary, default = option.metadata["summary"], option.default
+        group.add_argument(
+            f"--{option.name.replace('_', '-')}",
+            help=summary if default in (None, ()) else f"{summary} (default: {default})",
+            default=argparse.SUPPRESS,
+            **_FLAGS.get(option.type, {"type": _json, "metavar": "JSON"}),
+        )
+
+
+def _json(text: str) -> Any:
+    if isinstance(value := load_json(text), InputError):
+        raise argparse.ArgumentTypeError(value)
+    return value
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sampling = Sampling(
-        **{field.name: getattr(arguments, field.name) for field in fields(Sampling)}
-    )
+    sampling = {name: value for name, value in vars(arguments).items() if name in NAMES}
     to_stdout = arguments.output in (None, Path("-"), Path("/dev/stdout"))
     # Bars for loading a checkpoint would bury our own messages in a log file.
     if arguments.no_progress or arguments.model is None or not sys.stderr.isatty():

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from dsa_backend.offline import chat
-from dsa_backend.offline.engine import Engine
+from dsa_backend.offline.engine import Engine, Sampling
 from dsa_backend.offline.errors import InputError, raise_if_any
+from dsa_backend.offline.line_options import sampling_of
 from dsa_backend.offline.prompts import Prompt
 
 # A tokenizer takes hundreds of bytes for each character, so longer texts are first counted in
@@ -19,7 +20,7 @@ def encode_prompts(engine: Engine, prompts: Sequence[Prompt]) -> list[list[int]]
     encoded, problems = [], []
     for prompt in prompts:
         try:
-            encoded.append(_encode(engine, prompt))
+            encoded.append(encode(engine, prompt.content, sampling_of(prompt.options)))
         except InputError as error:
             problems.append(f"{prompt.origin}: {error}")
     raise_if_any(problems)
@@ -37,8 +38,14 @@ def check_lengths(engine: Engine, encoded: Mapping[str, list[int]]) -> None:
     )
 
 
-def _encode(engine: Engine, prompt: Prompt) -> list[int]:
-    content: Any = prompt.content
+def check_sampling(engine: Engine, sampling: Sampling) -> None:
+    _check_ids(engine, [*sampling.stop_token_ids, *map(int, sampling.logit_bias or ())])
+    if sampling.stop and engine.tokenizer is None:
+        raise InputError("with skip_tokenizer_init, stop cannot be used")
+    engine.check(sampling)
+
+
+def encode(engine: Engine, content: Any, sampling: Sampling) -> list[int]:
     if isinstance(content, list) and isinstance(content[0], int):
         token_ids = content
     elif engine.tokenizer is None:
@@ -46,22 +53,27 @@ def _encode(engine: Engine, prompt: Prompt) -> list[int]:
     elif isinstance(content, str):
         token_ids = _without_second_start(engine.tokenizer, _tokenize(engine, content))
     else:
-        token_ids = _encode_chat(engine, content, prompt.tools)
+        token_ids = _encode_chat(engine, content, sampling)
     if not token_ids:
         raise InputError("the model's tokenizer turns this prompt into no tokens")
-    for extreme in (min(token_ids), max(token_ids)):
-        if not 0 <= extreme < engine.vocab_size:
-            raise InputError(f"token id {extreme} is outside [0, {engine.vocab_size})")
+    _check_ids(engine, token_ids)
     if len(token_ids) >= engine.max_length:
         raise _too_long(engine, len(token_ids))
     return token_ids
 
 
-def _encode_chat(engine: Engine, messages: chat.Messages, tools: chat.Tools) -> list[int]:
+def _check_ids(engine: Engine, token_ids: list[int]) -> None:
+    for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= extreme < engine.vocab_size:
+            raise InputError(f"token id {extreme} is outside [0, {engine.vocab_size})")
+
+
+def _encode_chat(engine: Engine, messages: chat.Messages, sampling: Sampling) -> list[int]:
+    arguments = chat.template_arguments(sampling.chat_template_kwargs)
     # vLLM has encoders of its own for models that ship no template.
     render = getattr(engine, "render_chat", partial(chat.render, engine.tokenizer))
     try:
-        rendered = render(messages, tools)
+        rendered = render(messages, sampling.tools or None, arguments)
     except Exception as error:  # a template is the checkpoint's code, and may raise anything
         raise InputError(f"cannot apply the model's chat template: {error}") from error
     if isinstance(rendered, str):

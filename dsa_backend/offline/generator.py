@@ -1,19 +1,17 @@
 """Prompts in, completions out: the part of generation that is the same on every engine."""
 
 import contextlib
-import hashlib
 import importlib.util
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from dsa_backend.offline.encoding import check_lengths, encode_prompts
 from dsa_backend.offline.engine import Engine, Request, Sampling
 from dsa_backend.offline.errors import InputError
-from dsa_backend.offline.prompts import Prompt, as_prompts, read_prompts
-from dsa_backend.offline.results import Completion, Results, open_results, settings_of
+from dsa_backend.offline.job import Job
+from dsa_backend.offline.prompts import as_prompts, read_prompts
+from dsa_backend.offline.results import Completion, Results, open_results
 from dsa_backend.offline.settings import Settings, describe
 
 EngineName = Literal["auto", "vllm", "embedded"]
@@ -101,16 +99,17 @@ class Generator:
     def generate(
         self,
         prompts: Path | Iterable[str | dict[str, Any]],
-        sampling: Sampling | None = None,
+        sampling: Sampling | dict[str, Any] | None = None,
         *,
         output: str | Path | TextIO | None = None,
         progress: bool = True,
         prompt_format: str | None = None,
     ) -> list[Completion]:
-        """Return a completion for each prompt, in the prompts' order.
+        """Return `n` completions for each prompt, in the prompts' order.
 
         Args:
             prompts: a prompt file, or strings and dictionaries like its JSON lines.
+            sampling: the options that a line does not set itself.
             output: receives a JSON line as each request finishes. A file that holds results for
                 these prompts, from this model and these options, is continued.
             progress: whether to draw a progress bar on standard error.
@@ -124,59 +123,38 @@ class Generator:
             if isinstance(prompts, Path)
             else as_prompts(prompts)
         )
-        sampling = sampling or Sampling()
+        defaults = vars(sampling) if isinstance(sampling, Sampling) else sampling or {}
         # A loaded model stays what it was, whatever has been saved to its folder since.
         if self._engine is None:
             model, engine = locate_model(self._model), choose_engine(self._asked_engine)[0]
             self._identity = describe(model, str(self._model or "bundled"), engine, self._options)
-        settings = self._identity | vars(sampling)
-        with open_results(output, checked, settings) as results:
+        job = Job(checked, defaults, self._identity)
+        with open_results(output, checked, job.settings) as results:
             if done := len(results.finished):
-                logger.info("%s already has %d of %d results", output, done, len(checked))
-            if done < len(checked):
-                self._complete(checked, sampling, settings, results, progress)
-        return [results.finished[index] for index in range(len(checked))]
+                logger.info("%s already has %d of %d results", output, done, len(job.keys))
+            if done < len(job.keys):
+                self._complete(job, results, progress)
+        return [results.finished[key] for key in job.keys]
 
-    def _complete(
-        self,
-        prompts: Sequence[Prompt],
-        sampling: Sampling,
-        settings: Settings,
-        results: Results,
-        visible: bool,
-    ) -> None:
+    def _complete(self, job: Job, results: Results, visible: bool) -> None:
         from dsa_backend.offline.progress import Progress
 
         engine = self._open_engine()
-        pending = [index for index in range(len(prompts)) if index not in results.finished]
-        encoded = encode_prompts(engine, [prompts[index] for index in pending])
-        requests = [
-            Request(index, token_ids, _request_seed(sampling.seed, index))
-            for index, token_ids in zip(pending, encoded, strict=True)
-        ]
-        engine.start()
-        check_lengths(engine, {prompts[r.id].origin: r.token_ids for r in requests})
-
-        generated: defaultdict[int, list[int]] = defaultdict(list)
+        samples = job.prepare(engine, results)
+        requests = [Request(n, s.prompt_ids, s.seed) for n, s in enumerate(samples)]
         with (
-            Progress(len(prompts), len(results.finished), visible=visible) as progress,
-            contextlib.closing(engine.run(requests, sampling)) as steps,
+            Progress(len(job.keys), len(results.finished), visible=visible) as progress,
+            contextlib.closing(engine.run(requests, [s.sampling for s in samples])) as steps,
         ):
             for updates in steps:
-                for index, new_ids, reason in updates:
-                    generated[index] += new_ids
-                    if reason is not None:
-                        prompt, ids = prompts[index], generated.pop(index)
-                        text = _decode(engine.tokenizer, ids)
-                        made_by = settings_of(prompt, settings)
-                        results.add(Completion(index, prompt.content, text, ids, reason, made_by))
-                progress.advance(
-                    requests=sum(update.finish_reason is not None for update in updates),
-                    tokens=sum(len(update.token_ids) for update in updates),
-                )
+                for update in updates:
+                    samples[update.id].add(update)
+                    if update.finish_reason is not None:
+                        job.finish(samples[update.id], results)
+                progress.advance(len(results.finished), sum(len(u.token_ids) for u in updates))
         seconds = progress.seconds
         logger.info(
-            "Generated %d tokens for %d prompts in %.1f s: %.1f tokens/s",
+            "Generated %d tokens for %d samples in %.1f s: %.1f tokens/s",
             *(progress.tokens, len(requests), seconds, progress.tokens / seconds),
         )
 
@@ -192,12 +170,3 @@ class Generator:
             self._engine = open_engine(name, locate_model(self._model), self._options)
             self._resources.callback(self._engine.close)
         return self._engine
-
-
-def _request_seed(seed: int, index: int) -> int:
-    """A stream of its own makes a sample independent of batching and of interruptions."""
-    return int.from_bytes(hashlib.sha256(f"{seed} {index}".encode()).digest()[:7])
-
-
-def _decode(tokenizer: Any, token_ids: list[int]) -> str:
-    return "" if tokenizer is None else tokenizer.decode(token_ids, skip_special_tokens=True)

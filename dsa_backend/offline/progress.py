@@ -36,6 +36,6 @@ class Progress:
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    def advance(self, requests: int, tokens: int) -> None:
+    def advance(self, finished: int, tokens: int) -> None:
         self.tokens += tokens
-        self._bar.update(self._task, advance=requests, rate=self.tokens / self.seconds)
+        self._bar.update(self._task, completed=finished, rate=self.tokens / self.seconds)

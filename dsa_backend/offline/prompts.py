@@ -3,11 +3,10 @@
 import json
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dsa_backend.offline import chat
+from dsa_backend.offline import chat, line_options
 from dsa_backend.offline.errors import InputError, raise_if_any
 from dsa_backend.offline.prompt_files import FIELDS, MAX_DEPTH, TOO_DEEP, Records, read_records
 
@@ -15,15 +14,16 @@ Content = str | list[int] | chat.Messages
 
 # About four million tokens of English.
 MAX_BYTES = 16 << 20
+_USED = {*FIELDS, *line_options.KNOWN, "id", "custom_id"}
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(NamedTuple):
     content: Content  # text, token ids or chat messages
     origin: str  # where to look, for error messages
-    tools: chat.Tools = None
+    options: line_options.Options
+    id: Any
 
 
 def read_prompts(path: Path, prompt_format: str | None = None) -> list[Prompt]:
@@ -54,8 +54,7 @@ def _check_all(records: Records) -> list[Prompt]:
             problems.append(f"{origin}: {error}")
         else:
             prompts.append(prompt)
-            used = (*FIELDS, "tools") if prompt.tools else FIELDS
-            ignored.update(str(f) for f in record if f not in used and record[f] is not None)
+            ignored.update(str(f) for f in record if f not in _USED and record[f] is not None)
     raise_if_any(problems)
     if ignored:
         logger.warning("Ignoring these fields of the prompts: %s", ", ".join(sorted(ignored)))
@@ -71,16 +70,16 @@ def _check(record: Any, origin: str) -> Prompt:
         found = f"; it has {' and '.join(given)}" if given else ""
         raise InputError(f"expected an object with exactly one of {', '.join(FIELDS)}{found}")
     (field,) = given
-    content, tools = _as_stored(record[field], field), None
+    stored = {f: _as_stored(value, f) for f, value in record.items() if f in _USED}
+    content, options = stored[field], line_options.read_options(stored)
     if field == "messages":
-        tools = _as_stored(record.get("tools") or None, "tools")
-        chat.check(content, tools)
+        chat.check(content)
     elif field == "prompt":
         if not isinstance(content, str) or not content:
             raise InputError("prompt must be a string, and not empty")
     elif not isinstance(content, list) or set(map(type, content)) != {int}:
         raise InputError("prompt_token_ids must be a list of integers, and not empty")
-    return Prompt(content, origin, tools)
+    return Prompt(content, origin, options, stored.get("id", stored.get("custom_id")))
 
 
 def _as_stored(value: Any, field: str) -> Any:

@@ -5,12 +5,13 @@ import fcntl
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from dsa_backend.offline.errors import InputError, naming
 from dsa_backend.offline.prompts import Content, Prompt
+from dsa_backend.offline.samples import Sample, finite, likeliest
 from dsa_backend.offline.settings import Settings, differences
 
 _LINE_START = b'{"index": '
@@ -18,41 +19,82 @@ _LINE_START = b'{"index": '
 logger = logging.getLogger(__name__)
 
 
+Alternatives = list[list[Any]]  # the likeliest [token id, log-probability] at one position
+
+
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """One line of the output."""
+    """One line of the output, which leaves out the fields that are None."""
 
     index: int  # the prompt's place among the prompts, from 0
     prompt: Content  # the text, messages or token ids, as given
-    text: str  # without special tokens
+    text: str  # without special tokens or the stop text
     token_ids: list[int]  # with the end token, if one was generated
     finish_reason: str  # "stop" or "length"
     # What made it. Release 0.1.0 did not record this.
     settings: Settings | None = field(default=None, compare=False, repr=False)
+    id: Any = None  # the line's own
+    sample: int | None = None  # from 0, where n is above 1
+    prompt_token_ids: list[int] | None = None  # with either kind of log-probabilities
+    logprobs: list[float] | None = None
+    top_logprobs: list[Alternatives] | None = None
+    prompt_logprobs: list[float | None] | None = None  # the first token has none
+    prompt_top_logprobs: list[Alternatives | None] | None = None
 
 
-def settings_of(prompt: Prompt, settings: Settings) -> Settings:
-    return settings | {"tools": prompt.tools} if prompt.tools else settings
+def completion_of(prompt: Prompt, sample: Sample, settings: Settings) -> Completion:
+    sampling, scores = sample.sampling, dict[str, Any]()
+    for prefix, first, count, token_ids, positions in (
+        ("", [], sampling.logprobs, sample.token_ids, sample.logprobs),
+        (
+            "prompt_",
+            [None],
+            sampling.prompt_logprobs,
+            sample.prompt_ids[1:],
+            sample.prompt_logprobs,
+        ),
+    ):
+        if count is not None:
+            pairs = zip(token_ids, positions, strict=True)
+            scores["prompt_token_ids"] = sample.prompt_ids
+            scores[f"{prefix}logprobs"] = [*first, *(finite(p[t].logprob) for t, p in pairs)]
+        if count:
+            tops = ([list(pair) for pair in likeliest(p, count)] for p in positions)
+            scores[f"{prefix}top_logprobs"] = [*first, *tops]
+    assert sample.finish_reason is not None
+    return Completion(
+        *(sample.index, prompt.content, sample.text, sample.token_ids, sample.finish_reason),
+        settings=settings,
+        id=prompt.id,
+        sample=sample.number if sampling.n > 1 else None,
+        **scores,
+    )
+
+
+Finished = dict[tuple[int, int], Completion]  # by index and sample
 
 
 class Results:
-    """The completions so far, by index, and the stream that new ones go to."""
+    """The results so far, and the stream that new ones go to."""
 
-    def __init__(self, stream: TextIO | None, finished: dict[int, Completion]) -> None:
+    def __init__(self, stream: TextIO | None, finished: Finished) -> None:
         self._stream = stream
         self.finished = finished
 
-    def add(self, completion: Completion) -> None:
-        self.finished[completion.index] = completion
+    def add(self, result: Completion) -> None:
+        self.finished[result.index, result.sample or 0] = result
         if self._stream is not None:
+            record = {
+                f.name: v for f in fields(result) if (v := getattr(result, f.name)) is not None
+            }
             with naming(getattr(self._stream, "name", None)):
-                self._stream.write(json.dumps(asdict(completion), ensure_ascii=False) + "\n")
+                self._stream.write(json.dumps(record, ensure_ascii=False) + "\n")
                 self._stream.flush()
 
 
 @contextlib.contextmanager
 def open_results(
-    output: str | Path | TextIO | None, prompts: Sequence[Prompt], settings: Settings
+    output: str | Path | TextIO | None, prompts: Sequence[Prompt], settings: Sequence[Settings]
 ) -> Iterator[Results]:
     """Continue an output file, or write to a stream. Any other file is refused and left alone."""
     if not isinstance(output, str | Path):
@@ -73,8 +115,8 @@ def open_results(
 
 
 def _resume(
-    path: Path, stream: TextIO, prompts: Sequence[Prompt], settings: Settings
-) -> dict[int, Completion]:
+    path: Path, stream: TextIO, prompts: Sequence[Prompt], settings: Sequence[Settings]
+) -> Finished:
     try:
         fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError as error:
@@ -88,7 +130,7 @@ def _resume(
     if cut_short:
         lines.pop()
 
-    finished = {}
+    finished: Finished = {}
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -97,14 +139,18 @@ def _resume(
             problem = "is not a result of this command"
         elif not 0 <= result.index < len(prompts):
             problem = f"has index {result.index}, but there are {len(prompts)} prompts"
-        elif result.prompt != prompts[result.index].content:
-            problem = f"answers another prompt than {prompts[result.index].origin}"
+        elif result.prompt != (prompt := prompts[result.index]).content or (
+            result.id not in (None, prompt.id)
+        ):
+            problem = f"answers another prompt than {prompt.origin}"
+        elif (result.sample or 0) not in range(count := settings[result.index].get("n", 1)):
+            problem = f"has sample {result.sample}, but n is {count}"
         elif result.settings is not None and (
-            changes := differences(result.settings, settings_of(prompts[result.index], settings))
+            changes := differences(result.settings, settings[result.index])
         ):
             problem = f"was made with other settings: {'; '.join(changes)}"
         else:
-            finished[result.index] = result
+            finished[result.index, result.sample or 0] = replace(result, id=prompt.id)
             continue
         raise InputError(f"{path}, line {number} {problem}; choose another output file")
 

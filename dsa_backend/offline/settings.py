@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from dsa_backend.offline.engine import Sampling
+
 Settings = dict[str, Any]
 
 # The other engine options change results only by rounding, so a run that ran out of memory can
@@ -55,6 +57,18 @@ def describe(model: str, name: str, engine: str, options: dict[str, Any]) -> Set
     }
     if options.get("fp8_indexer") is False:
         settings["fp8_indexer"] = False
+    return as_stored(settings)
+
+
+def of_sampling(sampling: Sampling) -> Settings:
+    """Options beyond the first five appear only where they are set."""
+    defaults = vars(Sampling())
+    always = list(defaults)[:5]
+    given = vars(sampling).items()
+    return as_stored({n: v for n, v in given if n in always or v not in (defaults[n], [], {})})
+
+
+def as_stored(settings: Settings) -> Settings:
     # A function's repr holds its address, which differs between runs.
     return json.loads(json.dumps(settings, default=lambda v: getattr(v, "__qualname__", str(v))))
 

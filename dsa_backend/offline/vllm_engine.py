@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.renderers import ChatParams, renderer_from_config
@@ -18,7 +19,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from dsa_backend.offline.chat import Messages, Tools
-from dsa_backend.offline.engine import Request, Sampling, Steps, Update
+from dsa_backend.offline.engine import Request, Sampling, Steps, Update, with_samplings
 from dsa_backend.offline.errors import InputError
 
 
@@ -55,15 +56,16 @@ class VllmEngine:
         self.vocab_size: int = config.get_vocab_size()
         self.max_length: int = config.max_model_len
 
-    def render_chat(self, messages: Messages, tools: Tools) -> str | list[int]:
+    def render_chat(
+        self, messages: Messages, tools: Tools, arguments: dict[str, Any]
+    ) -> str | list[int]:
         """Return the text or tokens that `vllm serve` makes of a conversation."""
         # As the server's request class does, which would refuse transformers' tool calls.
         messages = copy.deepcopy(messages)
         for message in messages:
             if "reasoning_content" in message:
                 message.setdefault("reasoning", message.pop("reasoning_content"))
-        options = {
-            "add_generation_prompt": True,
+        options = arguments | {
             "tools": tools and [ChatCompletionToolsParam(**tool).model_dump() for tool in tools],
             "tokenize": is_mistral_tokenizer(self.tokenizer),
         }
@@ -87,28 +89,33 @@ class VllmEngine:
             raise InputError(f"vLLM refused to start: {error}") from error
         self.max_length = self.llm.model_config.max_model_len
 
-    def run(self, requests: Sequence[Request], sampling: Sampling) -> Steps:
+    def check(self, sampling: Sampling) -> None:
+        try:
+            self._parameters(sampling, sampling.max_tokens, 0)
+        except (ValueError, VLLMClientError) as error:
+            raise InputError(str(error)) from error
+
+    def run(self, requests: Sequence[Request], sampling: Sampling | Sequence[Sampling]) -> Steps:
         engine = self.llm.llm_engine
         unfinished = set()
         try:
-            for request in requests:
-                prompt = tokens_input(request.token_ids)
-                engine.add_request(str(request.id), prompt, self._parameters(request, sampling))
-                unfinished.add(str(request.id))
+            for (id, prompt, seed), own in with_samplings(requests, sampling):
+                try:
+                    room = min(own.max_tokens, self.max_length - len(prompt))
+                    engine.add_request(
+                        str(id), tokens_input(prompt), self._parameters(own, room, seed)
+                    )
+                    unfinished.add(str(id))
+                except (ValueError, VLLMClientError) as error:
+                    yield [Update(id, [], "refused", str(error))]
             while unfinished:
-                updates = []
-                for output in engine.step():
-                    (sample,) = output.outputs
-                    if output.finished:
-                        unfinished.remove(output.request_id)
-                    ids = list(sample.token_ids)
-                    updates.append(Update(int(output.request_id), ids, sample.finish_reason))
+                updates = list(map(_update, engine.step()))
+                unfinished.difference_update(str(u.id) for u in updates if u.finish_reason)
                 # A failed request must not be recorded as finished, or a rerun would skip it.
                 failed = [u for u in updates if u.finish_reason not in (None, "stop", "length")]
                 yield [update for update in updates if update not in failed]
                 if failed:
-                    index, _, reason = failed[0]
-                    raise RuntimeError(f"vLLM gave up on prompt {index}: {reason}")
+                    raise RuntimeError(f"vLLM gave up on a request: {failed[0].finish_reason}")
         finally:
             if unfinished:
                 engine.abort_request(list(unfinished))
@@ -118,13 +125,26 @@ class VllmEngine:
             self.llm.llm_engine.engine_core.shutdown()
             self.llm = None
 
-    def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
-        return SamplingParams(
-            max_tokens=min(sampling.max_tokens, self.max_length - len(request.token_ids)),
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            seed=request.seed if sampling.temperature else None,
-            ignore_eos=sampling.ignore_eos,
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-        )
+    def _parameters(self, sampling: Sampling, max_tokens: int, seed: int) -> SamplingParams:
+        """The server's request class knows what each option means."""
+        body = {n: v for n, v in vars(sampling).items() if n in CompletionRequest.model_fields}
+        body |= sampling.extra_body or {}
+        body["logit_bias"] = {str(t): bias for t, bias in (sampling.logit_bias or {}).items()}
+        body |= {"prompt": [0], "n": 1, "seed": seed if sampling.temperature else None}
+        parameters = CompletionRequest(**body).to_sampling_params(max_tokens)
+        parameters.output_kind = RequestOutputKind.DELTA
+        parameters.detokenize = self.tokenizer is not None
+        return parameters
+
+
+def _update(output: Any) -> Update:
+    (sample,) = output.outputs
+    return Update(
+        id=int(output.request_id),
+        token_ids=list(sample.token_ids),
+        finish_reason=sample.finish_reason,
+        text=sample.text,
+        logprobs=sample.logprobs or (),
+        prompt_logprobs=[position for position in output.prompt_logprobs or () if position],
+        stop_reason=sample.stop_reason,
+    )

@@ -1,18 +1,16 @@
 """The embedded runner's step loop: continuous batching with chunked prefill, on one device."""
 
 import logging
-from collections import abc
-from random import Random
+from collections.abc import Sequence
 from typing import Any
 
 from dsa_backend.offline.embedded import loading
 from dsa_backend.offline.embedded.batch import build_batch
+from dsa_backend.offline.embedded.generation import Generation
 from dsa_backend.offline.embedded.memory import build_cache
 from dsa_backend.offline.embedded.model import Logits, PagedModel, check_config, page_size
 from dsa_backend.offline.embedded.options import Options
-from dsa_backend.offline.embedded.sampler import sample
-from dsa_backend.offline.embedded.scheduler import Sequence
-from dsa_backend.offline.engine import Request, Sampling, Steps, Update
+from dsa_backend.offline.engine import Request, Sampling, Steps, with_samplings
 from dsa_backend.offline.errors import InputError
 from dsa_kernels.runtime import dispatch
 
@@ -59,37 +57,48 @@ class EmbeddedEngine:
         logger.info("Operators: %s, because %s", *self._choice)
         logger.info("Cache: %d tokens of %s on %s", capacity, cache.dtype, self._device)
 
-    def run(self, requests: abc.Sequence[Request], sampling: Sampling) -> Steps:
+    def check(self, sampling: Sampling) -> None:
+        if sampling.extra_body:
+            raise InputError(f"{', '.join(sampling.extra_body)} needs vLLM and a GPU")
+        most = min(self._options.max_logprobs, self.vocab_size)
+        if (count := max(sampling.logprobs or 0, sampling.prompt_logprobs or 0)) > most:
+            raise InputError(
+                f"{count} log-probabilities a token are more than max_logprobs, {most}"
+            )
+
+    def run(self, requests: Sequence[Request], sampling: Sampling | Sequence[Sampling]) -> Steps:
         assert self._model is not None, "start() comes first"
-        sequences = [
-            Sequence(id, list(prompt), min(len(prompt) + sampling.max_tokens, self.max_length))
-            for id, prompt, _ in requests
-        ]
-        scheduler = self._model.schedule(sequences)
-        seeds = {request.id: request.seed for request in requests}
+        generations = {
+            request.id: Generation(request, own, self.max_length, self.tokenizer)
+            for request, own in with_samplings(requests, sampling)
+        }
+        scheduler = self._model.schedule(generations.values())
         while chunks := scheduler.next_chunks():
             batch = build_batch(chunks, self._model.cache)
-            ready = [sequence for sequence, _, stop in chunks if stop == len(sequence.token_ids)]
-            logits = self._model.logits(batch, [batch.rows[sequence.id][-1] for sequence in ready])
-            draws = [Random(f"{seeds[s.id]} {len(s.token_ids)}").random() for s in ready]
-            updates = []
-            for sequence, token in zip(ready, sample(logits, sampling, draws), strict=True):
-                sequence.token_ids.append(token)
-                reason = self._finish_reason(sequence, sampling)
-                if reason is not None:
-                    scheduler.finish(sequence)
-                updates.append(Update(sequence.id, [token], reason))
+            scored = {s.id: generations[s.id].scored(start, stop) for s, start, stop in chunks}
+            rows = [
+                batch.rows[id][-n] for id, own in scored.items() for n in range(len(own), 0, -1)
+            ]
+            logits = self._model.logits(batch, rows)
+            if not logits.isfinite().all():
+                raise RuntimeError("the model produced logits that are not finite")
+            updates, ready = [], []
+            for id, own in zip(scored, logits.split(list(map(len, scored.values()))), strict=True):
+                generation = generations[id]
+                if (update := generation.score_prompt(own, scored[id])).prompt_logprobs:
+                    updates.append(update)
+                if generation.cached == len(generation.token_ids):
+                    ready.append((generation, generation.draw(own[-1]), own[-1]))
+            for generation, token, row in ready:
+                updates.append(generation.append(int(token), row, self._end_tokens))
+                if updates[-1].finish_reason is not None:
+                    scheduler.finish(generation)
             yield updates
 
-    def replay(self, texts: abc.Sequence[list[int]], prompt_lengths: abc.Sequence[int]) -> Logits:
+    def replay(self, texts: Sequence[list[int]], prompt_lengths: Sequence[int]) -> Logits:
         """Yield the logits after every token: each text's prompt is prefilled, the rest decoded."""
         assert self._model is not None, "start() comes first"
         return self._model.replay(texts, prompt_lengths)
 
     def close(self) -> None:
         self._model = None
-
-    def _finish_reason(self, sequence: Sequence, sampling: Sampling) -> str | None:
-        if sequence.token_ids[-1] in self._end_tokens and not sampling.ignore_eos:
-            return "stop"
-        return "length" if len(sequence.token_ids) == sequence.max_length else None

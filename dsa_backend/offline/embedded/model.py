@@ -54,7 +54,7 @@ class PagedModel:
         hidden = self._layers(self._decoder.embed_tokens(batch.token_ids), batch, rows)
         return self._head(self._decoder.norm(hidden).to(hidden.dtype)).float()
 
-    def schedule(self, sequences: list[Sequence]) -> Scheduler:
+    def schedule(self, sequences: abc.Iterable[Sequence]) -> Scheduler:
         cache = self.cache
         cache.release_all()  # an earlier run may have been interrupted
         return Scheduler(sequences, cache, cache.states.num_slots, cache.max_step_tokens)

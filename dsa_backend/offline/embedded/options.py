@@ -14,6 +14,7 @@ _CHOICES = {
 _COUNTS = (
     "block_size",
     "kv_cache_memory_bytes",
+    "max_logprobs",
     "max_model_len",
     "max_num_batched_tokens",
     "max_num_seqs",
@@ -30,6 +31,7 @@ class Options:
     kv_cache_memory_bytes: int | None = None
     fp8_indexer: bool = True
     block_size: int | None = None
+    max_logprobs: int = 20
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 2048

@@ -310,6 +310,15 @@ def test_damaged_checkpoints_are_refused(folder, tmp_path):
         generate(tmp_path / "missing")
 
 
+def test_broken_logits_are_not_turned_into_tokens(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights["lm_head.weight"][7, 0] = float("nan")
+    safetensors.torch.save_file(weights, copy / "model.safetensors")
+    with pytest.raises(RuntimeError, match="not finite"):
+        generate(copy)
+
+
 @pytest.mark.parametrize(
     ("gpus", "vllm", "engine"), [(0, True, "embedded"), (1, None, "embedded"), (8, True, "vllm")]
 )

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsa_backend.offline import InputError
+from dsa_backend.offline.job import Job
 from dsa_backend.offline.prompts import as_prompts, read_prompts
 
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -130,10 +131,11 @@ def test_any_message_is_kept_as_given_or_refused(changes, tools):
     messages = [MESSAGES[0] | changes]
     try:
         (prompt,) = as_prompts([{"messages": messages, "tools": tools}])
+        Job([prompt], {}, {})
     except InputError as error:
         assert str(error).startswith("prompts[0]: ")
     else:
-        assert (prompt.content, prompt.tools) == (messages, tools or None)
+        assert (prompt.content, prompt.options.get("tools")) == (messages, tools)
 
 
 def chat(**message):
@@ -214,9 +216,9 @@ def test_the_size_limit_is_on_a_prompt_and_not_on_its_file(tmp_path):
 
 
 def test_other_fields_are_ignored_aloud(caplog):
-    (prompt,) = as_prompts([{"prompt": "a", "messages": None, "max_tokens": 3}])
-    assert prompt.content == "a"
-    assert "Ignoring these fields of the prompts: max_tokens" in caplog.text
+    (prompt,) = as_prompts([{"prompt": "a", "messages": None, "label": 3, "max_tokens": 3}])
+    assert (prompt.content, prompt.options) == ("a", {"max_tokens": 3})
+    assert "Ignoring these fields of the prompts: label\n" in caplog.text
 
 
 def test_python_values_are_checked_too():

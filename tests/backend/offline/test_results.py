@@ -20,10 +20,10 @@ QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=10
 
 def complete(path):
     """Add the results that are missing, and return how many were there."""
-    with open_results(path, PROMPTS, SETTINGS) as results:
+    with open_results(path, PROMPTS, 2 * [SETTINGS]) as results:
         found = len(results.finished)
         for completion in COMPLETIONS:
-            if completion.index not in results.finished:
+            if (completion.index, 0) not in results.finished:
                 results.add(completion)
         assert list(results.finished.values()) == COMPLETIONS
     return found
@@ -40,7 +40,7 @@ def test_a_file_cut_at_any_byte_resumes_to_the_same_file(tmp_path):
 
 
 def test_each_result_is_on_disk_at_once(tmp_path):
-    with open_results(tmp_path / "out.jsonl", PROMPTS, SETTINGS) as results:
+    with open_results(tmp_path / "out.jsonl", PROMPTS, 2 * [SETTINGS]) as results:
         results.add(COMPLETIONS[0])
         assert (tmp_path / "out.jsonl").read_text(encoding="utf-8") == (
             '{"index": 1, "prompt": [1], "text": "🙂", "token_ids": [3], "finish_reason": "stop", '
@@ -88,13 +88,13 @@ def test_any_results_survive_a_cut(path, pairs, share):
     prompts = as_prompts(prompt for prompt, _ in pairs)
     written = [Completion(n, *pair, [n], "stop", SETTINGS) for n, pair in enumerate(pairs)]
     path.unlink(missing_ok=True)
-    with open_results(path, prompts, SETTINGS) as results:
+    with open_results(path, prompts, 3 * [SETTINGS]) as results:
         for completion in written:
             results.add(completion)
     whole = path.read_bytes()
     size = int(share * len(whole))
     path.write_bytes(whole[:size])
-    with open_results(path, prompts, SETTINGS) as results:
+    with open_results(path, prompts, 3 * [SETTINGS]) as results:
         assert list(results.finished.values()) == written[: whole[: size + 1].count(b"\n")]
 
 
@@ -107,13 +107,13 @@ def test_a_damaged_file_is_left_alone_or_keeps_its_whole_lines(path, at, cut, ju
     damaged = whole[:at] + junk + whole[at + cut :]
     path.write_bytes(damaged)
     try:
-        with open_results(path, PROMPTS, SETTINGS) as results:
+        with open_results(path, PROMPTS, 2 * [SETTINGS]) as results:
             lines = [line for line in path.read_bytes().split(b"\n") if line.strip()]
     except InputError as error:
         assert "out.jsonl, line" in str(error) and path.read_bytes() == damaged
     else:
         assert path.read_bytes().startswith(damaged[: damaged.rfind(b"\n") + 1])
-        assert list(results.finished) == [json.loads(line)["index"] for line in lines]
+        assert list(results.finished) == [(json.loads(line)["index"], 0) for line in lines]
 
 
 def test_a_full_disk_names_the_file_and_the_run_resumes(tmp_path):
@@ -130,7 +130,10 @@ def test_a_full_disk_names_the_file_and_the_run_resumes(tmp_path):
 
 def test_two_runs_cannot_share_a_file(tmp_path):
     path = tmp_path / "out.jsonl"
-    with open_results(path, PROMPTS, SETTINGS), pytest.raises(InputError, match="another run"):
+    with (
+        open_results(path, PROMPTS, 2 * [SETTINGS]),
+        pytest.raises(InputError, match="another run"),
+    ):
         complete(path)
 
 
