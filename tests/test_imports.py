@@ -22,6 +22,7 @@ FORBIDDEN = {
     },
     **{f"dsa_kernels.{name}": ["dsa_kernels.catalog"] for name in OPERATORS},
     "dsa_backend.models": [*ENGINES, "dsa_backend.serving", "dsa_backend.finetune"],
+    "dsa_backend.selections": [*ENGINES, "dsa_backend.finetune"],
     "dsa_backend.serving": [*ENGINES, "dsa_backend.finetune"],
 }
 

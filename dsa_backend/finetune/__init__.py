@@ -2,5 +2,6 @@
 
 from dsa_backend.finetune.replay import ReplayCollator
 from dsa_backend.finetune.training import Training, enable
+from dsa_backend.selections import Selections
 
-__all__ = ["ReplayCollator", "Training", "enable"]
+__all__ = ["ReplayCollator", "Selections", "Training", "enable"]

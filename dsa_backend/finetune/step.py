@@ -12,6 +12,8 @@ import dsa_kernels
 from dsa_backend import models
 from dsa_backend.finetune.layer_losses import LayerLosses
 from dsa_backend.finetune.layout import Layout
+from dsa_backend.finetune.recording import Recording
+from dsa_backend.finetune.replay import Replay
 from dsa_backend.models.converted.attention import find_cache
 from dsa_backend.models.converted.layout import Ranges
 from dsa_backend.models.projections import Angles
@@ -45,7 +47,8 @@ class Step:
         layers: tuple[models.Layer, ...],
         layout: Layout,
         angles: list[Angles],
-        replayed: dict[int, Tensor],
+        replay: Replay | None,
+        recording: Recording | None,
         learners: set[int],
         losses: LayerLosses,
     ) -> None:
@@ -53,7 +56,7 @@ class Step:
         self.layers = layers
         self.layout = layout
         self.angles = angles  # by layer
-        self.replayed = replayed  # by layer, positions [batch, length, K] from a rollout
+        self.replay, self.recording = replay, recording
         self.learners = learners  # the layers that compute their indexer's loss
         self.losses = losses
         self.shared: dict[int, Tensor] = {}  # by layer, the selections that later ones use
@@ -121,6 +124,8 @@ class Layer(ABC):
     def _select(self, inputs: IndexInputs, visible: Ranges) -> Selection:
         step, number = self._step, self._module.layer_idx
         selection = self._own_selection(inputs, visible)
+        if step.recording is not None:
+            step.recording.add(number, selection.indices, visible.starts)
         if not step.may_repeat:
             step.shared.clear()
         if any(layer.indices_from == number for layer in step.layers):
@@ -133,15 +138,24 @@ class Layer(ABC):
 
     @torch.no_grad()
     def _own_selection(self, inputs: IndexInputs, visible: Ranges) -> Selection:
-        step, (q, keys, weights), (starts, ends, longest) = self._step, inputs, visible
-        if step.replayed:
-            positions = step.layout.pack(step.replayed[self._module.layer_idx]).to(q.device)
-            valid = (positions >= 0) & (positions < (ends - starts)[:, None])
-            return Selection((positions + starts[:, None]).where(valid, -1).int())
-
         assert self._description.indexer is not None
+        replay, (q, keys, weights), (starts, ends, longest) = self._step.replay, inputs, visible
         k = min(self._description.indexer.top_k, whole_tiles(longest))
-        if step.options.fp8_indexer:
+        if replay is None:
+            return self._top_k(inputs, visible, k)
+
+        positions = replay.positions(self._module.layer_idx, k, q.device)
+        valid = (positions >= 0) & (positions < (ends - starts)[:, None])
+        indices = (positions + starts[:, None]).where(valid, -1).int()
+        if replay.unlisted is not None:
+            rows = replay.unlisted.to(q.device)
+            ranges = Ranges(starts[rows], ends[rows], longest)
+            indices[rows] = self._top_k((q[rows], keys, weights[rows]), ranges, k).indices
+        return Selection(indices)
+
+    def _top_k(self, inputs: IndexInputs, visible: Ranges, k: int) -> Selection:
+        (q, keys, weights), (starts, ends, longest) = inputs, visible
+        if self._step.options.fp8_indexer:
             return select_in_fp8(q, keys, weights, starts, ends, k, longest)
         # The loss can reuse scores that come from unrounded inputs.
         return dsa_kernels.indexer_topk(
@@ -149,8 +163,7 @@ class Layer(ABC):
         )
 
     def _list_lengths(self, indices: Tensor, visible: Ranges, rows: slice) -> Tensor | None:
-        # A rollout's lists may have gaps; the indexer's end with their padding.
-        if self._step.replayed:
+        if self._step.replay is not None and self._step.replay.has_gaps:
             return None
         return (visible.ends[rows] - visible.starts[rows]).clamp(max=indices.shape[1])
 

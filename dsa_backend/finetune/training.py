@@ -5,9 +5,11 @@ One hook on the decoder describes the batch, and another ties the indexer's loss
 attention module gets another `forward`, and the model's loss function gains the indexer's loss.
 """
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -21,10 +23,12 @@ from dsa_backend.finetune.grouped_attention import GroupedLayer
 from dsa_backend.finetune.latent_attention import LatentLayer
 from dsa_backend.finetune.layer_losses import LayerLosses
 from dsa_backend.finetune.layout import build_layout
+from dsa_backend.finetune.recording import Recording
 from dsa_backend.finetune.step import Layer, Options, Step
 from dsa_backend.models import support
 from dsa_backend.models.converted.attention import find_cache
 from dsa_backend.models.converted.decoder import read_call
+from dsa_backend.selections import Selections
 
 _STAGES = ("warmup", "sparse")
 _KINDS: dict[str, type[Layer]] = {
@@ -87,6 +91,8 @@ class Training:
         self._language_loss = model.loss_function
         self._indexer_loss: Tensor | None = None
         self._token_losses: Tensor | None = None  # [batch, length], of the pass under way
+        self._replayed: list[Selections] | None = None
+        self._recorded: list[Selections] | None = None
         model.loss_function = self._loss
         # A converted decoder has a hook of its own, which must find our `dsa_pass`.
         model.model.register_forward_pre_hook(self._before_decoder, with_kwargs=True, prepend=True)
@@ -108,9 +114,27 @@ class Training:
         """
         return self._indexer_loss
 
+    def replay(self, selections: Iterable[replay.Stored] | None) -> None:
+        """Use these, or these files, as the `dsa_indices` of every later pass that has none.
+
+        This is for trainers that build the model's arguments themselves. Generating still selects.
+        The next call replaces them, and None ends it.
+        """
+        self._replayed = None if selections is None else replay.load_all(selections)
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[list[Selections]]:
+        """Give a list that gains the selections of each sequence of each pass, in order."""
+        outer, self._recorded = self._recorded, []
+        try:
+            yield self._recorded
+        finally:
+            self._recorded = outer
+
     def __getstate__(self) -> dict[str, Any]:
         # Tensors within a graph cannot be copied, and would stop `copy.deepcopy(model)`.
-        return self.__dict__ | {"_indexer_loss": None, "_token_losses": None}
+        passing = ("_indexer_loss", "_token_losses", "_replayed", "_recorded")
+        return self.__dict__ | dict.fromkeys(passing)
 
     def _start_stage(self, options: Options) -> None:
         self._options = options
@@ -134,6 +158,8 @@ class Training:
         layout = build_layout(inputs, *marks)
         options, training_step = self._options, caller.find_training_step()
         indices, items = kwargs.pop("dsa_indices", None), kwargs.get("num_items_in_batch")
+        if indices is None and not options.warmup and find_cache(kwargs) is None:
+            indices = self._replayed
         if training_step is not None and not options.warmup:
             self._switch_reference(getattr(training_step.trainer, "ref_model", None))
             if indices is None and torch.is_grad_enabled():
@@ -143,12 +169,14 @@ class Training:
         kind = _KINDS[layers[0].kind]
         found = (kind.find_indexer(layer.self_attn) for layer in decoder.layers)
         indexers = {layer: indexer for layer, indexer in enumerate(found) if indexer is not None}
+        batch = (kwargs.get("input_ids"), layout, layers)
         kwargs["dsa_pass"] = Step(
             options,
             layers,
             layout,
             kind.rotary_angles(decoder, layout),
-            replay.by_layer(indices, layout, list(indexers)),
+            None if indices is None else replay.Replay(indices, *batch),
+            None if self._recorded is None else Recording(*batch),
             self._learners(indexers),
             LayerLosses(functools.partial(scaling.weigh, layout, options.indexer_loss_weight)),
         )
@@ -163,6 +191,10 @@ class Training:
             raise ValueError("the warm-up stage has no cache; enable the sparse stage to generate")
         if self._options.warmup and kwargs.get("dsa_indices") is not None:
             raise ValueError("the warm-up stage attends densely, and takes no dsa_indices")
+        if self._recorded is not None and self._options.warmup:
+            raise ValueError("the warm-up stage attends densely, and has no selections to record")
+        if self._recorded is not None and isinstance(kwargs.get("dsa_indices"), Tensor):
+            raise ValueError("a pass that is given dsa_indices as a tensor cannot be recorded")
 
     def _switch_reference(self, reference: Any) -> None:
         """TRL loads a second copy of the model, whose logits must start equal to ours."""
@@ -187,6 +219,9 @@ class Training:
     @torch.compiler.disable
     def _after_decoder(self, decoder: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         step, hidden = kwargs["dsa_pass"], output[0]
+        if self._recorded is not None:
+            self._recorded += step.recording.result()
+            step.recording = None  # checkpointing selects again
         if torch.is_grad_enabled() and (step.options.warmup or not step.learners):
             hidden = idle.leave_idle(self._model, hidden, warmup=step.options.warmup)
         hidden, losses = step.losses.join(hidden)
