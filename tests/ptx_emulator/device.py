@@ -33,6 +33,8 @@ def load(ptx: str, entry: str) -> tuple[Kernel, ctypes.c_void_p]:
 def _check_launch(kernel: Kernel, binary: Any, grid: Sequence[int]) -> None:
     if not all(1 <= size <= limit for size, limit in zip(grid, MAX_GRID, strict=True)):
         raise EmulationError(f"the grid {grid} is outside (1, 1, 1) to {MAX_GRID}")
+    if grid[0] % binary.cluster:
+        raise EmulationError(f"the grid {grid} is not whole clusters of {binary.cluster}")
     if not 1 <= binary.threads <= MAX_THREADS or kernel.threads not in (None, binary.threads):
         raise EmulationError(f"the kernel cannot run with {binary.threads} threads")
     if (shared := kernel.static_shared_bytes + binary.shared_bytes) > MAX_SHARED_BYTES:
@@ -100,6 +102,7 @@ def emulated_hopper(
             threads=binary.threads,
             shared_bytes=binary.shared_bytes,
             multiprocessors=multiprocessors,
+            cluster_size=binary.cluster,
             seed=seeds.getrandbits(32),
             storage_count=len(arguments),
             storages=(ctypes.c_uint64 * len(bounds))(*bounds),

@@ -23,6 +23,7 @@ class Launch(ctypes.Structure):
         ("threads", ctypes.c_uint32),
         ("shared_bytes", ctypes.c_uint32),
         ("multiprocessors", ctypes.c_uint32),
+        ("cluster_size", ctypes.c_uint32),
         ("seed", ctypes.c_uint32),
         ("storage_count", ctypes.c_uint32),
         ("storages", ctypes.POINTER(ctypes.c_uint64)),

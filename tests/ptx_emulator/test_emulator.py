@@ -26,15 +26,20 @@ TEMPLATE = """\
 LANES = torch.arange(32, dtype=torch.int32)
 
 
-def run(body, values=LANES, **options):
+def run(body, values=LANES, cluster=1, **options):
     """Runs a thread for each value, which it finds in %r1. Returns their %r0."""
     result = torch.empty(len(values), dtype=torch.int32)
     ptx = TEMPLATE.replace("BODY", body)
     binary = SimpleNamespace(
-        ptx=ptx, entry="test", threads=len(values), shared_bytes=8192, signature="QQ"
+        ptx=ptx,
+        entry="test",
+        threads=len(values),
+        shared_bytes=8192,
+        signature="QQ",
+        cluster=cluster,
     )
     with emulated_hopper(**options):
-        driver.launch(binary, values.device, (1, 1, 1), [values.data_ptr(), result])
+        driver.launch(binary, values.device, (cluster, 1, 1), [values.data_ptr(), result])
     return result
 
 
@@ -263,3 +268,19 @@ PRODUCT = (
 def test_fault_is_reported(body, message):
     with pytest.raises(EmulationError, match=message):
         run(body, torch.zeros(128, dtype=torch.int32), time_limit=0.2)
+
+
+CLUSTER_SYNC = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned; "
+SEND = (
+    "mov.u32 %r2, %cluster_ctarank; xor.b32 %r3, %r2, 1; mapa.shared::cluster.u32 %r4, %own, %r3; "
+    "st.shared::cluster.b32 [%r4], %r2; "
+)
+
+
+def test_the_blocks_of_a_cluster_write_each_other_s_shared_memory():
+    receive = "ld.shared.b32 %r0, [%own]; sub.u32 %r0, %r0, %r3; add.u32 %r0, %r0, %r1;"
+    assert torch.equal(run(CLUSTER_SYNC + SEND + CLUSTER_SYNC + receive, cluster=2), LANES)
+    with pytest.raises(EmulationError, match="may not have started"):
+        run(SEND, cluster=2)
+    with pytest.raises(EmulationError, match="has no block 1"):
+        run(CLUSTER_SYNC + SEND)

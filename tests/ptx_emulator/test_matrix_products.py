@@ -40,6 +40,7 @@ def compile_product(dtype, **constants):
     kernel = triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32))
     ptx = kernel.asm["ptx"]
     return SimpleNamespace(
+        cluster=1,
         ptx=ptx,
         entry="product",
         threads=128,

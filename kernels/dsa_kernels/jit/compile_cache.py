@@ -58,6 +58,7 @@ class Binary:
     signature: str  # a `struct` format character for each parameter
     ptx: str
     cubin: bytes
+    cluster: int = 1  # thread blocks, along x
 
     def is_whole(self) -> bool:
         """The compiler returns its results through files, and does not notice a short write."""

@@ -26,7 +26,7 @@ def _trace(kernel: Constexpr, parameters: Any) -> None:
 
 def compile_kernel(
     module_name: str, options: dict[str, Any], name: str, architecture: str
-) -> tuple[str, int, int, str, str, bytes]:
+) -> tuple[str, int, int, str, str, bytes, int]:
     """Returns the fields of a `Binary`."""
     module = importlib.import_module(module_name)
     kernel = module.Kernel(**options)
@@ -40,4 +40,5 @@ def compile_kernel(
         compiled = cute.compile(_trace, kernel, parameters, options=flags)
         ptx, cubin = compiled.__ptx__, compiled.__cubin__
     entry = "".join(re.findall(r"\.entry (\w+)", ptx))  # none if the file was cut off
-    return entry, kernel.threads, kernel.shared_bytes, codes, ptx, cubin
+    cluster = getattr(kernel, "cluster", 1)
+    return entry, kernel.threads, kernel.shared_bytes, codes, ptx, cubin, cluster

@@ -99,7 +99,11 @@ class _Function:
         self.config = config = cuda.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
         config.sharedMemBytes = binary.shared_bytes
-        config.attrs, config.numAttrs = [early], 1
+        cluster = cuda.CUlaunchAttribute()
+        cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape = cluster.value.clusterDim
+        shape.x, shape.y, shape.z = binary.cluster, 1, 1
+        config.attrs, config.numAttrs = [early, cluster], 1 + (binary.cluster > 1)
 
         codes = binary.signature
         self.layout = struct.Struct(codes)

@@ -57,6 +57,10 @@ def load(address: Any, kind: str = "r", *, when: Any = None, otherwise: Any = 0)
     return load_vector(address, kind, when=when, otherwise=otherwise)[0]
 
 
+def load_long(address: Int64) -> Int64:
+    return emit("ld.global.b64 $0, [$1];", "l", "l", address)[0]
+
+
 def store(address: Any, *values: Any, when: Any = None, streaming: bool = False) -> None:
     """`streaming` marks data that should not push anything else out of the L2 cache."""
     space, pointer = _space(address)
@@ -64,6 +68,17 @@ def store(address: Any, *values: Any, when: Any = None, streaming: bool = False)
     sources = operand_list(1, len(values)) if len(values) > 1 else "$1"
     text = f"st.{space}{'.cs' * streaming}{_shape(kinds)} [$0], {sources};"
     emit(text, "", pointer + kinds, address, *values, when=when)
+
+
+def in_block(address: Int32, rank: Int32) -> Int32:
+    """The same place in the shared memory of another block of the cluster."""
+    return emit("mapa.shared::cluster.u32 $0, $1, $2;", "r", "rr", address, rank, pure=True)[0]
+
+
+def store_in_cluster(address: Int32, *values: Float32, when: Any = None) -> None:
+    kinds = "f" * len(values)
+    text = f"st.shared::cluster{_shape(kinds)} [$0], {operand_list(1, len(values))};"
+    emit(text, "", "r" + kinds, address, *values, when=when)
 
 
 def store_byte(address: Int32, value: Int32, *, when: Any = None) -> None:
@@ -133,6 +148,11 @@ def wait_for_copies(pending: int = 0) -> None:
 
 def prefetch(address: Int64, *, when: Any = None) -> None:
     emit("prefetch.global.L2 [$0];", "", "l", address, when=when)
+
+
+def prefetch_bulk(address: Int64, size: Int32, *, when: Any = None) -> None:
+    """Have the copy engine bring `size` bytes into the L2 cache. Both are multiples of 16."""
+    emit("cp.async.bulk.prefetch.L2.global [$0], $1;", "", "lr", address, size, when=when)
 
 
 def copy_bulk(

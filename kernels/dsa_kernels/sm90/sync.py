@@ -13,6 +13,20 @@ def griddepcontrol_wait() -> None:
     emit("griddepcontrol.launch_dependents;")
 
 
+def griddepcontrol_launch_dependents() -> None:
+    """Let the next kernel start before this one has waited. Only within one operator."""
+    emit("griddepcontrol.launch_dependents;")
+
+
+def cluster_arrive(*, release: bool) -> None:
+    """`release` makes this thread's earlier stores visible to those that wait."""
+    emit(f"barrier.cluster.arrive.{'release' if release else 'relaxed'}.aligned;")
+
+
+def cluster_wait() -> None:
+    emit("barrier.cluster.wait.aligned;")
+
+
 def block() -> None:
     emit("bar.sync 0;")
 

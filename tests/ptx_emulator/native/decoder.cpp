@@ -122,6 +122,7 @@ Type Decoder::take_type() {
 Space Decoder::take_space() {
   if (take("global")) return Space::GLOBAL;
   if (take("shared") || take("shared::cta")) return Space::SHARED;
+  if (take("shared::cluster")) return Space::CLUSTER;
   if (take("param") || take("param::entry")) return Space::PARAM;
   return take("local") ? Space::LOCAL : Space::GENERIC;
 }

@@ -25,6 +25,7 @@ constexpr int LANES = 32;
 constexpr Mask ALL_LANES = ~0u;
 constexpr u64 POISON = 0x7fff7fff7fff7fff;  // NaN in every float format, and a huge integer
 constexpr u32 SHARED_START = 1024;
+constexpr int RANK_SHIFT = 24;  // `mapa` keeps one more than a block's rank above this bit
 // Generic addresses in these windows reach shared and local memory; no host pointer lies there.
 constexpr u64 SHARED_WINDOW = 0xfffe000000000000, LOCAL_WINDOW = 0xfffd000000000000;
 
@@ -87,7 +88,7 @@ struct Storage {
 };
 
 struct Launch {
-  u32 grid[3], threads, shared_bytes, multiprocessors, seed, storage_count;
+  u32 grid[3], threads, shared_bytes, multiprocessors, cluster_size, seed, storage_count;
   const Storage* storages;  // one for each argument
   u8* parameters;
   double time_limit;
@@ -186,6 +187,7 @@ struct Warp {
   std::vector<u64> written_by;  // for each register, the number of the wgmma that produces it
   enum { RUNNING, AT_BARRIER, RELEASED } barrier_state;
   u32 barrier_votes, barrier_voters;
+  u32 cluster_arrivals, cluster_waits;
   bool timed_out;  // the next mbarrier wait returns instead of blocking
   bool impatient;  // the next test_wait neither blocks nor lands copies
 
@@ -202,7 +204,8 @@ struct Block {
   const Program* program;
   const Launch* launch;
   std::mt19937* random;
-  u32 index[3], multiprocessor;
+  u32 index[3], multiprocessor, rank;
+  std::vector<Block>* cluster;  // of one block, unless the kernel asks for more
   std::vector<Warp> warps;
   std::vector<Warpgroup> warpgroups;
   std::vector<u8> shared;  // indexed by address, so the reserved start is included
@@ -213,7 +216,7 @@ struct Block {
   Storage last_storage{};
 };
 
-enum class Space { GLOBAL, SHARED, LOCAL, PARAM, GENERIC };
+enum class Space { GLOBAL, SHARED, LOCAL, PARAM, CLUSTER, GENERIC };
 
 // The host address of a checked access.
 u8* locate(Warp& warp, int lane, Space space, u64 address, u32 bytes, u32 alignment);

@@ -173,17 +173,30 @@ Handler decode_matrix_move(Decoder& op) {
   };
 }
 
+// The block that a cluster address names. Leaves the address within that block.
+Block& peer(Warp& warp, int lane, u64& address) {
+  u32 tag = u32(address) >> RANK_SHIFT;
+  address &= (1u << RANK_SHIFT) - 1;
+  if (!tag) return *warp.block;
+  std::vector<Block>& cluster = *warp.block->cluster;
+  if (tag > cluster.size()) throw Fault{lane, text("the cluster has no block ", tag - 1)};
+  if (!warp.cluster_waits) throw Fault{lane, text("block ", tag - 1, " may not have started")};
+  if (!cluster[tag - 1].live_warps) throw Fault{lane, text("block ", tag - 1, " has exited")};
+  return cluster[tag - 1];
+}
+
 }  // namespace
 
 u8* locate(Warp& warp, int lane, Space space, u64 address, u32 bytes, u32 alignment) {
   static constexpr const char* NAMES[] = {"global", "shared", "local", "parameter"};
-  Block& block = *warp.block;
+  Block &block = *warp.block, *owner = &block;
   if (space == Space::GENERIC) {
     u64 window = address >> 32 << 32;
     space = window == SHARED_WINDOW  ? Space::SHARED
             : window == LOCAL_WINDOW ? Space::LOCAL
                                      : Space::GLOBAL;
   }
+  if (space == Space::CLUSTER) space = Space::SHARED, owner = &peer(warp, lane, address);
   const char* name = NAMES[int(space)];
   if (space != Space::GLOBAL) address = u32(address);
   if (address & (alignment - 1)) reject(lane, name, address, bytes, "is misaligned");
@@ -194,7 +207,7 @@ u8* locate(Warp& warp, int lane, Space space, u64 address, u32 bytes, u32 alignm
   u32 local_bytes = block.program->local_bytes;
   switch (space) {
     case Space::SHARED:
-      return within(block.shared.data(), {SHARED_START, block.shared.size() - SHARED_START});
+      return within(owner->shared.data(), {SHARED_START, block.shared.size() - SHARED_START});
     case Space::LOCAL: return within(warp.local.data() + lane * local_bytes, {0, local_bytes});
     case Space::PARAM: return within(block.launch->parameters, {0, block.program->parameter_bytes});
     default:
@@ -205,6 +218,8 @@ u8* locate(Warp& warp, int lane, Space space, u64 address, u32 bytes, u32 alignm
 }
 
 Handler decode_memory(Decoder& op) {
+  if (op.is("mapa") && op.take("shared::cluster") && op.take("u32"))
+    return lanewise(op, [](u64 a, u64 rank) { return u32(a) + ((rank + 1) << RANK_SHIFT); });
   if (op.is("cvta")) return decode_address_conversion(op);
   if (op.is("ldmatrix") || op.is("stmatrix")) return decode_matrix_move(op);
   if (op.is("cp") && op.take("async")) {

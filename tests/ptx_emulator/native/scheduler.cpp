@@ -25,6 +25,7 @@ u64 special_register(const std::string& name, const Warp& warp, u32 lane) {
   u32 own = 1u << lane;
   if (name == "%laneid") return lane;
   if (name == "%warpid") return warp.index;
+  if (name == "%cluster_ctarank") return block.rank;
   if (name == "%smid") return block.multiprocessor;
   if (name == "%nsmid") return launch.multiprocessors;
   if (name == "%dynamic_smem_size") return launch.shared_bytes;
@@ -58,6 +59,7 @@ void start_warp(Warp& warp) {
   warp.products = {};
   warp.written_by.assign(warp.registers.size(), 0);
   warp.barrier_state = Warp::RUNNING;
+  warp.cluster_arrivals = warp.cluster_waits = 0;
   warp.timed_out = false;
   warp.impatient = (*warp.block->random)() % 2;
 }
@@ -191,10 +193,11 @@ void shuffle(std::vector<Value>& values, std::mt19937& random) {
   for (size_t i = values.size(); i > 1; --i) std::swap(values[i - 1], values[random() % i]);
 }
 
-// Gives every warp one turn, of 4 to 32,768 instructions.
-void run_round(Block& block, std::mt19937& random) {
+// Gives every warp of a cluster one turn, of 4 to 32,768 instructions. Returns a live block.
+const Block* run_round(std::vector<Block>& cluster, std::mt19937& random) {
   std::vector<Warp*> order;
-  for_lanes(block.live_warps, [&](int index) { order.push_back(&block.warps[index]); });
+  for (Block& block : cluster)
+    for_lanes(block.live_warps, [&](int index) { order.push_back(&block.warps[index]); });
   shuffle(order, random);
   bool progress = false;
   for (Warp* warp : order) {
@@ -202,38 +205,53 @@ void run_round(Block& block, std::mt19937& random) {
     progress |= run_warp(*warp, 4 << random() % 14);
     progress |= was_running && warp->barrier_state != Warp::RUNNING;
   }
-  if (progress) return;
-  if (++block.stalls > MAX_STALLS)
-    throw std::runtime_error(text("deadlock in ", block_name(block), describe_warps(block)));
-  for (Warp* warp : order) warp->timed_out = true;
+  const Block* live = nullptr;
+  for (Block& block : cluster) {
+    if (!block.live_warps) continue;
+    live = &block;
+    if (progress) continue;
+    if (++block.stalls > MAX_STALLS)
+      throw std::runtime_error(text("deadlock in ", block_name(block), describe_warps(block)));
+    for (Warp& warp : block.warps) warp.timed_out = true;
+  }
+  return live;
 }
 
 void run_grid(const Program& program, const Launch& launch) {
   std::mt19937 random(launch.seed);
-  std::vector<u64> waiting(u64(launch.grid[0]) * launch.grid[1] * launch.grid[2]);
+  const u32 size = launch.cluster_size;
+  std::vector<u64> waiting(u64(launch.grid[0]) * launch.grid[1] * launch.grid[2] / size);
   std::iota(waiting.begin(), waiting.end(), 0);
   shuffle(waiting, random);
   size_t unfinished = waiting.size();
-  std::vector<Block> resident(std::min<size_t>(launch.multiprocessors, unfinished));
-  for (Block& block : resident) {
-    block.program = &program;
-    block.launch = &launch;
-    block.random = &random;
-    block.multiprocessor = &block - resident.data();
+  size_t places = std::clamp<size_t>(launch.multiprocessors / size, 1, unfinished);
+  std::vector<std::vector<Block>> resident(places);
+  std::vector<const Block*> live(places);
+  for (size_t place = 0; place < places; ++place) {
+    resident[place] = std::vector<Block>(size);
+    for (u32 rank = 0; rank < size; ++rank) {
+      Block& block = resident[place][rank];
+      block.program = &program;
+      block.launch = &launch;
+      block.random = &random;
+      block.multiprocessor = place * size + rank;
+      block.rank = rank;
+      block.cluster = &resident[place];
+    }
   }
   const double deadline = std::clock() + launch.time_limit * CLOCKS_PER_SEC;
   for (u64 round = 1; unfinished; ++round) {
-    Block& block = resident[random() % resident.size()];
-    if (!block.live_warps) {
+    size_t place = random() % places;
+    if (!live[place]) {
       if (waiting.empty()) continue;
-      start_block(block, waiting.back());
+      for (Block& block : resident[place]) start_block(block, waiting.back() * size + block.rank);
       waiting.pop_back();
     }
-    run_round(block, random);
-    if (!block.live_warps) --unfinished;
+    const Block* block = live[place] = run_round(resident[place], random);
+    if (!block) --unfinished;
     else if (round % 256 == 0 && std::clock() > deadline)
       throw std::runtime_error(
-          text("time limit exceeded in ", block_name(block), describe_warps(block)));
+          text("time limit exceeded in ", block_name(*block), describe_warps(*block)));
   }
 }
 

@@ -122,7 +122,28 @@ NamedBarrier& arrive_at_barrier(Warp& warp, int lane, u32 id, u32 threads) {
   return barrier;
 }
 
+Handler decode_cluster_barrier(Decoder& op) {
+  op.ignore_ordering();
+  op.take("aligned");
+  op.instruction.members = Instruction::WHOLE_WARP;
+  if (op.take("arrive"))
+    return [](Warp& warp, Mask lanes) {
+      if (warp.cluster_arrivals++ != warp.cluster_waits)
+        throw Fault{first_lane(lanes), "the warp arrives twice at the cluster's barrier"};
+      return true;
+    };
+  require(op.take("wait"));
+  return [](Warp& warp, Mask) {
+    for (Block& block : *warp.block->cluster)
+      for (Warp& other : block.warps)
+        if (other.alive && other.cluster_arrivals <= warp.cluster_waits) return false;
+    ++warp.cluster_waits;
+    return true;
+  };
+}
+
 Handler decode_barrier(Decoder& op) {
+  if (op.take("cluster")) return decode_cluster_barrier(op);
   if (op.take("warp")) {
     converge_on_members(op);
     return [](Warp&, Mask) { return true; };
