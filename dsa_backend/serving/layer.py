@@ -78,6 +78,7 @@ def attend_latent(
             lengths=lengths,
             sink=sink,
             window=None if windows is None else windows[number],
+            tokens_per_request=segment.tokens_per_request,
             out=out[rows],
             lse=lse[rows],
             implementation=implementation,

@@ -11,12 +11,14 @@ from dsa_kernels.indexer.sm90 import launch as indexer
 from dsa_kernels.jit import compile_cache, driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.loss.sm90 import launch as loss
+from dsa_kernels.projection.sm90 import launch as projection
 
 _BOTH = (False, True)
 
 
 def variants() -> list[Variant]:
     found = indexer.top_k_variants() + gradients.variants() + loss.variants()
+    found += projection.variants()
     for fp8 in _BOTH:
         for heads in indexer.HEAD_CLASSES:
             found += indexer.variants(heads, fp8)
@@ -54,6 +56,11 @@ def preload_gqa(
 ) -> None:
     """As `preload`, for a grouped-query model with FP8 index keys."""
     _load(indexer.variants(index_heads, True) + gqa.variants(width, fp8_cache), device)
+
+
+def preload_layer(device: torch.device) -> None:
+    """What `project_latent` and `attend_and_project` launch beyond `preload`'s kernels."""
+    _load(projection.variants(), device)
 
 
 def _load(needed: list[Variant], device: torch.device) -> None:

@@ -32,3 +32,5 @@ class AttentionCall:
     block_table: Tensor | None = None  # int32 [requests, pages]
     requests: Tensor | None = None  # int32 [T]: each query's row of the block table
     window: Window | None = None  # only with paged rows
+    tokens_per_request: int | None = None  # a hint for speed
+    batch_invariant: bool = False

@@ -15,6 +15,7 @@ from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
 
 _NO_WINDOW = (None, None, None, 0)
+_NO_PAGES = (None, None, None, *_NO_WINDOW)
 
 Queries = Tensor | tuple[Tensor, Tensor]
 
@@ -27,6 +28,7 @@ def sparse_attention(
     *,
     lengths: Tensor | None = None,
     sink: Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
     implementation: str | None = None,
@@ -44,6 +46,7 @@ def sparse_attention(
         scale: multiplies the logits.
         lengths: int32 [T]; only the first `lengths[t]` entries of a list count.
         sink: [H], an unscaled logit that joins each softmax and has no value.
+        batch_invariant: make a head's bits depend only on its own query, list and rows.
         out, lse: contiguous buffers for the results.
         implementation: "sm90", "portable" or "reference"; by default DSA_IMPLEMENTATION or the
             device decides.
@@ -51,14 +54,14 @@ def sparse_attention(
     latent, rope = split_queries(q)
     _check_rows("kv", kv, (None,), latent, rope)
     _check_lists(latent, indices, scale, lengths, sink)
-    inputs = (latent, rope, kv, indices, float(scale), lengths, sink)
+    inputs = (latent, rope, kv, indices, float(scale), lengths, sink, bool(batch_invariant))
     if checks.needs_gradient(latent, rope, kv, sink):
         if out is not None or lse is not None:
             raise ValueError("out and lse cannot be given when an input requires a gradient")
         return _differentiable_op(*inputs, implementation)
     out, lse = _outputs(latent, out, lse)
     run = _attend_op if dispatch.is_traced(latent) else _attend
-    run(*inputs, None, None, *_NO_WINDOW, out, lse, implementation)
+    run(*inputs, *_NO_PAGES, out, lse, implementation)
     return out, lse
 
 
@@ -73,6 +76,8 @@ def paged_sparse_attention(
     lengths: Tensor | None = None,
     sink: Tensor | None = None,
     window: Window | None = None,
+    tokens_per_request: int | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
     implementation: str | None = None,
@@ -89,20 +94,21 @@ def paged_sparse_attention(
             pages in use.
         requests: int32 [T], each query's row of `block_table`.
         window: rows of a second cache that join the softmax and the LSE, as in DeepSeek-V4.
+        tokens_per_request: for decode, how many adjacent rows each request has. They then share
+            the rows that they gather. A wrong value costs only time.
     """
     latent, rope = split_queries(q)
-    _check_pages("pages", pages, latent, rope)
-    _check_lists(latent, indices, scale, lengths, sink)
-    checks.page_table(block_table, requests, latent.shape[0], latent.device)
+    lists = (indices, scale, lengths, sink)
+    check_paged(latent, rope, pages, *lists, block_table, requests, tokens_per_request)
     if window is not None:
         _check_window(window, pages, latent, rope)
     if checks.needs_gradient(latent, rope, pages, sink, None if window is None else window.pages):
         raise ValueError("paged_sparse_attention has no gradient; call it under torch.no_grad()")
     out, lse = _outputs(latent, out, lse)
-    inputs = (latent, rope, pages, indices, float(scale), lengths, sink)
+    inputs = (latent, rope, pages, indices, float(scale), lengths, sink, bool(batch_invariant))
     run = _attend_op if dispatch.is_traced(latent) else _attend
     recent: tuple[Any, Any, Any, int] = window or _NO_WINDOW
-    run(*inputs, block_table, requests, *recent, out, lse, implementation)
+    run(*inputs, block_table, requests, tokens_per_request, *recent, out, lse, implementation)
     return out, lse
 
 
@@ -122,6 +128,25 @@ def split_queries(q: Queries) -> tuple[Tensor, Tensor | None]:
         raise ValueError(f"q must be 576 or 512 wide, not {q.shape[2]}")
     latent, rope = q.split_with_sizes([LATENT_DIM, ROPE_DIM], 2)
     return latent, rope
+
+
+def check_paged(
+    latent: Tensor,
+    rope: Tensor | None,
+    pages: Tensor,
+    indices: Tensor,
+    scale: float,
+    lengths: Tensor | None,
+    sink: Tensor | None,
+    block_table: Tensor,
+    requests: Tensor,
+    tokens_per_request: int | None,
+) -> None:
+    _check_pages("pages", pages, latent, rope)
+    _check_lists(latent, indices, scale, lengths, sink)
+    checks.page_table(block_table, requests, latent.shape[0], latent.device)
+    if tokens_per_request is not None:
+        checks.at_least("tokens_per_request", tokens_per_request, 1)
 
 
 def _check_rows(
@@ -182,8 +207,10 @@ def _attend(
     scale: float,
     lengths: Tensor | None,
     sink: Tensor | None,
+    batch_invariant: bool,
     block_table: Tensor | None,
     requests: Tensor | None,
+    tokens_per_request: int | None,
     window_pages: Tensor | None,
     window_table: Tensor | None,
     window_ends: Tensor | None,
@@ -210,7 +237,9 @@ def _attend(
     if no_keys and window is not None:  # so that implementations never see an empty cache
         kv, block_table, indices = window.pages, window.block_table, indices[:, :0]
     inputs = (latent, rope, kv, indices, scale, lengths, sink)
-    call = AttentionCall(*inputs, block_table, requests, window)
+    call = AttentionCall(
+        *inputs, block_table, requests, window, tokens_per_request, batch_invariant
+    )
     _module(_choose(call, implementation)).attend(call, out, lse)
 
 
@@ -252,11 +281,12 @@ def _differentiable_op(
     scale: float,
     lengths: Tensor | None,
     sink: Tensor | None,
+    batch_invariant: bool,
     implementation: str | None,
 ) -> tuple[Tensor, Tensor]:
     out, lse = _outputs(latent, None, None)
-    inputs = (latent, rope, kv, indices, scale, lengths, sink)
-    _attend(*inputs, None, None, *_NO_WINDOW, out, lse, implementation)
+    inputs = (latent, rope, kv, indices, scale, lengths, sink, batch_invariant)
+    _attend(*inputs, *_NO_PAGES, out, lse, implementation)
     return out, lse
 
 
@@ -301,7 +331,7 @@ def _fake_gradients(
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    latent, rope, kv, indices, ctx.scale, lengths, sink, ctx.implementation = inputs
+    latent, rope, kv, indices, ctx.scale, lengths, sink, _, ctx.implementation = inputs
     ctx.save_for_backward(latent, rope, kv, indices, lengths, sink, *output)
 
 
@@ -317,6 +347,7 @@ def _backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]
         None,
         None,
         None if sink is None else dsink.to(sink.dtype),
+        None,
         None,
     )
 

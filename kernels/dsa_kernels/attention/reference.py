@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dsa_kernels import formats
 from dsa_kernels.attention.call import AttentionCall
@@ -97,6 +98,8 @@ def _key_tiles(
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yield `(positions, kv, logits)`, which hold -1, zeros and -inf in slots that do not count."""
     for cache, table, positions in _position_tiles(call, rows):
+        if call.batch_invariant:  # a narrower tile would be summed in another order
+            positions = pad(positions, (0, _SLOT_TILE - positions.shape[1]), value=-1)
         if table is None or call.requests is None:
             address: tuple[Tensor, ...] = (positions.clamp(0, len(cache) - 1),)
             valid = address[0] == positions
@@ -114,22 +117,20 @@ def _key_tiles(
 def _position_tiles(
     call: AttentionCall, rows: slice
 ) -> Iterator[tuple[Tensor, Tensor | None, Tensor]]:
-    """Yield a cache, its block table and positions in it: the lists', then the window's."""
+    """Yield a cache, its block table and positions in it: the window's, then the lists'."""
+    if (window := call.window) is not None:
+        ends = window.ends[rows, None].long()
+        starts = ends - min(window.size, 1 << 31)
+        starts = starts.where(starts >= 0, -(-starts % _SLOT_TILE))  # without its empty tiles
+        capacity = window.block_table.shape[1] * window.pages.shape[1] + _SLOT_TILE
+        for slots in _slot_tiles(min(window.size, capacity), call.kv.device):
+            positions = (starts + slots).where(starts + slots < ends, -1)
+            yield window.pages, window.block_table, positions
     for slots in _slot_tiles(call.indices.shape[1], call.kv.device):
         positions = call.indices[rows][:, slots].long()
         if call.lengths is not None:
             positions.masked_fill_(slots >= call.lengths[rows, None], -1)
         yield call.kv, call.block_table, positions
-    if (window := call.window) is not None:
-        ends = window.ends[rows, None].long()
-        starts = (ends - min(window.size, 1 << 31)).clamp(min=0)
-        capacity = window.block_table.shape[1] * window.pages.shape[1]
-        for slots in _slot_tiles(min(window.size, capacity), call.kv.device):
-            yield (
-                window.pages,
-                window.block_table,
-                (starts + slots).where(starts + slots < ends, -1),
-            )
 
 
 def _slot_tiles(count: int, device: torch.device) -> Iterator[Tensor]:

@@ -24,6 +24,7 @@ class GqaCall:
     requests: Tensor | None = None  # int32 [T]: each query's row of the block table
     k_scale: Tensor | None = None  # float32 [KV heads], for E4M3 pages; its stride may be 0
     v_scale: Tensor | None = None  # both or neither
+    batch_invariant: bool = False
 
     @property
     def kv_heads(self) -> int:

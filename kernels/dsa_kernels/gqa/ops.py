@@ -27,6 +27,7 @@ def gqa_sparse_attention(
     lengths: Tensor | None = None,
     block: int = 1,
     ends: Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
     implementation: str | None = None,
@@ -46,7 +47,7 @@ def gqa_sparse_attention(
         block: index i names rows `[i * block, (i + 1) * block)`.
         ends: int32 [T]; rows at or past `ends[t]` do not count.
         out, lse: contiguous buffers for the results.
-        implementation: as in `sparse_attention`.
+        batch_invariant, implementation: as in `sparse_attention`.
     """
     _check_queries(q)
     _check_rows(("k", "v"), k, v, (None,), (q.dtype,), q)
@@ -55,10 +56,10 @@ def gqa_sparse_attention(
     if checks.needs_gradient(q, k, v):
         if out is not None or lse is not None:
             raise ValueError("out and lse cannot be given when an input requires a gradient")
-        return _differentiable_op(*inputs, implementation)
+        return _differentiable_op(*inputs, bool(batch_invariant), implementation)
     out, lse = _outputs(q, out, lse)
     run = _attend_op if dispatch.is_traced(q) else _attend
-    run(*inputs, None, None, None, None, out, lse, implementation)
+    run(*inputs, None, None, None, None, out, lse, bool(batch_invariant), implementation)
     return out, lse
 
 
@@ -76,6 +77,7 @@ def paged_gqa_sparse_attention(
     ends: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
     implementation: str | None = None,
@@ -107,7 +109,8 @@ def paged_gqa_sparse_attention(
     out, lse = _outputs(q, out, lse)
     inputs = (q, k_pages, v_pages, indices, float(scale), lengths, block, ends)
     run = _attend_op if dispatch.is_traced(q) else _attend
-    run(*inputs, block_table, requests, k_scale, v_scale, out, lse, implementation)
+    paging = (block_table, requests, k_scale, v_scale)
+    run(*inputs, *paging, out, lse, bool(batch_invariant), implementation)
     return out, lse
 
 
@@ -192,6 +195,7 @@ def _attend(
     v_scale: Tensor | None,
     out: Tensor,
     lse: Tensor,
+    batch_invariant: bool,
     implementation: str | None,
 ) -> None:
     rows = {"k": k, "v": v, "k_scale": k_scale, "v_scale": v_scale, "block_table": block_table}
@@ -202,7 +206,7 @@ def _attend(
         lse.fill_(-math.inf)
         return
     paging = (block_table, requests, k_scale, v_scale)
-    call = GqaCall(q, k, v, indices, scale, lengths, block, ends, *paging)
+    call = GqaCall(q, k, v, indices, scale, lengths, block, ends, *paging, batch_invariant)
     _choose(call, implementation).attend(call, out, lse)
 
 
@@ -239,11 +243,12 @@ def _differentiable_op(
     lengths: Tensor | None,
     block: int,
     ends: Tensor | None,
+    batch_invariant: bool,
     implementation: str | None,
 ) -> tuple[Tensor, Tensor]:
     out, lse = _outputs(q, None, None)
     inputs = (q, k, v, indices, scale, lengths, block, ends)
-    _attend(*inputs, None, None, None, None, out, lse, implementation)
+    _attend(*inputs, None, None, None, None, out, lse, batch_invariant, implementation)
     return out, lse
 
 
@@ -284,14 +289,14 @@ def _fake_gradients(*inputs: Any) -> tuple[Tensor, ...]:
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, indices, scale, lengths, block, ends, implementation = inputs
+    q, k, v, indices, scale, lengths, block, ends, _, implementation = inputs
     ctx.options = scale, block, implementation
     ctx.save_for_backward(q, k, v, indices, lengths, ends, *output)
 
 
 def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
     grads = _backward_op(*ctx.saved_tensors, out_grad, lse_grad, *ctx.options)
-    return (*grads, *[None] * 6)
+    return (*grads, *[None] * 7)
 
 
 _differentiable_op.register_autograd(_backward, setup_context=_save_for_backward)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dsa_kernels.gqa.call import GqaCall
 from dsa_kernels.runtime import checks, paging
@@ -83,6 +84,8 @@ def _key_tiles(call: GqaCall, rows: slice, q: Tensor) -> Iterator[_KeyTile]:
     head = torch.arange(call.kv_heads, device=q.device)[:, None]
     for first in range(0, call.slots, _SLOT_TILE):
         positions = call.positions(rows, first, min(first + _SLOT_TILE, call.slots))
+        if call.batch_invariant:  # a narrower tile would be summed in another order
+            positions = pad(positions, (0, _SLOT_TILE - positions.shape[2]), value=-1)
         if call.block_table is None or call.requests is None:
             page, slot = positions.clamp(0, len(call.k) - 1), torch.zeros_like(positions)
             valid = page == positions

@@ -1,12 +1,16 @@
 """A latent attention layer's decode step, on either side of the selection."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from dsa_kernels.attention.ops import Queries, paged_sparse_attention, split_queries
+from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.attention.ops import Queries, check_paged, paged_sparse_attention, split_queries
 from dsa_kernels.formats import FP8_INDEX_BYTES, FP8_LATENT_BYTES, INDEX_DIM, LATENT_DIM, ROPE_DIM
 from dsa_kernels.projection import latent_reference
 from dsa_kernels.projection.call import Destination, IndexQueries, LatentQueries
+from dsa_kernels.projection.sm90 import launch as sm90
 from dsa_kernels.projection.weights import LatentWeights
 from dsa_kernels.runtime import checks, dispatch
 from dsa_kernels.runtime.precision import without_autocast
@@ -65,9 +69,15 @@ def project_latent(
     q = x.new_empty((tokens, heads, LATENT_DIM)), x.new_empty((tokens, heads, ROPE_DIM))
     rows, out = Destination(pages, slots), LatentQueries(q, index)
     if tokens:
-        dispatch.choose("project_latent", device, implementation)
+        chosen = dispatch.choose(
+            "project_latent",
+            device,
+            implementation,
+            sm90=lambda: sm90.can_implement(weights) and sm90.can_write(rows, keys),
+        )
         with torch.no_grad(), without_autocast(device):
-            latent_reference.project(x, weights, positions, rows, keys, out)
+            module = sm90 if chosen == "sm90" else latent_reference
+            module.project(x, weights, positions, rows, keys, out)
     return out
 
 
@@ -88,20 +98,35 @@ def attend_and_project(
 
     Under tensor parallelism, the result is this rank's term of the sum.
     """
-    latent, _ = split_queries(q)
-    weights.check(latent.dtype, latent.device)
-    checks.tensor("q", latent, (None, len(weights.key), None), (latent.dtype,), latent.device)
-    inputs = q, pages, indices, scale, block_table, requests
-    attended, _ = paged_sparse_attention(*inputs, lengths=lengths, implementation=implementation)
-    with torch.no_grad(), without_autocast(latent.device):
+    latent, rope = split_queries(q)
+    lists, tables = (indices, scale, lengths, None), (block_table, requests)
+    check_paged(latent, rope, pages, *lists, *tables, tokens_per_request)
+    weights.check(latent.dtype, device := latent.device)
+    checks.tensor("q", latent, (None, len(weights.key), None), (latent.dtype,), device)
+    _refuse_gradient("attend_and_project", latent, rope, pages)
+    options: dict[str, Any] = {"tokens_per_request": tokens_per_request}
+    call = AttentionCall(latent, rope, pages, *lists, *tables, **options)
+    chosen = dispatch.choose(
+        "attend_and_project", device, implementation, sm90=lambda: sm90.can_attend(call, weights)
+    )
+    if chosen == "sm90" and all(x.numel() for x in (indices, pages, block_table)):
+        return sm90.attend_and_project(call, weights)
+    options |= {"lengths": lengths, "implementation": implementation}
+    attended, _ = paged_sparse_attention(q, pages, indices, scale, *tables, **options)
+    with torch.no_grad(), without_autocast(device):
         return latent_reference.project_output(attended, weights)
 
 
 def is_tuned(weights: LatentWeights, tokens: int) -> bool:
     """Whether the two operators suit a step better than separate GEMMs do."""
-    return False  # only the references exist
+    device = weights.key.device
+    return (
+        tokens <= MOST_TOKENS
+        and dispatch.explain(device).implementation == "sm90"
+        and bool(sm90.can_implement(weights))
+    )
 
 
-def _refuse_gradient(operator: str, x: Tensor) -> None:
-    if checks.needs_gradient(x):
+def _refuse_gradient(operator: str, *inputs: Tensor | None) -> None:
+    if checks.needs_gradient(*inputs):
         raise ValueError(f"{operator} has no gradient; call it under torch.no_grad()")

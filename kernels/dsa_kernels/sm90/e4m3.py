@@ -1,6 +1,8 @@
-"""E4M3 to BF16 by moving bits, which is exact and avoids the slow conversion unit."""
+"""E4M3 codes. They become BF16 by moving bits, which is exact and avoids the conversion unit."""
 
-from cutlass import Int32
+from collections.abc import Sequence
+
+from cutlass import Float32, Int32
 
 from dsa_kernels.sm90 import ptx
 
@@ -21,3 +23,14 @@ def pair(word: Int32, low: int, high: int, factor: Int32 | int = _GAP_PAIR) -> I
 
 def dequantise(word: Int32, factor: Int32 | int = _GAP_PAIR) -> list[Int32]:
     return [pair(word, i, i + 1, factor) for i in (0, 2)]
+
+
+def pack(values: Sequence[Float32]) -> Int32:
+    """The nearest codes of four values, saturating at 448."""
+    text = """{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+    cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
+    }"""
+    return ptx.emit(text, "r", "ffff", *values, pure=True)[0]

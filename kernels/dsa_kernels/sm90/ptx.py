@@ -72,6 +72,12 @@ def choose(condition: Boolean, if_true: Any, if_false: Any, kind: str = "r") -> 
     return cast(arith.select(*(operand.ir_value() for operand in operands)))
 
 
+def choose_each(condition: Boolean, if_true: Sequence[Any], if_false: Sequence[Any]) -> list[Any]:
+    """Between two tuples of integers."""
+    pairs = zip(if_true, if_false, strict=True)
+    return [choose(condition, a, b, "l" if isinstance(a, Int64) else "r") for a, b in pairs]
+
+
 def imin(a: Int32, b: Int32) -> Int32:
     return Int32(arith.minsi(Int32(a).ir_value(), Int32(b).ir_value()))
 
@@ -113,6 +119,10 @@ def fmin(a: Float32, b: Float32) -> Float32:
     return _apply("min.f32", "f", "ff", a, b)
 
 
+def fabs(value: Float32) -> Float32:
+    return _apply("abs.f32", "f", "f", value)
+
+
 def largest(values: Sequence[Float32]) -> Float32:
     if len(values) == 1:
         return values[0]
@@ -134,6 +144,10 @@ def log2(value: Float32) -> Float32:
 
 def reciprocal(value: Float32) -> Float32:
     return _apply("rcp.approx.ftz.f32", "f", "f", value)
+
+
+def rsqrt(value: Float32) -> Float32:
+    return _apply("rsqrt.approx.ftz.f32", "f", "f", value)
 
 
 def bits(value: Float32) -> Int32:

@@ -37,38 +37,38 @@ def dsa_attend(
     rope = (q_rope, rope_token_stride, rope_head_stride)
     q = rows.load_queries(latent, rope, token, head, head < heads)
 
-    # The list's tiles come first and the window's follow. Splits share those that are in use.
+    # The window's tiles come first and the list's follow. Splits share those that are in use.
     entries, length = indices + token * indices_stride, rows.list_length(lengths, token, slots)
-    list_tiles = tl.cdiv(length, ROWS)
     request, start, end = 0, 0, 0
     if PAGE > 0:
         request = tl.load(requests + token)
     if WINDOW_PAGE > 0:
         end = tl.maximum(tl.load(window_ends + token), 0)
-        start = tl.maximum(end - window_size, 0)
-    tiles = list_tiles + (end - start + ROWS - 1) // ROWS
+        start = end - window_size + tl.maximum(window_size - end, 0) // ROWS * ROWS
+    window_tiles = (end - start + ROWS - 1) // ROWS
+    tiles = window_tiles + tl.cdiv(length, ROWS)
     first = split * tl.cdiv(tiles, splits)
     last = tl.minimum(first + tl.cdiv(tiles, splits), tiles)
     caches = (
         (kv, kv_count, kv_stride, kv_row_stride, table, table_rows, table_width, table_stride),
         (window, window_count, window_stride, window_row_stride,
          window_table, window_table_rows, window_table_width, window_table_stride),
-        request, list_tiles, start, end,
+        request, window_tiles, start, end,
     )  # fmt: skip
 
     peak = tl.full([HEADS], LOWEST, tl.float32)
     totals = tl.zeros([HEADS, ROWS], tl.float32)  # summed across warps only once, at the end
     mixed = rows.zero_pieces(HEADS, LATENT_PIECES)
     # Rows are requested one tile ahead and indices read two ahead, so the loop waits for neither.
-    positions = rows.read_list(entries, length, first, ROWS)
+    positions = rows.read_list(entries, length, tl.maximum(first - window_tiles, 0), ROWS)
     located = _locate(positions, first, caches, PAGE, WINDOW_PAGE, WIDTH)
     pending = rows.request_keys(located, first < last, WIDTH, len(q), HAS_FP8)
-    positions = rows.read_list(entries, length, first + 1, ROWS)
+    positions = rows.read_list(entries, length, tl.maximum(first + 1 - window_tiles, 0), ROWS)
     for tile in range(first, last):
         keys, exists = rows.receive_keys(pending, WIDTH, len(q), HAS_FP8)
         located = _locate(positions, tile + 1, caches, PAGE, WINDOW_PAGE, WIDTH)
         pending = rows.request_keys(located, tile + 1 < last, WIDTH, len(q), HAS_FP8)
-        positions = rows.read_list(entries, length, tile + 2, ROWS)
+        positions = rows.read_list(entries, length, tl.maximum(tile + 2 - window_tiles, 0), ROWS)
 
         logits = tl.where(exists[None, :], rows.dot_rows(q, keys) * (scale * LOG2_E), NO_KEYS)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
@@ -102,15 +102,15 @@ def _locate(
     positions: tl.tensor, tile: tl.tensor, caches: tl.tuple,
     PAGE: tl.constexpr, WINDOW_PAGE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Find the listed `positions`, or for a tile past the list's end, a part of the window."""
-    selected, recent, request, list_tiles, start, end = caches
+    """Find the listed `positions`, or for a tile before the list's first, a part of the window."""
+    selected, recent, request, window_tiles, start, end = caches
     if PAGE == 0:
         located = rows.locate_contiguous(positions, selected[0], selected[1], selected[2])
     elif WINDOW_PAGE == 0:
         located = rows.locate_paged(positions, request, selected, PAGE, WIDTH)
     else:  # with selects, because a branch would stop Triton from overlapping loads
-        listed = tile < list_tiles
-        slot = (tile - list_tiles) * positions.shape[0] + tl.arange(0, positions.shape[0])
+        listed = tile >= window_tiles
+        slot = tile * positions.shape[0] + tl.arange(0, positions.shape[0])
         positions = tl.where(listed, positions, tl.where(slot < end - start, start + slot, -1))
         cache: tl.tuple = ()
         for field in tl.static_range(len(selected)):

@@ -42,13 +42,13 @@ def can_implement(call: AttentionCall) -> Verdict:
 
 def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
     card, (tokens, heads), window = gpu.describe(out.device), lse.shape, call.window
-    tile = tiles.for_forward(card, heads, call.kv.dtype == torch.uint8)
+    is_fp8 = call.kv.dtype == torch.uint8
+    tile = tiles.for_forward(card, 1 if call.batch_invariant else heads, is_fp8)
     window_pages, window_table, window_ends, window_size = window or (None, None, None, 0)
     blocks = tokens * ceil_div(heads, tile.heads)
     row_tiles = ceil_div(call.indices.shape[1], tile.rows) + ceil_div(window_size, tile.rows)
-    splits = tiles.splits(
-        card.multiprocessors * tile.resident(card), blocks, row_tiles, tokens * heads
-    )
+    at_once = card.multiprocessors * tile.resident(card)
+    splits = 1 if call.batch_invariant else tiles.splits(at_once, blocks, row_tiles, tokens * heads)
     partial_out = workspace.borrow(out.device).view(torch.float32)
     partial_lse = partial_out[tokens * heads * splits * LATENT_DIM :] if splits > 1 else partial_out
     sink = _sink(call)

@@ -44,7 +44,7 @@ def attend(call: GqaCall, out: Tensor, lse: Tensor) -> None:
         _BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors // blocks,
         call.slots // (_LEAST_SPLIT_TILES * rows),
         workspace.BYTES // (4 * (out.numel() + lse.numel())),
-        split_kv.MOST_SPLITS,
+        1 if call.batch_invariant else split_kv.MOST_SPLITS,
     )
     results = out, lse
     if splits > 1:
@@ -85,7 +85,7 @@ def backward(
 def _tiling(call: GqaCall) -> tuple[int, dict[str, int]]:
     """The number of blocks, and the sizes that are compiled in."""
     (tokens, _, width), group = call.q.shape, call.group_size
-    heads = min(dot_size(group), _TILE_VALUES // width, 32)
+    heads = min(dot_size(group), _TILE_VALUES // width, 16 if call.batch_invariant else 32)
     sizes = {"KV_HEADS": call.kv_heads, "GROUP": group, "WIDTH": width, "BLOCK": call.block}
     return tokens * call.kv_heads * ceil_div(group, heads), sizes | {"HEADS": heads}
 

@@ -36,6 +36,7 @@ from dsa_kernels.sm90.sums import FixedSums, in_channel_order
 
 _COMBINERS = {n: Variant.of("gqa.sm90.combine", splits=n) for n in (4, 16, 32)}
 _UNION = Variant.of("gqa.sm90.union")
+_INVARIANT_SPLITS = 4  # steps are dealt in turn, so a fixed number fixes the order of every sum
 
 
 def variants(width: int, fp8: bool) -> list[Variant]:
@@ -48,10 +49,16 @@ def backward_variants(width: int) -> list[Variant]:
 
 def attend(call: GqaCall, out: Tensor, lse: Tensor) -> None:
     width, fp8 = call.q.shape[2], call.k.dtype != call.q.dtype
-    if not _is_prefill(call):
-        return _decode(call, describe(call, out, lse, DECODE_HEADS), width, fp8)
-    for _, p, unions, grid in _with_unions(call, describe(call, out, lse, QUERY_ROWS)):
-        driver.run(_prefiller(width, fp8), out.device, grid, Prefill(p, unions))
+    if call.batch_invariant:
+        p = describe(call, out, lse, DECODE_HEADS)
+        fitting = workspace.BYTES // (_INVARIANT_SPLITS * p.heads * (width + 1) * 4)
+        for first, size in chunks(p.tokens, fitting, 1):
+            _decode(call, some_tokens(p, first, size), width, fp8)
+    elif _is_prefill(call):
+        for _, p, unions, grid in _with_unions(call, describe(call, out, lse, QUERY_ROWS)):
+            driver.run(_prefiller(width, fp8), out.device, grid, Prefill(p, unions))
+    else:
+        _decode(call, describe(call, out, lse, DECODE_HEADS), width, fp8)
 
 
 def backward(
@@ -82,6 +89,7 @@ def _is_prefill(call: GqaCall) -> bool:
 def _decode(call: GqaCall, p: Attend, width: int, fp8: bool) -> None:
     device, units, rows = p.out.device, call.kv_heads * p.head_blocks, p.tokens * p.heads
     splits = _splits(p.tokens * units, call.slots, driver.multiprocessors(device))
+    splits = _INVARIANT_SPLITS if call.batch_invariant else splits
     partials = Partials(None, None, 1)
     if splits > 1:
         scratch = workspace.borrow(device)

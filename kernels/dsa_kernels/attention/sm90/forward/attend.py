@@ -269,15 +269,22 @@ class Kernel:
 def _online_softmax(
     p: Attend, scores: list[Float32], maxima: list[Float32], sums: list[Float32]
 ) -> tuple[list[Float32], list[Float32], list[Float32]]:
-    """The new maxima and sums, and the factors by which earlier sums shrink. Mostly ones."""
+    """The new maxima and sums, and the factors by which earlier sums shrink. Mostly ones.
+
+    Each row decides alone, so its bits do not depend on the other heads of the block.
+    """
     tops = [ptx.largest(wgmma.row_of(scores, half)) * p.scale_log2 for half in range(2)]
     row_scales = [Float32(1), Float32(1)]
     rises = (tops[0] > maxima[0] + RESCALE_MARGIN) | (tops[1] > maxima[1] + RESCALE_MARGIN)
     if ptx.ballot(rises) != 0:
-        raised = [_row_maximum(ptx.fmax(tops[half], maxima[half])) for half in range(2)]
+        raised = [raised_maximum(maxima[half], _row_maximum(tops[half])) for half in range(2)]
         row_scales = [ptx.exp2(maxima[half] - raised[half]) for half in range(2)]
         maxima, sums = raised, [sums[half] * row_scales[half] for half in range(2)]
     return maxima, sums, row_scales
+
+
+def raised_maximum(maximum: Float32, top: Float32) -> Float32:
+    return ptx.choose(top > maximum + RESCALE_MARGIN, top, maximum, "f")
 
 
 def _row_maximum(value: Float32) -> Float32:

@@ -78,10 +78,15 @@ def can_implement(call: AttentionCall) -> Verdict:
 
 
 def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
+    _combine(attend_before_combine(call, out, lse))
+
+
+def attend_before_combine(call: AttentionCall, out: Tensor, lse: Tensor) -> Combine | None:
+    """If one launch splits every query's keys, return its partials instead of filling `out`."""
     p = describe(call, out, lse)
     windowed = call.window is not None or is_planar(call.kv)
     rows = Format(call.kv.dtype == torch.uint8, call.q_rope is not None, windowed)
-    if (queries := grouping.queries_per_union(p)) > 1:
+    if not call.batch_invariant and (queries := grouping.queries_per_union(p)) > 1:
         for _, grouped in grouping.in_groups(p, queries, windowed, p.tokens):
             grid = ceil_div(grouped.tokens, queries), 1, 1
             driver.run(_attend_variant(rows, queries), out.device, grid, grouped)
@@ -90,14 +95,22 @@ def attend(call: AttentionCall, out: Tensor, lse: Tensor) -> None:
     elif rows.fp8 and _is_worth_dequantising(p, rows):
         # The workspace is taken, so the keys cannot be split.
         _attend_singly(_dequantised(p, rows), rows._replace(fp8=False), splits=1)
+    elif call.batch_invariant:
+        driver.run(
+            _attend_variant(rows, 1), out.device, (p.tokens * ceil_div(p.heads, TILE), 1, 1), p
+        )
     else:
         for first, size, splits in split_kv.plan(
             p.tokens, p.heads, p.split_tiles, p.multiprocessors
         ):
-            _attend_singly(grouping.some_tokens(p, first, size), rows, splits)
+            partials = _attend_singly(grouping.some_tokens(p, first, size), rows, splits)
+            if size == p.tokens:
+                return partials
+            _combine(partials)
+    return None
 
 
-def _attend_singly(p: Attend, rows: Format, splits: int) -> None:
+def _attend_singly(p: Attend, rows: Format, splits: int) -> Combine | None:
     device, blocks = p.out.device, p.tokens * ceil_div(p.heads, TILE)
     padded_heads = ceil_div(p.heads, 8) * 8
     tiles = ceil_div(p.split_tiles, splits)
@@ -105,14 +118,18 @@ def _attend_singly(p: Attend, rows: Format, splits: int) -> None:
     variant = _swap_ab_variant(rows.rope, padded_heads) if swaps else _attend_variant(rows, 1)
     if splits == 1:
         driver.run(variant, device, (blocks, 1, 1), p)
-        return
+        return None
     scratch = workspace.borrow(device)
     lses = scratch.data_ptr() + p.tokens * splits * padded_heads * LATENT_DIM * 4
     p = p._replace(split_tiles=tiles, partial_out=scratch, partial_lse=lses)
     driver.run(variant, device, (blocks, splits, 1), p)
-    combiner = next(variant for most, variant in _COMBINE.items() if splits <= most)
-    combine = Combine(scratch, lses, splits, p.heads, p.sink, p.out, p.lse)
-    driver.run(combiner, device, (padded_heads, p.tokens, 1), combine)
+    return Combine(scratch, lses, splits, p.heads, p.sink, p.out, p.lse)
+
+
+def _combine(p: Combine | None) -> None:
+    if p is not None:
+        variant = next(variant for most, variant in _COMBINE.items() if p.splits <= most)
+        driver.run(variant, p.out.device, (ceil_div(p.heads, 8) * 8, len(p.out), 1), p)
 
 
 def _caches_in_use(p: Attend) -> dict[str, Cache]:

@@ -1,0 +1,141 @@
+"""Tile the GEMM by shape and launch it."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_kernels.jit import driver
+from dsa_kernels.jit.compile_cache import Variant
+from dsa_kernels.projection.sm90.parameters import (
+    MOST_SPLITS,
+    STAGE_BYTES,
+    TILE,
+    Activations,
+    Ahead,
+    Gemm,
+    Matrix,
+    Region,
+)
+from dsa_kernels.projection.weights import Linear
+from dsa_kernels.runtime import workspace
+from dsa_kernels.runtime.layout import ceil_div
+from dsa_kernels.sm90 import policies
+
+_MOST_AHEAD = 20 << 20  # more would push itself out of the L2 cache
+_MOST_SHARE = 64 << 10
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    tiles: int
+    teams: int
+    depth: int
+
+    @property
+    def variant(self) -> Variant:
+        return _variant(self)
+
+
+# By tokens: for a grid of one wave, and for a larger one, with two blocks to a multiprocessor.
+TILINGS = {
+    8: (Tiling(8, 1, 4, 4), Tiling(8, 1, 4, 3)),
+    16: (Tiling(16, 1, 4, 4), Tiling(16, 1, 2, 5)),
+    32: (Tiling(32, 1, 4, 4), Tiling(32, 1, 2, 4)),
+    64: (Tiling(64, 1, 4, 3), Tiling(64, 1, 2, 3)),
+}
+
+
+def variants() -> list[Variant]:
+    return [tiling.variant for pair in TILINGS.values() for tiling in pair]
+
+
+def multiply(layers: Sequence[Linear], x: Activations, upcoming: Sequence[Tensor]) -> Tensor:
+    """BF16 [tokens, the layers' outputs side by side]. `upcoming` weights are prefetched."""
+    device = x.values.device
+    blocks = sum(ceil_div(len(layer.weight), TILE) for layer in layers) * ceil_div(x.tokens, TILE)
+    tiling = _tilings(x.tokens)[blocks > driver.multiprocessors(device)]
+    shape = x.tokens, sum(len(layer.weight) for layer in layers)
+    out = workspace.allocate(shape, torch.bfloat16, device)
+    _launch(tiling, _matrices(layers, x, max(map(_stages, layers))), x, out, upcoming)
+    return out
+
+
+def multiply_split(
+    layers: Sequence[Linear], x: Activations, upcoming: Sequence[Tensor]
+) -> tuple[Tensor, list[int]]:
+    """As `multiply` for few outputs: FP32 partial sums, and how many of them each layer has."""
+    device, tiling = x.values.device, _tilings(x.tokens)[0]
+    shapes = tuple((ceil_div(len(n.weight), TILE * tiling.tiles), _stages(n)) for n in layers)
+    places = driver.multiprocessors(device) // ceil_div(x.tokens, TILE)
+    matrices = _matrices(layers, x, _split_stages(shapes, places))
+    splits = [matrix.splits for matrix in matrices]
+    shape = max(splits), x.tokens, sum(matrix.rows for matrix in matrices)
+    out = workspace.allocate(shape, torch.float32, device)
+    _launch(tiling, matrices, x, out, upcoming)
+    return out, splits
+
+
+def ahead(weights: Sequence[Tensor], warps: int) -> Ahead:
+    regions, room = [], _MOST_AHEAD
+    for weight in weights:
+        extent = 1 + sum(
+            (n - 1) * step for n, step in zip(weight.shape, weight.stride(), strict=True)
+        )
+        size = min(extent * weight.element_size(), room)
+        regions.append(Region(weight, size, min(ceil_div(size, 128 * warps) * 128, _MOST_SHARE)))
+        room -= size
+    return Ahead(*regions)
+
+
+def _tilings(tokens: int) -> tuple[Tiling, Tiling]:
+    return next(pair for most, pair in TILINGS.items() if min(tokens, TILE) <= most)
+
+
+def _stages(layer: Linear) -> int:
+    return layer.weight.shape[1] * layer.weight.element_size() // STAGE_BYTES
+
+
+@functools.cache
+def _split_stages(shapes: tuple[tuple[int, int], ...], places: int) -> int:
+    """The shortest split with which tiles of these lengths take one wave, if any does."""
+    longest = max(stages for _, stages in shapes)
+    for span in range(1, longest):
+        splits = [(tiles, min(ceil_div(stages, span), MOST_SPLITS)) for tiles, stages in shapes]
+        if sum(tiles * count for tiles, count in splits) <= places:
+            return span
+    return longest
+
+
+def _matrices(layers: Sequence[Linear], x: Activations, span: int) -> list[Matrix]:
+    matrices, column = [], 0
+    for layer in layers:
+        stages, rows = _stages(layer), len(layer.weight)
+        own = ceil_div(stages, min(ceil_div(stages, span), MOST_SPLITS))
+        inputs = (x.values, None) if layer.scales is None else (x.codes, x.scales)
+        matrices.append(Matrix(*layer, *inputs, rows, stages, ceil_div(stages, own), own, column))
+        column += rows
+    return matrices
+
+
+def _launch(
+    tiling: Tiling,
+    matrices: list[Matrix],
+    x: Activations,
+    out: Tensor,
+    upcoming: Sequence[Tensor],
+) -> None:
+    blocks = [ceil_div(m.rows, TILE * tiling.tiles) * m.splits for m in matrices]
+    grid = sum(blocks), ceil_div(x.tokens, tiling.tokens), 1
+    policy = policies.READ_ONCE if grid[1] == 1 else policies.READ_AGAIN
+    results = out, out.shape[-1], out.dtype == torch.float32
+    following = ahead(upcoming, grid[0] * 4 * tiling.tiles * tiling.teams)
+    gemm = Gemm(matrices[0], matrices[-1], blocks[0], x.tokens, *results, policy, following)
+    driver.run(tiling.variant, out.device, grid, gemm)
+
+
+@functools.cache
+def _variant(tiling: Tiling) -> Variant:
+    return Variant.of("projection.sm90.gemm", **tiling._asdict())

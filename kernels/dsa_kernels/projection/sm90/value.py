@@ -1,0 +1,126 @@
+"""The split-KV combine, the value projection and its quantisation, for 128 channels of a head.
+
+A scale needs all 128 channels, but their weights are 128 KB, which one multiprocessor takes over a
+microsecond to read. So a cluster shares the work by latent channel: each block combines 64 of them
+and multiplies by 16 KB of weights, then sends each token's sums to the block that finishes it.
+"""
+
+from operator import add
+
+from cutlass import Int32, Int64, cute
+
+from dsa_kernels.formats import GROUP_SIZE, LATENT_DIM
+from dsa_kernels.projection.sm90 import vectors
+from dsa_kernels.projection.sm90.parameters import COMBINED_PARTIALS, SLICES, TILE, Value
+from dsa_kernels.sm90 import memory, ptx, softmax, sync, wgmma
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+
+PER_THREAD = COMBINED_PARTIALS // 16  # sixteen threads hold a partial's 64 channels
+SUM_BYTES = 4 * GROUP_SIZE
+ATTENDED_AT, SUMS_AT = 2 * BLOCK_BYTES, 3 * BLOCK_BYTES
+
+
+class Kernel:
+    """The grid is (heads x groups x slices, tiles of tokens)."""
+
+    Parameters = Value
+    threads = 256
+    resident_blocks = 2
+    cluster = SLICES
+
+    def __init__(self, splits: int) -> None:
+        self.splits, self.tokens = splits, min(COMBINED_PARTIALS // splits, TILE)
+        self.shared_bytes = SUMS_AT + max(self.tokens, SLICES) * SUM_BYTES
+
+    @cute.kernel
+    def run(self, p: Value) -> None:
+        self.project(p)
+
+    def project(self, p: Value) -> None:
+        sync.griddepcontrol_launch_dependents()
+        sync.cluster_arrive(release=False)
+        block, tile, _ = (Int32(index) for index in cute.arch.block_idx())
+        unit, rank, first_token = block // SLICES, block % SLICES, tile * self.tokens
+        head, shared = unit // p.groups, memory.shared_base()
+        tokens = ptx.imin(p.out.tokens - first_token, self.tokens)
+
+        source = p.value.start + Int64(head) * p.value.head_stride + Int64(rank * ROW_BYTES)
+        source += Int64((unit - head * p.groups) * GROUP_SIZE) * p.value.row_stride
+        self.copy_rows(shared, source, p.value.row_stride, GROUP_SIZE, Int32(GROUP_SIZE))
+        sync.griddepcontrol_wait()
+        if self.splits == 1:
+            stride = Int64(p.value.heads * (2 * LATENT_DIM))
+            source = p.attended + Int64(first_token) * stride
+            source += Int64(head * (2 * LATENT_DIM) + rank * ROW_BYTES)
+            self.copy_rows(shared + ATTENDED_AT, source, stride, TILE, tokens)
+        else:
+            self.combine(p, head, rank, first_token, tokens)
+        memory.wait_for_copies()
+        sync.fence_proxy_async()
+        sync.block()
+
+        half, lane = ptx.warp() >> 2, ptx.lane()
+        total = wgmma.dot_products(shared + ATTENDED_AT, shared + half * BLOCK_BYTES, 1)
+        sync.cluster_wait()  # every block has started, so its shared memory may be written
+        for lower in range(1 if self.tokens <= SLICES else 2):
+            slot, values = 2 * (ptx.warp() & 3) + lower, wgmma.row_of(total, lower)
+            at = SUMS_AT + (slot * SLICES + rank) * SUM_BYTES + 4 * TILE * half + 8 * (lane & 3)
+            target, real = memory.in_block(shared + at, lane >> 2), slot * 8 + (lane >> 2) < tokens
+            for i in range(0, len(values), 2):
+                memory.store_in_cluster(target + 16 * i, *values[i : i + 2], when=real)
+        sync.cluster_arrive(release=True)
+        sync.cluster_wait()
+
+        slot, channel = ptx.thread() >> 4, 8 * (lane & 15)
+        token, own = slot * SLICES + rank, shared + SUMS_AT + slot * (SLICES * SUM_BYTES)
+        sums = []
+        for at in (4 * channel, 4 * channel + 16):
+            parts = [
+                memory.load_vector(own + at + source * SUM_BYTES, "ffff", when=token < tokens)
+                for source in range(SLICES)
+            ]
+            sums += [sum(terms[1:], terms[0]) for terms in zip(*parts, strict=True)]
+        column = unit * GROUP_SIZE + channel
+        vectors.store_both(p.out, first_token + token, column, sums, token < tokens)
+
+    def copy_rows(self, block: Int32, start: Int64, stride: Int64, count: int, end: Int32) -> None:
+        row, chunk = ptx.thread() >> 3, ptx.thread() & 7
+        for skipped in range(0, count, self.threads // 8):
+            target = block + memory.swizzled(row, chunk) + skipped * ROW_BYTES
+            source = start + Int64(row + skipped) * stride + Int64(chunk * 16)
+            memory.copy_chunk(target, source, when=row + skipped < end)
+        memory.commit_copies()
+
+    def combine(
+        self, p: Value, head: Int32, rank: Int32, first_token: Int32, tokens: Int32
+    ) -> None:
+        """Partials are laid out as `attention/sm90/forward/combine.py` describes."""
+        lane, warp = ptx.lane(), ptx.thread() >> 5
+        step, first = (warp & 1) * 2 + (lane >> 2 & 1), ((warp >> 1) * 4 + (lane >> 3)) * PER_THREAD
+        padded_heads = (p.value.heads + 7) & ~7
+        within = (head & ~7) * (4 * LATENT_DIM) + (rank * 4 + step) * 512
+        within += (head & 7) * 64 + (lane & 3) * 16
+        lses, parts = [], []
+        for index in range(PER_THREAD):
+            token, split = (first + index) // self.splits, (first + index) % self.splits
+            row = ((first_token + token) * p.splits + split) * padded_heads
+            used = (token < tokens) & (split < p.splits)
+            lse_at = p.partial_lse + Int64((row + head) * 4)
+            lses.append(memory.load(lse_at, "f", when=used, otherwise=-ptx.INF))
+            source = p.attended + Int64(row * (4 * LATENT_DIM) + within)
+            parts.append(memory.load_vector(source, "ffff", when=used))
+
+        own = min(self.splits, PER_THREAD)
+        sharing = (8, 16)[: (self.splits // own).bit_length() - 1]  # lanes with the same token
+        for index in range(0, PER_THREAD, own):
+            maximum, total, values = softmax.combine(lses[index:][:own], parts[index:][:own])
+            if sharing:
+                factor = ptx.exp2(maximum - ptx.across_lanes(ptx.fmax, maximum, sharing))
+                total, *values = (
+                    ptx.across_lanes(add, x * factor, sharing) for x in (total, *values)
+                )
+            words = vectors.packed([value * softmax.normaliser(total) for value in values])
+            token = (first + index) // self.splits
+            for half, word in enumerate(words):
+                at = ATTENDED_AT + memory.swizzled(token, 2 * step + half) + 4 * (lane & 3)
+                memory.store(memory.shared_base() + at, word)
