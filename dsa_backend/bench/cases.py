@@ -29,8 +29,9 @@ _STANDARD = [
     *(f"index_decode/h64/b{batch}/{n}k" for batch in (1, 16, 128) for n in (32, 128)),
     *(f"attend_decode/fp8/h{heads}/b{n}" for heads in (8, 16, 64, 128) for n in (1, 16, 128)),
     *(f"attend_decode/bf16/h{heads}/b{n}" for heads in (16, 128) for n in (1, 16, 128)),
+    *(f"attend_decode/fp8/h16/b32/t{tokens}/real" for tokens in (2, 4)),
     *(f"attend_prefill/bf16/{x}" for x in ("h128/uniform", "h128/shared", "h64/uniform")),
-    *(f"attend_prefill/bf16/{x}" for x in ("h16/uniform", "h16/shared", "h8/shared")),
+    *(f"attend_prefill/bf16/{x}" for x in ("h16/uniform", "h16/shared", "h16/real", "h8/shared")),
     *(f"attend_prefill/fp8/h{heads}/shared" for heads in (128, 16)),
     *(f"attend_backward/{x}" for x in ("h128/uniform", "h64/uniform", "h64/shared", "h16/shared")),
     *(f"attend_backward_deterministic/h{heads}/uniform" for heads in (64, 128)),
@@ -41,6 +42,8 @@ _STANDARD = [
     *(f"gqa_decode/{x}" for x in ("h32/g8/b1", "h32/g8/b16", "h32/g8/b64", "h16/g1/b64")),
     *(f"gqa_prefill/{x}" for x in ("h32/g8/real", "h32/g8/uniform", "h16/g1/real")),
     "gqa_backward/h32/g8/real",
+    *(f"invariant/attend_decode/fp8/h16/b{batch}" for batch in (1, 128)),
+    "invariant/attend_prefill/bf16/h128/shared",
     "v4_decode/h8/b128",
     "v4_prefill/h64",
     "portable/attend_decode/bf16/h16/b128",
@@ -86,9 +89,14 @@ def _shape(name: str) -> Shape:
             return IndexerShape(number(heads), (number(context),) * number(batch), 1, decode=True)
         case "attend_decode", cache, heads, batch:
             return AttentionShape(cache, number(heads), (_CONTEXT,) * number(batch), 1, decode=True)
+        case "attend_decode", cache, heads, batch, tokens, lists:
+            contexts, count = (_CONTEXT,) * number(batch), int(tokens.removeprefix("t"))
+            return AttentionShape(cache, number(heads), contexts, count, True, cast(Lists, lists))
         case "attend_prefill", cache, heads, lists:
-            shape = AttentionShape(cache, number(heads), (_CONTEXT,), _PREFILL_TOKENS, decode=False)
-            return replace(shape, lists="shared") if lists == "shared" else shape
+            work = (_CONTEXT,), _PREFILL_TOKENS, False, cast(Lists, lists)
+            return AttentionShape(cache, number(heads), *work)
+        case "invariant", *rest if isinstance(shape := _shape("/".join(rest)), AttentionShape):
+            return replace(shape, batch_invariant=True)
         case "gqa_decode", heads, kv_heads, batch:
             return GqaShape("decode", number(heads), number(kv_heads), number(batch), 1)
         case ("gqa_prefill" | "gqa_backward") as kind, heads, kv_heads, lists:
@@ -140,6 +148,7 @@ _STRESS: dict[str, Shape] = {
         "bf16", 16, _ragged(8, 900, 60000), 509, False, "shared"
     ),
     "attend_prefill/fp8/h16/1024k": AttentionShape("fp8", 16, (2**20,), 4096, False, "shared"),
+    "invariant/attend_prefill/bf16/h16/real": _shape("invariant/attend_prefill/bf16/h16/real"),
     "dynamic_mask/32k/rising": DynamicMaskShape(32768, rising=True),
 }
 

@@ -13,7 +13,8 @@ from dsa_backend.bench.workloads.v4 import RATIO, V4Inputs
 
 def peers(inputs: V4Inputs) -> list[Peer]:
     if inputs.shape.tokens == 1:
-        return [Peer("FlashMLA FP8", partial(_decode, inputs))]
+        decoders = {"FlashMLA FP8": _decode, "vLLM's unpadded kernel": _decode_unpadded}
+        return [Peer(name, partial(prepare, inputs)) for name, prepare in decoders.items()]
     return [Peer("FlashMLA after conversion", partial(_prefill, inputs))]
 
 
@@ -36,6 +37,24 @@ def _decode(inputs: V4Inputs) -> Call:
         extra_k_cache=inputs.pages[:, :, None],
         extra_indices_in_kvcache=selected[:, None],
     )[0][:, 0, : inputs.shape.heads]
+
+
+def _decode_unpadded(inputs: V4Inputs) -> Call:
+    """DeepSeek-V4.1's kernel, which vLLM has from 0.36 and can point at V4's records."""
+    from vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.sparse_mla import sparse_mla
+
+    out, (selected, recent) = torch.empty_like(inputs.q), inputs.slots()
+    caches = [
+        argument
+        for pages, slots in ((inputs.window.pages, recent), (inputs.pages, selected))
+        for argument in (pages, slots.int(), torch.full_like(inputs.requests, slots.shape[1]))
+    ]
+
+    def call() -> Tensor:
+        sparse_mla(inputs.q, *caches, inputs.sink, SCALE, None, None, out, v4_records=True)
+        return out
+
+    return call
 
 
 def _prefill(inputs: V4Inputs) -> Call:

@@ -31,6 +31,7 @@ class AttentionShape:
     decode: bool
     lists: Lists = "uniform"
     k: int = TOP_K
+    batch_invariant: bool = False
 
     def shrunk(self) -> "AttentionShape":
         contexts = tuple(20 + context % 131 for context in self.contexts[:3])
@@ -81,7 +82,13 @@ class AttentionInputs:
         arguments = self.q, self.pages, self.indices, SCALE, self.table, self.requests
         lengths = self.lengths if self.padded else None
         return lambda: paged_sparse_attention(
-            *arguments, lengths=lengths, out=out, lse=lse, implementation=implementation
+            *arguments,
+            lengths=lengths,
+            tokens_per_request=self.shape.tokens if self.shape.decode else None,
+            batch_invariant=self.shape.batch_invariant,
+            out=out,
+            lse=lse,
+            implementation=implementation,
         )[0]
 
     def check(self, out: Tensor) -> None:

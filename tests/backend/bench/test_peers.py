@@ -127,6 +127,18 @@ def flash_mla_with_kvcache(q, k_cache, softmax_scale, is_fp8_kvcache, indices, *
     return out.unflatten(0, q.shape[:2]), lse
 
 
+def sparse_mla(q, sink, scale, positions, cos_sin_cache, out, v4_records, **caches):
+    assert v4_records and positions is cos_sin_cache is None
+    keys = []
+    for name in ("swa", "compressed"):
+        slots = caches[f"{name}_indices"]
+        assert slots.dtype == torch.int32 and (caches[f"{name}_lens"] == slots.shape[1]).all()
+        keys.append(read_latent(caches[f"{name}_cache"], slots.flatten()).unflatten(0, slots.shape))
+    rows = torch.cat(keys, 1)
+    lists = torch.arange(rows.shape[:2].numel()).int().view(rows.shape[:2])
+    sparse_attention(q, rows.flatten(0, 1), lists, scale, sink=sink, out=out)
+
+
 def dequantize_and_gather_k_cache(
     out, k_cache, seq_lens, gather_lens, block_table, block_size, offset
 ):
@@ -223,7 +235,9 @@ def stand_ins():
     interface = "vllm/third_party/flashmla/flash_mla_interface.py"
     flashmla = module(interface, flash_mla_sparse_fwd, flash_mla_with_kvcache)
     flashmla.get_mla_metadata = lambda: (object(), None)
+    unpadded = "vllm/models/deepseek_v41/nvidia/specialized_decode/ampere/sparse_mla"
     return {
+        unpadded.replace("/", "."): module(f"{unpadded}.py", sparse_mla),
         "vllm": SimpleNamespace(_custom_ops=module("vllm/_custom_ops.py", *helpers)),
         "vllm.utils": SimpleNamespace(deep_gemm=module("vllm/utils/deep_gemm.py", *scorers)),
         "vllm.v1.attention.ops": SimpleNamespace(flashmla=flashmla),
