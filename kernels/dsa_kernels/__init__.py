@@ -11,6 +11,7 @@ from dsa_kernels.kda.module import KimiDeltaAttention
 from dsa_kernels.kda.ops import kda, kda_decode
 from dsa_kernels.loss.ops import indexer_loss
 from dsa_kernels.projection.latent import attend_and_project, project_latent
+from dsa_kernels.projection.rotary import rotary_embedding
 from dsa_kernels.projection.weights import IndexerWeights, LatentWeights, Linear, Norm
 from dsa_kernels.ranges import causal_ranges
 
@@ -37,6 +38,7 @@ __all__ = [
     "paged_indexer_topk",
     "paged_sparse_attention",
     "project_latent",
+    "rotary_embedding",
     "sparse_attention",
     "top_k",
 ]

@@ -1,4 +1,4 @@
-"""Filling the caches in plain PyTorch: the specification of the Triton kernel."""
+"""Filling the caches and RoPE in plain PyTorch: the specification of the Triton kernels."""
 
 import torch
 from torch import Tensor
@@ -43,6 +43,21 @@ def _write_index(index: IndexInputs, out: IndexQueries) -> None:
     key_fields = codes[:, heads], scales[:, heads:]
     for plane, field in zip(formats.planes(index.pages), key_fields, strict=True):
         scatter(plane, field, index.slots)
+
+
+def rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    angles: Tensor,
+    interleaved: bool,
+    start: int,
+    backwards: bool,
+    out: Tensor,
+) -> None:
+    angles = angles[positions.clamp(0, len(angles) - 1), None]
+    if backwards:
+        angles.chunk(2, -1)[1].neg_()
+    out[..., :start], out[..., start:] = x[..., :start], rotate(x[..., start:], angles, interleaved)
 
 
 def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:

@@ -1,5 +1,6 @@
-"""The Triton kernel that fills a layer's caches, on every GPU."""
+"""The Triton kernels that fill a layer's caches and rotate, on every GPU."""
 
 from dsa_kernels.projection.portable.launch import write_caches
+from dsa_kernels.projection.portable.rotary import rotary_embedding
 
-__all__ = ["write_caches"]
+__all__ = ["rotary_embedding", "write_caches"]
