@@ -40,14 +40,14 @@ def _prepare_latent(adapter: adapters.Adapter, capability: int) -> None:
 
 
 def _adapt_writers(group: str, capability: int) -> None:
-    """Make the model's Triton kernels run on this card, and write the bytes that Hopper's do."""
+    """Make the model's Triton kernels run on this card, and write Hopper's page formats."""
     from dsa_backend.vllm.index_cache import IndexerMetadata
 
     patches.keep_fp32_index_scales(f"{group}_uses_mx_scales", IndexerMetadata)
     if capability < support.HOPPER:
-        from dsa_backend.vllm.software_fp8 import without_fp8_instructions
+        from dsa_backend.vllm import fp8_writers
 
-        patches.rebuild_kernels(f"{group}_fp8_kernels", without_fp8_instructions)
+        {"v32": fp8_writers.replace_in_v32, "mistral": fp8_writers.replace_in_mistral}[group]()
 
 
 def _prepare_compressed(group: str) -> None:

@@ -10,7 +10,7 @@ logger = logging.getLogger("vllm.dsa_backend")
 _SPARSE_MLA = "vllm.model_executor.layers.attention.sparse_mla_attention"
 _MODEL = "vllm.models.deepseek_v32.attention"
 _V32_KERNELS = "vllm.models.deepseek_v32.common.kernels"
-_MISTRAL_KERNELS = "vllm.models.mistral.nvidia.ops.indexer"
+_MISTRAL = "vllm.models.mistral.nvidia"
 _V4 = "vllm.models.deepseek_v4"
 # Where each name lives. After a colon comes vLLM's own spelling.
 _COMMON = {
@@ -42,6 +42,7 @@ _LATENT_NAMES = {
     "has_deep_gemm": "vllm.utils.import_utils",
     "indexer_k_quant_and_cache": "vllm._custom_ops",
     "sparse_attn_indexer": _MODEL,
+    "v32_fused_norm_rope": f"{_MODEL}:fused_norm_rope",
     "v32_indexer_layer": f"{_MODEL}:SparseAttnIndexer",
     "v32_uses_mx_scales": f"{_V32_KERNELS}:mqa_logits_use_mx_scales",
 }
@@ -67,19 +68,16 @@ _CONVERTED_NAMES = {
     "encode_layer_name": "vllm.utils.torch_utils:_encode_layer_name",
     "get_rope": f"{_LAYERS}.rotary_embedding",
 }
-_V32_FP8_KERNELS = {"_fused_norm_rope_kernel": _V32_KERNELS}
 _HUNYUAN_NAMES = {
     "hunyuan_indexer_layer": "vllm.models.hy_v4.nvidia.attention:SparseAttnIndexer",
     "hunyuan_model": "vllm.models.hy_v4.nvidia.model:HYV4ForCausalLM",
 }
 _MISTRAL_NAMES = {
-    "mistral_indexer_layer": "vllm.models.mistral.nvidia.indexer:SparseAttnIndexer",
-    "mistral_uses_mx_scales": f"{_MISTRAL_KERNELS}:mqa_logits_use_mx_scales",
-}
-_MISTRAL_FP8_KERNELS = {
-    "_fused_indexer_q_rope_quant_kernel": "vllm.model_executor.layers.sparse_attn_indexer",
-    "_indexer_k_kernel": _MISTRAL_KERNELS,
-    "_indexer_q_kernel": _MISTRAL_KERNELS,
+    "mistral_fusion_enabled": f"{_MISTRAL}.ops:fusion_enabled",
+    "mistral_fusions": f"{_MISTRAL}.ops:FUSIONS",
+    "mistral_index_queries": f"{_MISTRAL}.indexer:fused_indexer_q_rope_quant",
+    "mistral_indexer_layer": f"{_MISTRAL}.indexer:SparseAttnIndexer",
+    "mistral_uses_mx_scales": f"{_MISTRAL}.ops.indexer:mqa_logits_use_mx_scales",
 }
 _V4_NAMES = {
     "DeepseekSparseSWABackend": "vllm.v1.attention.backends.mla.sparse_swa",
@@ -99,8 +97,6 @@ GROUPS = {
     "hunyuan": _HUNYUAN_NAMES,
     "latent": _LATENT_NAMES,
     "mistral": _MISTRAL_NAMES,
-    "mistral_fp8_kernels": _MISTRAL_FP8_KERNELS,
-    "v32_fp8_kernels": _V32_FP8_KERNELS,
     "v4": _V4_NAMES,
 }
 PLACES = {name: place for group in GROUPS.values() for name, place in group.items()}

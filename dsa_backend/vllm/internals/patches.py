@@ -136,10 +136,10 @@ def keep_fp32_index_scales(name: str, our_metadata: type) -> None:
 
 
 @functools.cache
-def rebuild_kernels(group: str, rebuild: Callable[[Any], Any]) -> None:
-    """Replace Triton kernels for the whole process, on cards where vLLM cannot use them."""
-    for name in names.GROUPS[group]:
-        names.rebind(name, rebuild(release.checked(name)))
+def wrap(name: str, wrapper: Callable[..., Any]) -> None:
+    """Make the whole process call `wrapper(stock, ...)`, on cards where `stock` is of no use."""
+    stock = release.checked(name)
+    names.rebind(name, functools.wraps(stock)(functools.partial(wrapper, stock)))
 
 
 def _unpickle_backend(name: str, *registration: Any) -> Any:

@@ -41,7 +41,10 @@ _PARAMETERS = {
     "get_compressed_slot_mapping": "num_tokens slot_mapping query_start_loc seq_lens block_table "
     "block_size compress_ratio out",
     "hunyuan_indexer_layer": "k_cache topk_indices_buffer",
+    "mistral_index_queries": "positions q cos_sin_cache weights softmax_scale head_scale is_neox",
     "mistral_indexer_layer": "k_cache topk_indices_buffer",
+    "v32_fused_norm_rope": "index_k_out indexer_k_cache indexer_slot_mapping k_pe_out kv_c_out "
+    "mla_kv_cache mla_kv_cache_dtype slot_mapping",
     "v32_indexer_layer": "k_cache topk_indices_buffer",
     "v4_indexer_layer": "k_cache topk_indices_buffer",
     "v4_layer_selector": "vllm_config",

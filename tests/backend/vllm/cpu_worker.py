@@ -75,10 +75,9 @@ def _pretend(capability):
             module.mqa_logits_use_mx_scales = lambda: capability // 10 == 10
     layer = attention.SparseAttnIndexer
     layer.__init__ = functools.wraps(layer.__init__)(_needs_deep_gemm)
-    software_fp8 = importlib.import_module("dsa_backend.vllm.software_fp8")
-    software_fp8.without_fp8_instructions = _announced(
-        "rebuild without FP8", software_fp8.without_fp8_instructions
-    )
+    writers = importlib.import_module("dsa_backend.vllm.fp8_writers")
+    for name in ("write_latent", "prepare_queries"):
+        setattr(writers, name, _announced(f"{name} of ours", getattr(writers, name)))
 
 
 def _zero_blocks(zeroer, blocks):

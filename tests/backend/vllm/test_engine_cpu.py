@@ -97,6 +97,7 @@ RUNS = {
     "hunyuan": HUNYUAN | {"phases": ["fresh", "wrong", "without_sinks"]},
     "hunyuan_token_sharded": HUNYUAN | TOKEN_SHARDED | FP8,
     "mistral": MISTRAL | {"phases": ["fresh", "wrong"]},
+    "mistral_sm80": MISTRAL | {"prompts": GLM_PROMPTS[1:2]} | pretending(80),
     "mistral_sm100": MISTRAL | TWO_RANKS | FP8 | pretending(100),
 }
 REFUSED = {
@@ -304,7 +305,8 @@ def test_two_ranks_match_one(runs, name, other):
         ("token_sharded_mtp", "token-sharded step"),
         ("token_sharded_draft", "token-sharded step"),
         ("hunyuan_token_sharded", "token-sharded step"),
-        ("fp8_sm80_spawned", "rebuild without FP8"),
+        ("fp8_sm80_spawned", "write_latent of ours"),
+        ("mistral_sm80", "prepare_queries of ours"),
         ("v32", "dense prefill"),
         ("v32_mtp", "dense prefill"),
     ],

@@ -32,7 +32,7 @@ LAYERS = {
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
-def test_rebuilt_fp8_kernels_compile_for_sm80_and_write_the_same_bytes(tmp_path):
+def test_our_fp8_writers_compile_for_sm80_and_write_the_same_bytes(tmp_path):
     environment = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     arguments = ["-m", "tests.backend.vllm.sm80_writers"]
     process = jobs.Process(arguments, tmp_path / "log.txt", 900, environment)
@@ -41,7 +41,7 @@ def test_rebuilt_fp8_kernels_compile_for_sm80_and_write_the_same_bytes(tmp_path)
     finally:
         process.stop()
     (report,) = [json.loads(x) for x in process.log.read_text().splitlines() if x.startswith("{")]
-    assert len(report) == 6
+    assert len(report) == 4
     for name, result in report.items():
         assert "fp8e4nv not supported" in result["stock_error"], name
         assert (result["error"], result["different_bytes"]) == (None, 0), name

@@ -1,0 +1,69 @@
+"""Ours in place of the conversions to E4M3 in vLLM's Triton kernels, on cards before Hopper.
+
+SM80 has no such instruction, and Triton's conversion on SM89 rounds twice.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_backend.vllm import internals
+from dsa_backend.vllm.internals import patches
+from dsa_backend.vllm.queries import prepare_queries
+from dsa_backend.vllm.support import FP8_PAGES
+from dsa_kernels.formats import INDEX_DIM
+from dsa_kv_cache import write_index_keys, write_latent
+
+
+def replace_in_v32() -> None:
+    patches.wrap("v32_fused_norm_rope", _normalise_then_write)
+
+
+def replace_in_mistral() -> None:
+    # Without this fusion, the model leaves its keys to our indexer layer, and quantises the queries
+    # that have no RoPE with a CUDA operator.
+    fusions = filter(internals.mistral_fusion_enabled, internals.mistral_fusions)
+    os.environ["VLLM_ML4_FUSIONS"] = ",".join(name for name in fusions if name != "indexer_q")
+    patches.wrap("mistral_index_queries", _index_queries)
+
+
+def _normalise_then_write(
+    stock: Callable[..., Tensor], positions: Tensor, *inputs: Any, **options: Any
+) -> Tensor:
+    """vLLM's kernel hands over the rows for FP8 pages in FP32, so that they are rounded once."""
+    key_pages, pages, tokens = options["indexer_k_cache"], options["mla_kv_cache"], len(positions)
+    latent_out, rope_out = options["kv_c_out"], options["k_pe_out"]
+    writes_latent = pages is not None and options["mla_kv_cache_dtype"] == FP8_PAGES
+    if key_pages is not None:
+        keys = positions.new_empty((tokens, INDEX_DIM), dtype=torch.float32)
+        options |= {"indexer_k_cache": None, "index_k_out": keys}
+    if writes_latent:
+        latent, rope = (torch.empty_like(x, dtype=torch.float32) for x in (latent_out, rope_out))
+        options |= {"mla_kv_cache": None, "kv_c_out": latent, "k_pe_out": rope}
+    q_residual = stock(positions, *inputs, **options)
+    if key_pages is not None:
+        write_index_keys(key_pages, keys, options["indexer_slot_mapping"][:tokens])
+    if writes_latent:
+        write_latent(pages.view(torch.uint8), latent, rope, options["slot_mapping"][:tokens])
+        latent_out.copy_(latent)
+        rope_out.copy_(rope)
+    return q_residual
+
+
+def _index_queries(
+    stock: Callable[..., Any],
+    positions: Tensor,
+    q: Tensor,
+    angles: Tensor,
+    weights: Tensor,
+    softmax_scale: float,
+    head_scale: float,
+    is_neox: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    no_heads = q[:, :0]  # the model rotates its attention's queries elsewhere
+    return prepare_queries(
+        positions, no_heads, angles, q, angles, weights, softmax_scale, head_scale, not is_neox
+    )[:2]
