@@ -2,11 +2,11 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import logging
 import sys
 from collections.abc import Sequence
 
+from dsa_backend.doctor import version_of
 from dsa_backend.offline import InputError
 
 # Each module has `add_arguments(parser)` and `run(arguments) -> exit status`.
@@ -46,7 +46,8 @@ def _build_parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsa-backend", description="DeepSeek Sparse Attention on Hopper GPUs."
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    version = version_of("dsa-backend") or "(not installed)"
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (module_name, summary) in _COMMANDS.items():
         # An abbreviation could capture one of the flags that are passed on to vLLM.
@@ -56,13 +57,6 @@ def _build_parser(chosen: str | None) -> argparse.ArgumentParser:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("dsa-backend")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _show_log() -> None:

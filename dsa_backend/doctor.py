@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _versions() -> Iterator[Finding]:
     yield Finding("python", platform.python_version())
     for package in _PACKAGES:
-        yield Finding(package, _version_of(package) or "not installed")
+        yield Finding(package, version_of(package) or "not installed")
 
 
 def _operators() -> Iterator[Finding]:
@@ -62,7 +62,7 @@ def _operators() -> Iterator[Finding]:
         else:
             yield Finding(f"operators on {device}", f"{implementation}, because {reason}")
             chosen.add(implementation)
-    if chosen - {"reference"} and _version_of("triton"):
+    if chosen - {"reference"} and version_of("triton"):
         yield _portable_kernels(are_chosen="portable" in chosen)
 
 
@@ -82,7 +82,7 @@ def _kernel_cache() -> Finding:
     variants = catalog.variants()
     cached = sum(map(compile_cache.is_cached, variants))
     text = f"{cached} of {len(variants)} Hopper kernels in {compile_cache.directory()}"
-    if cached < len(variants) and _version_of(compile_cache.COMPILER):
+    if cached < len(variants) and version_of(compile_cache.COMPILER):
         text += "; on Hopper the rest compile on first use, or with `dsa-backend compile`"
     elif cached < len(variants):
         text += f"; the rest need {compile_cache.COMPILER}"
@@ -97,7 +97,7 @@ def _engine() -> Finding:
 
 def _vllm_backend() -> Finding:
     topic = "vLLM backend DSA"
-    if _version_of("vllm") is None:
+    if version_of("vllm") is None:
         return Finding(topic, "unavailable: install dsa-backend[vllm]")
     if not importlib.metadata.entry_points(group="vllm.general_plugins", name="dsa"):
         return Finding(topic, "vLLM finds it only if dsa-backend is installed", is_fault=True)
@@ -113,7 +113,7 @@ def _vllm_backend() -> Finding:
     return Finding(topic, "registered; select it with --attention-backend DSA")
 
 
-def _version_of(package: str) -> str | None:
+def version_of(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

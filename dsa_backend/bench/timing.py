@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
@@ -83,11 +83,7 @@ def covered(spans: Iterable[tuple[float, float]]) -> float:
 
 
 def cpu_microseconds(calls: Mapping[str, Runnable], repeats: int = 15) -> dict[str, float]:
-    def once(call: Runnable) -> float:
-        started = time.perf_counter()
-        call()
-        return 1e6 * (time.perf_counter() - started)
-
     return {
-        name: statistics.median(once(call) for _ in range(repeats)) for name, call in calls.items()
+        name: 1e6 * statistics.median(timeit.repeat(call, repeat=repeats, number=1))
+        for name, call in calls.items()
     }

@@ -59,7 +59,9 @@ def find_scaling(
 def find_training_step() -> TrainingStep | None:
     """Look for transformers' `Trainer` on the call stack.
 
-    It accumulates without telling accelerate, and TRL's trainers pass the model no count.
+    It accumulates without telling accelerate, and TRL's trainers pass the model no count. A model
+    has no reference to its trainer, a callback would have to be added by every user, and a patch of
+    `training_step` would change every trainer in the process and miss those that override it.
     """
     if (module := sys.modules.get("transformers.trainer")) is None:
         return None

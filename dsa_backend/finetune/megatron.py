@@ -17,14 +17,12 @@ from torch import Tensor
 
 from dsa_backend.models.selection import select_in_fp8
 from dsa_kernels import Selection, indexer_loss, indexer_topk, sparse_attention
+from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 
 __all__ = ["register"]
 
 _NAME = "dsa_backend"
 _RELEASE = "0.21"
-_LATENT = 512
-_ROW_WIDTHS = (_LATENT, _LATENT + 64)
-_INDEX_WIDTH = 128
 
 _logger = logging.getLogger("dsa_backend")
 _fp8_indexer = True
@@ -71,7 +69,7 @@ def run_fused_qk_topk(
     **_: Any,
 ) -> tuple[Tensor, Tensor] | None:
     """Return indices [b, sq, K] and their lengths [b, sq]."""
-    if _declines(_indexer_obstacle(q, use_relu)):
+    if not _can_select(q, use_relu):
         return None
     indexer = _Indexer.pack(q, k, weights, starts, ends)
     if config is None:  # Megatron's dispatcher has it, and passes it to the other hooks only
@@ -99,7 +97,7 @@ def run_fused_qk_topk_with_loss(
     **_: Any,
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """Return indices [b, sq, K], their lengths [b, sq] and the sparse loss."""
-    if _declines(_indexer_obstacle(q, use_relu) or _attention_obstacle(key, _LATENT)):
+    if not (_can_select(q, use_relu) and _can_attend(key, LATENT_DIM)):
         return None
     indexer = _Indexer.pack(q, k, weights, starts, ends)
     selection = indexer.select(index_topk, config, softmax=True)
@@ -125,7 +123,7 @@ def run_fused_absorbed_sparse_attention(
     topk_length: Tensor | None = None,
 ) -> Tensor | None:
     """Return the latent output [sq, b, H, 512]."""
-    if _declines(_attention_obstacle(key, v_channels)):
+    if not _can_attend(key, v_channels):
         return None
     keys, batch = key.shape[:2]
     inside = (topk_indices >= 0) & (topk_indices < keys)
@@ -164,13 +162,12 @@ def run_fused_dsa_attention(
 ) -> tuple[Tensor, Tensor | None] | None:
     """Return the up-projected output [sq, b, H * dv], and the loss unless `loss_coeff` is 0."""
     if up_v_weight is None:
-        _declines("attention is not absorbed MLA")
+        _decline("attention is not absorbed MLA")
         return None
     if varlen_starts is None or varlen_ends is None or key_positions is not None:
-        _declines("the mask is not causal")
+        _decline("the mask is not causal")
         return None
-    obstacle = _attention_obstacle(key, up_v_weight.shape[2])
-    if _declines(obstacle or _indexer_obstacle(q_indexer, use_relu)):
+    if not (_can_attend(key, up_v_weight.shape[2]) and _can_select(q_indexer, use_relu)):
         return None
 
     indexer = _Indexer.pack(q_indexer, k_indexer, indexer_weights, varlen_starts, varlen_ends)
@@ -266,23 +263,22 @@ def _reduce(losses: Tensor, batch: int, valid_rows: Tensor | None, per_token: bo
     return total if per_token else total / valid.sum().clamp(min=1)
 
 
-def _indexer_obstacle(q: Tensor, use_relu: bool) -> str | None:
-    if q.shape[3] != _INDEX_WIDTH:
-        return f"dsa_indexer_head_dim is {q.shape[3]}, not {_INDEX_WIDTH}"
-    return None if use_relu else "dsa_indexer_scoring_relu is off"
+def _can_select(q: Tensor, use_relu: bool) -> bool:
+    if q.shape[3] != INDEX_DIM:
+        return _decline(f"dsa_indexer_head_dim is {q.shape[3]}, not {INDEX_DIM}")
+    return use_relu or _decline("dsa_indexer_scoring_relu is off")
 
 
-def _attention_obstacle(key: Tensor, v_channels: int) -> str | None:
+def _can_attend(key: Tensor, v_channels: int) -> bool:
     if key.shape[2] != 1:
-        return "attention is not absorbed MLA"
-    if v_channels != _LATENT or key.shape[3] not in _ROW_WIDTHS:
-        return "kv_lora_rank is not 512, or qk_pos_emb_head_dim is neither 64 nor 0"
-    return None
+        return _decline("attention is not absorbed MLA")
+    if v_channels != LATENT_DIM or key.shape[3] - LATENT_DIM not in (0, ROPE_DIM):
+        return _decline("kv_lora_rank is not 512, or qk_pos_emb_head_dim is neither 64 nor 0")
+    return True
 
 
 @functools.cache
-def _declines(obstacle: str | None) -> bool:
-    """Warn once for each obstacle: Megatron falls back silently, to length x length tensors."""
-    if obstacle is not None:
-        _logger.warning("Megatron will use its unfused DSA path, because %s", obstacle)
-    return obstacle is not None
+def _decline(reason: str) -> bool:
+    """Warn once for each reason: Megatron falls back silently, to length x length tensors."""
+    _logger.warning("Megatron will use its unfused DSA path, because %s", reason)
+    return False

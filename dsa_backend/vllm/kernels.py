@@ -27,8 +27,9 @@ def implementation(device: torch.device) -> str:
 
 
 def reserve_workspace(device: torch.device, implementation: str) -> None:
+    """Allocate the scratch block once, so that vLLM's memory profile counts it."""
     if implementation != "reference":
-        workspace.reserve(device)
+        workspace.borrow(device)
 
 
 @functools.cache

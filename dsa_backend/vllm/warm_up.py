@@ -12,6 +12,7 @@ from dsa_kernels import (
     paged_indexer_topk,
     paged_sparse_attention,
 )
+from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 from dsa_kv_cache import empty_index_pages, empty_latent_pages
 
 _V4_PAGE_SIZES = (64, 2)  # 256 tokens at ratios 4 and 128
@@ -55,7 +56,7 @@ def launch_every_variant(device: torch.device, layer: Layer | GroupedLayer) -> N
 
 def _select(layer: Layer | GroupedLayer, zeros: Tensor) -> None:
     shape, table = (len(zeros), layer.index_heads), zeros.new_zeros(1, 1)
-    q = zeros.new_empty((*shape, 128), dtype=torch.float8_e4m3fn)
+    q = zeros.new_empty((*shape, INDEX_DIM), dtype=torch.float8_e4m3fn)
     weights = zeros.new_empty(shape, dtype=torch.float32)
     pages = empty_index_pages(2, PAGE_SIZE, dtype=torch.float8_e4m3fn, device=zeros.device)
     for tokens_per_request in (1, None):
@@ -78,11 +79,9 @@ def _attend(layer: Layer, zeros: Tensor, page_size: int) -> None:
         planar = bool(layer.window)
         return empty_latent_pages(2, size, dtype=dtype, planar=planar, device=zeros.device)
 
-    table = zeros.new_zeros(1, 1)
+    table, width = zeros.new_zeros(1, 1), LATENT_DIM + (0 if layer.window else ROPE_DIM)
     paged_sparse_attention(
-        zeros.new_zeros(
-            (len(zeros), layer.heads, 512 if layer.window else 576), dtype=torch.bfloat16
-        ),
+        zeros.new_zeros((len(zeros), layer.heads, width), dtype=torch.bfloat16),
         pages(page_size),
         zeros.new_zeros(len(zeros), layer.k),
         1.0,

@@ -3,10 +3,7 @@
 A slot that does not exist, such as the padding value -1, is skipped by writers and reads as zeros.
 """
 
-import functools
 import importlib
-import importlib.util
-import logging
 import os
 from types import ModuleType
 
@@ -14,11 +11,9 @@ import torch
 from torch import Tensor
 
 from dsa_kernels import formats
-from dsa_kernels.runtime import checks
+from dsa_kernels.runtime import checks, dispatch
 from dsa_kv_cache import reference
 from dsa_kv_cache.pages import FLOAT_DTYPES, check_index_pages, check_latent_pages
-
-logger = logging.getLogger(__name__)
 
 
 def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
@@ -95,21 +90,11 @@ _write_index_keys_op = torch.library.custom_op(
 
 
 def _writers(device: torch.device) -> ModuleType:
-    if device.type != "cuda" or os.environ.get("DSA_IMPLEMENTATION") == "reference":
+    """Hopper has no writers of its own, so asking for "sm90" gives Triton's too."""
+    if device.type != "cuda" or os.environ.get(dispatch.ENVIRONMENT_VARIABLE) == "reference":
         return reference
-    return _gpu_writers(device)
-
-
-@functools.cache
-def _gpu_writers(device: torch.device) -> ModuleType:
-    if importlib.util.find_spec("triton") is None:
-        reason = "Triton is not installed"
-    elif torch.cuda.get_device_capability(device) < (8, 0):
-        reason = "the GPU's compute capability is below 8.0"
-    else:
-        return importlib.import_module("dsa_kv_cache.portable")
-    logger.warning("Writing cache pages on %s with the PyTorch reference: %s", device, reason)
-    return reference
+    chosen = dispatch.first_able("the page writer", device, portable=lambda: True)
+    return importlib.import_module(f"dsa_kv_cache.{chosen}")
 
 
 def _check_slots(slots: Tensor, pages: Tensor) -> None:

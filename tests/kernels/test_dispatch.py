@@ -20,7 +20,7 @@ from tests.kernels.pools import int32
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
     monkeypatch.delenv("DSA_IMPLEMENTATION", raising=False)
-    monkeypatch.setattr(dispatch, "_logged", set())
+    dispatch._warn_of_reference.cache_clear()
 
 
 def best_of_three(**options):

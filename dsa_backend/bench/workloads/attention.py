@@ -10,6 +10,7 @@ from dsa_backend.bench import workload
 from dsa_backend.bench.workload import PAGE, TOP_K, Random
 from dsa_backend.bench.workloads.lists import NEIGHBOURS, Lists, draw_lists
 from dsa_kernels import formats, paged_sparse_attention
+from dsa_kv_cache import read_latent
 
 LATENT, WIDTH = formats.LATENT_DIM, formats.LATENT_DIM + formats.ROPE_DIM
 SCALE = 0.07
@@ -92,8 +93,8 @@ class AttentionInputs:
         )[0]
 
     def check(self, out: Tensor) -> None:
-        slots, pool = self.slots(), self.pages.flatten(0, 1)
-        check_output(out, self.q, lambda row: _decode_rows(pool[slots[row][slots[row] >= 0]]))
+        slots = self.slots()
+        check_output(out, self.q, lambda row: read_latent(self.pages, slots[row][slots[row] >= 0]))
 
 
 def gather_rate(cache: str, pool_bytes: int) -> float:
@@ -107,18 +108,9 @@ def check_output(
     """All of `out` must be finite, and sampled rows within BF16 rounding of FP64's."""
     workload.check_finite("the output", out)
     for row in workload.sample_rows(len(q)):
-        keys = keys_of(row)
+        keys = keys_of(row).double()
         logits = SCALE * q[row].double() @ keys.T
         expected = logits.softmax(1) @ keys[:, :LATENT]
         if sink is not None:
             expected *= (logits.logsumexp(1) - sink).sigmoid()[:, None]
         workload.check_near(f"query {row}", out[row], expected, 2**-7, dim=1)
-
-
-def _decode_rows(rows: Tensor) -> Tensor:
-    if rows.dtype != torch.uint8:
-        return rows.double()
-    latent, scales, rope = rows.tensor_split([LATENT, LATENT + 16], 1)
-    factors = scales.view(torch.float32).repeat_interleave(128, 1)
-    parts = latent.view(torch.float8_e4m3fn).double() * factors, rope.view(torch.bfloat16).double()
-    return torch.cat(parts, 1)

@@ -1,5 +1,6 @@
 """Benchmark inputs for the training kernels: the last queries of one long, contiguous sequence."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -122,13 +123,8 @@ class TrainingInputs:
             return train_step
         if step == "index_backward":
             loss = mean_loss(indices=indices)
-            return lambda: Results(
-                indices,
-                None,
-                None,
-                None,
-                *torch.autograd.grad(loss, student, retain_graph=True)[:2],
-            )
+            grads = functools.partial(torch.autograd.grad, loss, student, retain_graph=True)
+            return lambda: Results(indices, None, None, None, *grads()[:2])
         out, lse = attend(indices)
         if step == "score_recompute":
             return self._recompute(lse.detach(), implementation)

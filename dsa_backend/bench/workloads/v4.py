@@ -83,7 +83,7 @@ class V4Inputs:
 
         def keys_of(row: int) -> Tensor:
             parts = (self.pages, selected[row]), (self.window.pages, recent[row])
-            return torch.cat([read_latent(*part) for part in parts]).double()
+            return torch.cat([read_latent(*part) for part in parts])
 
         check_output(out, self.q, keys_of, self.sink)
 

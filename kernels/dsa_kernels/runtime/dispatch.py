@@ -22,7 +22,6 @@ ENVIRONMENT_VARIABLE = "DSA_IMPLEMENTATION"
 CanImplement = Callable[[], Verdict]
 
 _logger = logging.getLogger("dsa_kernels")
-_logged: set[tuple[str, str]] = set()
 
 
 class UnavailableError(RuntimeError):
@@ -81,7 +80,7 @@ def first_able(operator: str, device: torch.device, **kernels: CanImplement) -> 
         if (verdict := _can_implement(name, device, kernels)) is True:
             return name
         reasons.append(verdict.reason)
-    warn_of_reference(operator, device, "; ".join(dict.fromkeys(reasons)))
+    _warn_of_reference(operator, device, "; ".join(dict.fromkeys(reasons)))
     return "reference"
 
 
@@ -91,15 +90,14 @@ def portable(operator: str) -> ModuleType:
     return importlib.import_module(f"dsa_kernels.{operator}.portable")
 
 
-def warn_of_reference(operator: str, device: torch.device, reason: str) -> None:
-    if (operator, reason) not in _logged:
-        _logged.add((operator, reason))
-        _logger.warning("%s runs its slow PyTorch reference on %s: %s", operator, device, reason)
-
-
 def is_traced(tensor: Tensor) -> bool:
     """Whether to go through `torch.library`, which costs an eager call tens of microseconds."""
     return torch.compiler.is_compiling() or type(tensor) is not Tensor
+
+
+@functools.cache  # once for each reason
+def _warn_of_reference(operator: str, device: torch.device, reason: str) -> None:
+    _logger.warning("%s runs its slow PyTorch reference on %s: %s", operator, device, reason)
 
 
 def _can_implement(name: str, device: torch.device, kernels: dict[str, CanImplement]) -> Verdict:

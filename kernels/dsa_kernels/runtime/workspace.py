@@ -22,8 +22,3 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
         return torch.empty(shape, dtype=dtype, device=device)
     storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=device)
     return torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
-
-
-def reserve(device: torch.device) -> None:
-    """Allocate the scratch block once, so that an engine's memory profile counts it."""
-    borrow(device)

@@ -215,7 +215,7 @@ def test_other_sizes(alone, config):
     ],
 )
 def test_what_the_hooks_cannot_take_falls_back(alone, case, reason, caplog):
-    megatron._declines.cache_clear()
+    megatron._decline.cache_clear()
     assert_equal_results(
         case.run(megatron.register(fp8_indexer=False), alone), case.run("none", alone)
     )

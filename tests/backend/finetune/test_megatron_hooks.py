@@ -21,7 +21,7 @@ PLAIN = SimpleNamespace(dsa_indexer_rotate_activation=False)
 
 @pytest.fixture(autouse=True)
 def fresh_warnings():
-    megatron._declines.cache_clear()
+    megatron._decline.cache_clear()
 
 
 def layout(name, unit):
