@@ -144,8 +144,8 @@ class TrainingInputs:
         """The first step of `indexer_loss`, which the peer offers by itself."""
         teacher = Teacher(self.q[..., :LATENT], self.q[..., LATENT:], self.kv, SCALE)
         student = Student(self.index_q, self.index_keys, self.weights)
-        steps = choose_steps(student, teacher, implementation)
         support = Support(len(self.kv), self.indices, None, None)
+        steps = choose_steps(student, teacher, support, implementation)
         return lambda: Results(
             self.indices, normalise(steps.attention_scores(teacher, support, lse))
         )

@@ -123,11 +123,13 @@ def _check_support(
 
 
 def choose_steps(
-    student: Student, teacher: Teacher | None, implementation: str | None
+    student: Student, teacher: Teacher | None, support: Support, implementation: str | None
 ) -> ModuleType:
+    if support.is_empty:  # the kernels need a key to address
+        return reference
+
     def portable() -> Verdict:
-        verdict: Verdict = dispatch.portable("loss").can_implement(student, teacher)
-        return verdict
+        return dispatch.portable("loss").can_implement(student, teacher)
 
     # Triton's kernels are the fastest that Hopper has for a grouped-query teacher.
     is_grouped = teacher is not None and teacher.is_grouped
@@ -164,7 +166,7 @@ def _loss_op(
 ) -> tuple[Tensor, Tensor]:
     student, teacher = Student(index_q, index_keys, weights), Teacher(q, rope, kv, scale)
     support = Support(len(index_keys), indices, starts, ends)
-    steps = choose_steps(student, teacher, implementation)
+    steps = choose_steps(student, teacher, support, implementation)
     with without_autocast(index_q.device):
         return divergence.forward(
             steps, student, teacher, support, lse, softmax, _named_group(group)
@@ -191,7 +193,7 @@ def _backward_op(
     student = Student(index_q, index_keys, weights)
     teacher = None if q is None or kv is None else Teacher(q, rope, kv, scale)
     support = Support(len(index_keys), indices, starts, ends)
-    steps = choose_steps(student, teacher, implementation)
+    steps = choose_steps(student, teacher, support, implementation)
     with without_autocast(index_q.device):
         return divergence.backward(
             steps, student, teacher, support, kept, loss_grad, _named_group(group)

@@ -130,7 +130,7 @@ def _teacher_tiles(teacher: Teacher, support: Support) -> Iterator[tuple[slice, 
 def _tiles(
     q_parts: list[Tensor], keys: Tensor, support: Support, scale: float = 1.0
 ) -> Iterator[_Tile]:
-    if support.keys == 0 or support.columns == 0:
+    if support.is_empty:
         return
     (queries, heads, _), width = q_parts[0].shape, keys.shape[1]
     dtype = checks.statistics_dtype(keys)

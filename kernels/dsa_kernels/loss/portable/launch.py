@@ -36,14 +36,14 @@ def can_implement(student: Student, teacher: Teacher | None) -> Verdict:
 
 
 def attention_lse(teacher: Teacher, support: Support) -> Tensor:
-    if _is_tiled(support) and teacher.is_grouped:
+    if support.indices is None and teacher.is_grouped:
         return dense.attention_lse(teacher, support)
     groups = (_recompute("lse", group, support, None) for _, group in teacher.kv_heads())
     return torch.cat([x[0] if len(x) == 1 else x.logsumexp(0) for x in groups], 1)
 
 
 def attention_scores(teacher: Teacher, support: Support, lse: Tensor) -> Tensor:
-    if _is_tiled(support) and teacher.is_grouped:
+    if support.indices is None and teacher.is_grouped:
         return dense.attention_scores(teacher, support, lse)
     # A launch for each KV head keeps that head's keys in the L2 cache.
     groups = (
@@ -54,7 +54,7 @@ def attention_scores(teacher: Teacher, support: Support, lse: Tensor) -> Tensor:
 
 
 def indexer_scores(student: Student, support: Support) -> Tensor:
-    if _is_tiled(support):
+    if support.indices is None:
         return dense.indexer_scores(student, support)
     operands = Teacher(student.q, None, student.keys, 1.0)
     return _recompute("indexer", operands, support, student.weights.contiguous())
@@ -69,10 +69,6 @@ def kl_divergence(
     loss: Tensor | None,
     differentiate: bool,
 ) -> Tensor | None:
-    if support.is_empty:
-        if loss is not None:
-            loss.zero_()
-        return attention  # all zeros
     predicted, score_grad = predicted.contiguous(), None
     if differentiate:
         score_grad = torch.empty_like(predicted) if is_softmax else predicted
@@ -89,9 +85,6 @@ def indexer_backward(
     student: Student, support: Support, score_grad: Tensor, q_grad: Tensor, keys_grad: Tensor
 ) -> Tensor:
     rows, heads = student.weights.shape
-    if support.is_empty:
-        q_grad.zero_()
-        return keys_grad.new_zeros(rows, heads)
     if support.indices is None:
         return dense.indexer_backward(student, support, score_grad, q_grad, keys_grad)
     q, keys, score_grad = chunked(student.q), chunked(student.keys), score_grad.contiguous()
@@ -117,10 +110,6 @@ def indexer_backward(
     return total(weights_shares)
 
 
-def _is_tiled(support: Support) -> bool:
-    return support.indices is None and not support.is_empty
-
-
 def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor | None) -> Tensor:
     q, keys = chunked(operands.q), chunked(operands.kv)
     tail = None if operands.q_rope is None else chunked(operands.q_rope)
@@ -131,8 +120,6 @@ def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor |
     splits = splits_for(q, groups, support.columns // _LEAST_SPLIT_COLUMNS)
     shape = (splits, rows, heads) if result == "lse" else (rows, support.columns)
     out = q.new_full(shape, 0 if result == "attention" else -math.inf, dtype=torch.float32)
-    if support.is_empty:
-        return out
     tail_strides = (0, 0) if tail is None else (tail.stride(0), tail.stride(1))
     sources = (q, q.stride(0), q.stride(1), tail, *tail_strides, keys, keys.stride(0))
     with torch.cuda.device_of(q):

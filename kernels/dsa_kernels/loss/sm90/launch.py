@@ -60,9 +60,6 @@ def indexer_backward(
     student: Student, support: Support, score_grad: Tensor, q_grad: Tensor, keys_grad: Tensor
 ) -> Tensor:
     q, keys, weights = chunked(student.q), chunked(student.keys), student.weights.float()
-    if support.is_empty:
-        q_grad.zero_()
-        return keys_grad.new_zeros(weights.shape)
     (tokens, heads), device = weights.shape, q.device
     splits = _splits(tokens, _RESIDENT_BACKWARD_BLOCKS * driver.multiprocessors(device), support)
     q_parts = q_grad if splits == 1 else keys_grad.new_empty(splits, *q.shape)
@@ -100,8 +97,6 @@ def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor |
     shape = (splits, tokens, heads) if result == "lse" else (tokens, support.columns)
     # The kernel passes over tiles that hold no key.
     out = q.new_full(shape, 0 if result == "attention" else -math.inf, dtype=torch.float32)
-    if support.is_empty:
-        return out
     parameters = Recompute._make((
         _describe(support),
         q, *strides(q, 2),
