@@ -8,6 +8,21 @@ from torch.nn.functional import normalize
 from tests.kernels.compare import assert_within
 
 DECAYS = {"weak": 1e-3, "medium": 0.2, "strong": 5.0}  # the largest -log(alpha)
+FUSED = {
+    "safe_gate": True,
+    "use_beta_sigmoid_in_kernel": True,
+    "allow_neg_eigval": True,
+    "use_qk_l2norm_in_kernel": True,
+}
+OPTIONS = {
+    "plain": {},
+    "fused": FUSED,
+    "linear": {"gate_domain": "linear", "scale": 0.3},
+    "more_key_heads": {"safe_gate": True, "gate_lower_bound": -2.0, "heads": (2, 1)},
+    "deep_bound": {"safe_gate": True, "gate_lower_bound": -12.0, "a_log": None},
+    "more_value_heads": {"safe_gate": True, "dt_bias": None, "heads": (1, 2)},
+    "beta_sigmoid": FUSED | {"allow_neg_eigval": False, "a_log": None, "dt_bias": None},
+}
 
 
 def make_inputs(lengths, *, heads=(2, 2), widths=(32, 16), decay="medium", dtype, **options):

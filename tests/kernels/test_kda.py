@@ -12,6 +12,8 @@ from dsa_kernels.runtime.dispatch import UnavailableError
 from tests.kernels.compare import assert_same, assert_within
 from tests.kernels.kda_problem import (
     DECAYS,
+    FUSED,
+    OPTIONS,
     assert_all_near,
     assert_near,
     make_inputs,
@@ -22,21 +24,6 @@ from tests.kernels.pools import BEYOND_32_BITS, every_other, int32
 from tests.kernels.target import guarded
 from tests.properties import for_all, one_of
 
-FUSED = {
-    "safe_gate": True,
-    "use_beta_sigmoid_in_kernel": True,
-    "allow_neg_eigval": True,
-    "use_qk_l2norm_in_kernel": True,
-}
-OPTIONS = {
-    "plain": {},
-    "fused": FUSED,
-    "linear": {"gate_domain": "linear", "scale": 0.3},
-    "more_key_heads": {"safe_gate": True, "gate_lower_bound": -2.0, "heads": (2, 1)},
-    "deep_bound": {"safe_gate": True, "gate_lower_bound": -12.0, "a_log": None},
-    "more_value_heads": {"safe_gate": True, "dt_bias": None, "heads": (1, 2)},
-    "beta_sigmoid": FUSED | {"allow_neg_eigval": False, "a_log": None, "dt_bias": None},
-}
 every_option = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 without_hopper_kernels = pytest.mark.only("reference", "interpreted", "portable")
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 LEAST_LINEAR_GATE = 1e-10
 NORM_EPSILON = 1e-6
 DEFAULT_LOWER_BOUND = -5.0
+
+_copies = WeakTensorKeyDictionary()  # of each `cu_seqlens`, with its version
 
 
 class Recipe(NamedTuple):
@@ -70,7 +73,7 @@ def make_recipe(
 
 def read_boundaries(cu_seqlens: Tensor, tokens: int) -> list[int]:
     """Copy `cu_seqlens` to the host, and check that its sequences cover the tokens."""
-    boundaries: list[int] = cu_seqlens.tolist()
+    boundaries = _host_copy(cu_seqlens)
     if boundaries[0] != 0 or boundaries[-1] != tokens:
         raise ValueError(
             f"cu_seqlens must run from 0 to the number of tokens, {tokens}, "
@@ -79,3 +82,14 @@ def read_boundaries(cu_seqlens: Tensor, tokens: int) -> list[int]:
     if boundaries != sorted(boundaries):
         raise ValueError("cu_seqlens must not decrease")
     return boundaries
+
+
+def _host_copy(cu_seqlens: Tensor) -> list[int]:
+    """Waits for the GPU once for all layers, if the tensor counts its changes."""
+    if cu_seqlens.is_cpu or cu_seqlens.is_inference():
+        return cu_seqlens.tolist()
+    version, values = _copies.get(cu_seqlens, (None, []))
+    if version != cu_seqlens._version:
+        values = cu_seqlens.tolist()
+        _copies[cu_seqlens] = cu_seqlens._version, values
+    return values

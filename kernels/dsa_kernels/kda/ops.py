@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dsa_kernels.kda import reference
 from dsa_kernels.kda.call import KdaCall, Recipe, make_recipe
+from dsa_kernels.kda.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
 
 _INTEGERS = (torch.int32, torch.int64)
@@ -55,8 +56,8 @@ def kda(
         gate_lower_bound, a_log, dt_bias: a float, [H] and [H, dk]; -5, 0 and 0 by default.
         use_beta_sigmoid_in_kernel: takes `sigmoid(beta)`, doubled by `allow_neg_eigval`.
         use_qk_l2norm_in_kernel: takes `x / sqrt(sum(x ** 2) + 1e-6)` for q and k.
-        implementation: "reference" or "portable"; by default DSA_IMPLEMENTATION or the device
-            decides.
+        implementation: "reference", "portable" or "sm90"; by default DSA_IMPLEMENTATION or the
+            device decides.
     """
     recipe = make_recipe(
         gate_domain,
@@ -77,7 +78,7 @@ def kda(
             raise ValueError(
                 f"initial_state has {initial_state.shape[0]} states for {sequences} sequences"
             )
-    # Both implementations loop or plan on the host, which a compiler must not unroll.
+    # The implementations loop or plan on the host, which a compiler must not unroll.
     run = torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
     return run(call, cu_seqlens, initial_state, output_final_state, implementation)
 
@@ -176,8 +177,14 @@ def _scan(
     implementation: str | None,
 ) -> tuple[Tensor, Tensor | None]:
     choice = dispatch.choose(
-        "kda", call.q.device, implementation, portable=lambda: _portable().can_implement_scan(call)
+        "kda",
+        call.q.device,
+        implementation,
+        sm90=lambda: sm90.can_implement(call, initial_state),
+        portable=lambda: _portable().can_implement_scan(call),
     )
+    if choice == "sm90" and call.q.shape[0] > 0:
+        return sm90.scan(call, cu_seqlens, initial_state, output_final_state)
     if choice == "portable" and call.q.shape[0] > 0:
         return _portable().scan(call, cu_seqlens, initial_state, output_final_state)
     out, state = reference.scan(call, cu_seqlens, initial_state)

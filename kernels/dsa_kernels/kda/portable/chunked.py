@@ -5,7 +5,6 @@ It lacks linear gates and more key heads than value heads, so PyTorch prepares t
 
 import functools
 import importlib.util
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -34,7 +33,7 @@ def scan(
     from fla.ops.kda import chunk_kda
 
     (tokens, heads, _), recipe, v = call.gate.shape, call.recipe, call.v
-    _cached_check()(cu_seqlens, _same_object(tokens))
+    read_boundaries(cu_seqlens, tokens)
     if v.shape[1] < heads:
         v = v.repeat_interleave(heads // v.shape[1], 1)
     gate = log_of_linear_gate(call.gate.float()) if recipe.linear_gate else call.gate
@@ -59,17 +58,3 @@ def scan(
 @functools.cache
 def _has_fla() -> bool:
     return importlib.util.find_spec("fla") is not None
-
-
-@functools.cache
-def _cached_check() -> Callable[[Tensor, int], object]:
-    """Like fla-core's own plan, the check waits for the GPU once for all layers, not in each."""
-    from fla.utils import tensor_cache
-
-    return tensor_cache(read_boundaries)
-
-
-@functools.lru_cache(maxsize=16)
-def _same_object(number: int) -> int:
-    """`tensor_cache` compares arguments by identity."""
-    return number

@@ -1,0 +1,1 @@
+"""The Hopper kernels of Kimi Delta Attention: the forward pass over whole sequences."""
