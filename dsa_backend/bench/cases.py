@@ -12,7 +12,7 @@ from typing import Any, Protocol, cast, get_args
 import torch
 
 from dsa_backend.bench.engine import cases as engine_cases
-from dsa_backend.bench.peers import attention, gqa, indexer, training, v4
+from dsa_backend.bench.peers import attention, gqa, indexer, kda, training, v4
 from dsa_backend.bench.workload import Peer, Workload
 from dsa_backend.bench.workloads.attention import AttentionInputs, AttentionShape
 from dsa_backend.bench.workloads.dynamic_mask import DynamicMaskInputs, DynamicMaskShape
@@ -49,7 +49,7 @@ _STANDARD = [
     "portable/attend_decode/bf16/h16/b128",
     "portable/attend_prefill/bf16/h16/uniform",
     "portable/index_prefill/h64/32k",
-    "kda_prefill/h64/8k",
+    *(f"kda_prefill/h{heads}/8k" for heads in (64, 8)),
     "kda_decode/h64/b128",
     "dynamic_mask/32k",
 ]
@@ -72,7 +72,7 @@ FAMILIES: dict[type, tuple[type, Callable[[Any], list[Peer]]]] = {
     TrainingShape: (TrainingInputs, training.peers),
     GqaShape: (GqaInputs, gqa.peers),
     V4Shape: (V4Inputs, v4.peers),
-    KdaShape: (KdaInputs, KdaInputs.peers),
+    KdaShape: (KdaInputs, kda.peers),
     DynamicMaskShape: (DynamicMaskInputs, DynamicMaskInputs.peers),
 }
 
@@ -107,7 +107,9 @@ def _shape(name: str) -> Shape:
         case "v4_prefill", heads:
             return V4Shape(number(heads), 1, _PREFILL_TOKENS)
         case ("kda_prefill" | "kda_decode") as kind, heads, tokens:
-            return KdaShape(number(heads), number(tokens), decode=kind == "kda_decode")
+            return KdaShape(
+                "decode" if kind == "kda_decode" else "prefill", *map(number, (heads, tokens))
+            )
         case "dynamic_mask", tokens:
             return DynamicMaskShape(number(tokens))
         case step, heads, ("uniform" | "shared") as lists if step in get_args(Step):
@@ -149,6 +151,8 @@ _STRESS: dict[str, Shape] = {
     ),
     "attend_prefill/fp8/h16/1024k": AttentionShape("fp8", 16, (2**20,), 4096, False, "shared"),
     "invariant/attend_prefill/bf16/h16/real": _shape("invariant/attend_prefill/bf16/h16/real"),
+    "kda_prefill/h64/8k/weak": KdaShape("prefill", 64, 8192, gate_bias=-11),
+    "kda_backward/h64/8k": KdaShape("backward", 64, 8192),
     "dynamic_mask/32k/rising": DynamicMaskShape(32768, rising=True),
 }
 
@@ -176,7 +180,8 @@ def matching(patterns: Sequence[str]) -> list[str]:
 
 def implementation_for(name: str, default: str) -> str:
     """`portable/` cases, and operators without Hopper kernels, run Triton's on any GPU."""
-    in_triton = name.removeprefix("stress/").startswith(("portable/", "kda_", "dynamic_mask/"))
+    prefixes = "portable/", "kda_decode/", "kda_backward/", "dynamic_mask/"
+    in_triton = name.removeprefix("stress/").startswith(prefixes)
     return "portable" if in_triton and default != "reference" else default
 
 
@@ -188,7 +193,7 @@ def build(
     make_inputs, peers = FAMILIES[type(shape)]
     inputs = make_inputs(shape, torch.device(device))
     # Autograd runs a backward pass on its forward pass's stream, which is not the capturing one.
-    is_backward = isinstance(shape, GqaShape) and shape.step == "backward"
+    is_backward = isinstance(shape, GqaShape | KdaShape) and shape.step == "backward"
     capturable = not (is_backward or isinstance(shape, TrainingShape))
     ours = inputs.ours(implementation)
     return Workload(ours, peers(inputs), inputs.check, shape.floor_us(), capturable)

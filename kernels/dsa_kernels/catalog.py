@@ -10,6 +10,7 @@ from dsa_kernels.gqa.sm90 import launch as gqa
 from dsa_kernels.indexer.sm90 import launch as indexer
 from dsa_kernels.jit import compile_cache, driver
 from dsa_kernels.jit.compile_cache import Variant
+from dsa_kernels.kda.sm90 import launch as kda
 from dsa_kernels.loss.sm90 import launch as loss
 from dsa_kernels.projection.sm90 import launch as projection
 
@@ -18,7 +19,7 @@ _BOTH = (False, True)
 
 def variants() -> list[Variant]:
     found = indexer.top_k_variants() + gradients.variants() + loss.variants()
-    found += projection.variants()
+    found += projection.variants() + kda.variants()
     for fp8 in _BOTH:
         for heads in indexer.HEAD_CLASSES:
             found += indexer.variants(heads, fp8)

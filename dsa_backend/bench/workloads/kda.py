@@ -1,95 +1,106 @@
-"""Benchmark inputs for Kimi Delta Attention, whose peer is fla-core called directly."""
+"""Benchmark inputs for Kimi Delta Attention."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from dsa_backend.bench import workload
-from dsa_backend.bench.workload import Call, Peer, Random
+from dsa_backend.bench.workload import Call, Random
 from dsa_kernels import kda, kda_decode
+
+Step = Literal["prefill", "decode", "backward"]
+GATE_BOUND = -5.0
 
 
 @dataclass(frozen=True)
 class KdaShape:
+    step: Step
     heads: int
     tokens: int  # of one prompt, or one for each request of a decode step
-    decode: bool
+    gate_bias: float = (
+        -4.0
+    )  # of prefill: a typical channel forgets in 10 tokens, or at -11 in 10,000
     width: int = 128
 
     def shrunk(self) -> "KdaShape":
-        return replace(self, heads=2, tokens=min(self.tokens, 20), width=32)
+        width = self.width if self.step == "prefill" else 32
+        return replace(self, heads=2, tokens=min(self.tokens, 20), width=width)
 
     def floor_us(self) -> float:
-        """Moving BF16 q, k, v and out and the FP32 gate once, and each state that decode uses."""
-        channel_bytes = 4 * 2 + 4 + (2 * 4 * self.width if self.decode else 0)
+        """Moving q, k, v, the gate and the results once, and each state that decode uses."""
+        channel_bytes = {"prefill": 10, "decode": 12 + 8 * self.width, "backward": 22}[self.step]
         moved = self.tokens * self.heads * self.width * channel_bytes
         return workload.EMPTY_GRAPH_US + moved / workload.MEMORY_BYTES
 
 
 class KdaInputs:
-    """Decode changes its states, so each call has a copy and only its first run can be checked."""
+    """Prefill fuses every activation, as FlashKDA must, and the backward pass none, as cuDNN must.
+
+    Decode changes its states, so each call has a copy and only its first run can be checked.
+    """
 
     def __init__(self, shape: KdaShape, device: torch.device) -> None:
         self.shape, random = shape, Random(device)
         rows = shape.tokens, shape.heads, shape.width
         q, k, v = random.normal(3, *rows, dtype=torch.bfloat16)
-        # Channels forget in anything from one token to ten thousand.
-        gate = -(10 ** (-4 * random.uniform(*rows[1:]))) * 2 * random.uniform(*rows)
-        self.tokens = q, k, v, gate, random.uniform(*rows[:2])
-        sequences = shape.tokens if shape.decode else 1
+        self.options: dict[str, Any] = {"use_qk_l2norm_in_kernel": shape.step != "backward"}
+        if shape.step == "prefill":
+            gate, beta = (random.normal(*size, dtype=torch.bfloat16) for size in (rows, rows[:2]))
+            self.options |= {
+                "safe_gate": True,
+                "gate_lower_bound": GATE_BOUND,
+                "a_log": random.normal(shape.heads) / 8,
+                "dt_bias": random.normal(*rows[1:]) + shape.gate_bias,
+                "use_beta_sigmoid_in_kernel": True,
+            }
+        else:
+            # Channels forget in anything from one token to ten thousand.
+            gate = -(10 ** (-4 * random.uniform(*rows[1:]))) * 2 * random.uniform(*rows)
+            beta = random.uniform(*rows[:2])
+        if shape.step == "backward":
+            q, k = normalize(q, dim=2), normalize(k, dim=2)
+            self.out_grad = random.normal(*rows, dtype=torch.bfloat16)
+        self.tokens = q, k, v, gate, beta
+        sequences = shape.tokens if shape.step == "decode" else 1
         self.states = random.normal(sequences, shape.heads, shape.width, shape.width)
         self.slots = random.uniform(sequences).argsort().int()
-        self.bounds = torch.arange(0, shape.tokens + 1, shape.tokens // sequences, device=device)
+        self.bounds = torch.arange(sequences + 1, device=device).int() * (shape.tokens // sequences)
 
     def ours(self, implementation: str | None) -> Call:
-        if not self.shape.decode:
-            return lambda: kda(
-                *self.tokens,
-                self.bounds,
-                initial_state=self.states,
-                use_qk_l2norm_in_kernel=True,
-                implementation=implementation,
-            )[0]
-        states, out = self.states.clone(), torch.full_like(self.tokens[2], torch.nan)
-        return lambda: kda_decode(
-            *self.tokens,
-            states,
-            self.slots,
-            use_qk_l2norm_in_kernel=True,
-            out=out,
-            implementation=implementation,
+        options = self.options | {"implementation": implementation}
+        if self.shape.step == "decode":
+            states, out = self.states.clone(), torch.full_like(self.tokens[2], torch.nan)
+            return lambda: kda_decode(*self.tokens, states, self.slots, out=out, **options)
+        return self.call_of(
+            lambda *x: kda(*x, self.bounds, initial_state=self.states, **options)[0]
         )
 
-    def peers(self) -> list[Peer]:
-        return [Peer("fla-core", self._fla_decode if self.shape.decode else self._fla_prefill)]
+    def call_of(self, forward: Callable[..., Tensor]) -> Call:
+        """`forward` on the tokens, or its backward pass, which gives the keys' gradient."""
+        if self.shape.step == "prefill":
+            return lambda: forward(*self.tokens)
+        leaves = [x.detach().requires_grad_() for x in self.tokens]
+        out = forward(*leaves)
+        return lambda: torch.autograd.grad(out, leaves, self.out_grad, retain_graph=True)[1]
 
-    def _fla_prefill(self) -> Call:
-        from fla.ops.kda import chunk_kda
-
-        batch = [x[None] for x in self.tokens]
-        return lambda: chunk_kda(
-            *batch, initial_state=self.states, output_final_state=True, use_qk_l2norm_in_kernel=True
-        )[0][0]
-
-    def _fla_decode(self) -> Call:
-        from fla.ops.kda.fused_recurrent import fused_recurrent_kda_fwd
-
-        batch, states = [x[:, None] for x in self.tokens], self.states.clone()
-        return lambda: fused_recurrent_kda_fwd(
-            *batch, initial_state=states, ssm_state_indices=self.slots, use_qk_l2norm_in_kernel=True
-        )[0][:, 0]
-
-    def check(self, out: Tensor) -> None:
-        """All of `out` must be finite, and sampled heads within BF16 rounding of FP64's."""
-        workload.check_finite("the output", out)
-        heads = workload.sample_rows(self.shape.heads)
+    def check(self, result: Tensor) -> None:
+        """All of it must be finite, and sampled heads within BF16 rounding of FP64's."""
+        workload.check_finite("the result", result)
+        heads, backward = workload.sample_rows(self.shape.heads), self.shape.step == "backward"
         q, k, v, gate, beta = (x[:, heads].double() for x in self.tokens)
+        options = {name: x[heads] if torch.is_tensor(x) else x for name, x in self.options.items()}
         expected, _ = kda(
-            *(q, k, v, gate, beta),
+            *(q, k.requires_grad_(backward), v, gate, beta),
             self.bounds,
             initial_state=self.states[:, heads][self.slots],
-            use_qk_l2norm_in_kernel=True,
             implementation="reference",
+            **options,
         )
-        workload.check_near("a head", out[:, heads], expected, 2**-7, dim=(0, 2))
+        if backward:
+            (expected,) = torch.autograd.grad(expected, k, self.out_grad[:, heads].double())
+        tolerance = 2**-6 if backward else 2**-7
+        workload.check_near("a head", result[:, heads], expected, tolerance, dim=(0, 2))
