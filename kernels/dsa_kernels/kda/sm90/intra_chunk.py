@@ -125,8 +125,7 @@ def _store_scales(p: Prefill, at: Int32, sums: list[Float32], betas: list[Float3
 
     def inverse_norm(entry: int) -> Float32:
         squares = ptx.choose(row & 1 == 0, sums[entry], sums[entry + 1], "f") + NORM_EPSILON
-        root = ptx.emit("rsqrt.approx.ftz.f32 $0, $1;", "f", "f", squares, pure=True)[0]
-        return ptx.choose(p.normalise != 0, root, 1.0, "f")
+        return ptx.choose(p.normalise != 0, ptx.rsqrt(squares), 1.0, "f")
 
     keys = [inverse_norm(4 * (_WITH_KEY + odd)) for odd in (0, 1)]
     values = [beta * key for beta, key in zip(betas, keys, strict=True)]

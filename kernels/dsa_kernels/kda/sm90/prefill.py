@@ -4,8 +4,8 @@ Nothing but the inputs and the output touches global memory. Eight producer warp
 eighth chunk: they load it, prepare it (`intra_chunk.py`), and later store its output. Two consumer
 warpgroups hold the state in registers and take the chunks in order (`recurrence.py`).
 
-Issuing instructions is the limit. A chunk takes a producer about 2,600 and each of the eight
-consumer warps about 200, which is 1,050 cycles; the tensor cores need about 570.
+Issuing instructions is the limit. A chunk takes a producer about 3,000 and each of the eight
+consumer warps about 220, which is 1,200 cycles; the tensor cores need about 570.
 """
 
 import cutlass
