@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dsa_backend import serving
-from dsa_backend.vllm import kernels
+from dsa_backend.vllm import kernels, recorder, support
 from dsa_backend.vllm.context_parallel import keep_global_top_k
 from dsa_backend.vllm.internals import (
     compute_skip_topk_layers,
@@ -60,6 +60,8 @@ class Indexer:
                 packed = indices[shard.all_prefills.rows]
                 self._select(shard.segments, own_q, own_weights, pages, packed, table)
         self._select(segments, q, weights, pages, indices, table)
+        cache = get_forward_context().no_compile_layers[self._cache_name]
+        recorder.note(cache, indices, metadata.num_actual_tokens)
 
     def _select(
         self,
@@ -89,7 +91,7 @@ class Indexer:
 
 
 def is_passed_on(config: Any, layer_name: str) -> bool:
-    """Whether the selection that a layer uses outlives its draft step or its pipeline stage.
+    """Whether the selection that a layer uses is recorded, or outlives its draft step or stage.
 
     vLLM moves such indices as if every rank held every token's, in the token's own row. Otherwise
     a rank's share of a token-sharded prefill is packed behind the decodes.
@@ -99,6 +101,8 @@ def is_passed_on(config: Any, layer_name: str) -> bool:
     if layer >= layers:
         draft = config.speculative_config.draft_model_config.hf_config
         return bool(getattr(draft, "index_share_for_mtp_iteration", False))
+    if support.is_recording(config):
+        return True
     shared = compute_skip_topk_layers(model)
     # A stage must begin with a shared layer, and no indexer may run between that and this one.
     starts = (get_pp_indices(layers, stage, stages)[0] for stage in range(1, stages))

@@ -11,6 +11,7 @@ FP8_PAGES = "fp8_ds_mla"
 PAGE_SIZE = 64
 GPU_GENERATIONS = (8, 9, 10, 12)
 HOPPER = 90
+SELECTIONS = "dsa_selections"  # in an engine's `additional_config` and a request's `extra_args`
 
 CONVERTED_MODELS = tuple(f.architectures[0] for f in models.all_families() if f.converted_from)
 
@@ -43,6 +44,7 @@ def check_config(config: Any) -> None:
             *_unsupported_model(config.model_config, family),
             *_unsupported_options(config),
             *_unsupported_parallelism(config),
+            *_unsupported_while_recording(config),
             *_unsupported_by_kind(config, family),
         ]
     )
@@ -93,6 +95,12 @@ def is_selected(config: Any) -> bool:
 
 def is_converted(config: Any) -> bool:
     return config.model_config is not None and config.model_config.architecture in CONVERTED_MODELS
+
+
+def is_recording(config: Any) -> bool:
+    extra = config.additional_config
+    is_asked = isinstance(extra, dict) and bool(extra.get(SELECTIONS))
+    return is_asked and (is_selected(config) or is_converted(config))
 
 
 def _unsupported_model(model: Any, family: models.Family) -> Iterator[str]:
@@ -190,6 +198,19 @@ def _unsupported_options(config: Any) -> Iterator[str]:
         yield "HiSparse (hisparse_config)"
     if config.speculative_config and config.speculative_config.enable_adaptive_verification:
         yield "enable_adaptive_verification"
+
+
+def _unsupported_while_recording(config: Any) -> Iterator[str]:
+    if not is_recording(config):
+        return
+    parallel = config.parallel_config
+    if parallel.decode_context_parallel_size > 1:
+        yield "selections with --decode-context-parallel-size above 1, where a rank holds a part"
+    if config.kv_transfer_config is not None or config.cache_config.kv_offloading_size:
+        yield "selections with a KV connector or --kv-offloading-size, whose tokens select nothing"
+    is_launched = parallel.distributed_executor_backend == "external_launcher"
+    if is_launched and parallel.pipeline_parallel_size > 1:
+        yield "selections with pipeline stages under an external launcher"
 
 
 def _unsupported_parallelism(config: Any) -> Iterator[str]:

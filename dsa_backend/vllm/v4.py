@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dsa_backend import serving
-from dsa_backend.vllm import kernels
+from dsa_backend.vllm import kernels, recorder
 from dsa_backend.vllm.internals import DeepseekV4FlashMLAAttention, get_forward_context
 from dsa_backend.vllm.v4_metadata import CompressedBackend, IndexBackend, WindowBackend
 from dsa_backend.vllm.warm_up import Layer
@@ -95,3 +95,4 @@ class Indexer:
         serving.select(
             segments, q, weights, pages, self._indices, implementation=self._implementation
         )
+        recorder.note(self.k_cache, self._indices, segments[-1].rows.stop)

@@ -6,7 +6,8 @@ from dsa_backend.vllm import adapters, internals, support
 from dsa_backend.vllm.internals import patches
 
 
-def prepare(config: Any) -> None:
+def prepare(worker: Any) -> None:
+    config = worker.vllm_config
     if not support.is_selected(config) and not support.is_converted(config):
         return
     from dsa_backend.vllm import kernels
@@ -21,6 +22,10 @@ def prepare(config: Any) -> None:
         _prepare_compressed(adapter.group)
     if adapter.weight_name is not None:
         patches.rename_weights(f"{adapter.group}_model", adapter.weight_name)
+    if support.is_recording(config):
+        from dsa_backend.vllm.recorder import Recorder
+
+        Recorder(worker)
 
 
 def _prepare_latent(adapter: adapters.Adapter, capability: int) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from dsa_backend import models, serving
-from dsa_backend.vllm import internals, kernels
+from dsa_backend.vllm import internals, kernels, recorder
 from dsa_backend.vllm.converted.metadata import IndexCache, Metadata, MetadataBuilder
 from dsa_backend.vllm.internals import (
     CUDAGraphMode,
@@ -224,6 +224,7 @@ class Implementation(internals.AttentionImpl):
                 block_table=paging.block_table,
                 implementation=self._kernels,
             )
+            recorder.note(cache, self._indices, metadata.segments[-1].rows.stop)
 
 
 def _key_values(layer: Any, k: Tensor, v: Tensor, pages: Tensor, slots: Tensor) -> KeyValues:

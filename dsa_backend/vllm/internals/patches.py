@@ -15,7 +15,7 @@ Predicate = Callable[[Any], bool]
 
 
 def register_backend(name: str, class_path: str, check_config: Hook, prepare_worker: Hook) -> None:
-    """Add the backend's name, and show the hooks every engine's and every worker's configuration.
+    """Add the backend's name, and show the hooks every engine's configuration and every worker.
 
     Some models never ask for their attention backend, so only the configuration shows that the
     user selected one.
@@ -43,7 +43,7 @@ def register_backend(name: str, class_path: str, check_config: Hook, prepare_wor
     @functools.wraps(init_device)
     def init_device_with_backend(worker: Any) -> None:
         init_device(worker)
-        prepare_worker(worker.vllm_config)
+        prepare_worker(worker.worker)
 
     VllmConfig.try_verify_and_update_config = verify_with_backend
     WorkerWrapperBase.init_device = init_device_with_backend
@@ -140,6 +140,19 @@ def wrap(name: str, wrapper: Callable[..., Any]) -> None:
     """Make the whole process call `wrapper(stock, ...)`, on cards where `stock` is of no use."""
     stock = release.checked(name)
     names.rebind(name, functools.wraps(stock)(functools.partial(wrapper, stock)))
+
+
+def follow(owner: Any, name: str, then: Callable[..., None]) -> None:
+    """Have one object's method also call `then`, with the same arguments."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def followed(*arguments: Any, **options: Any) -> Any:
+        result = stock(*arguments, **options)
+        then(*arguments, **options)
+        return result
+
+    setattr(owner, name, followed)
 
 
 def _unpickle_backend(name: str, *registration: Any) -> Any:

@@ -27,6 +27,7 @@ from vllm.platforms import current_platform
 
 from dsa_backend.offline.small_model import build_tokenizer
 from dsa_backend.vllm import register
+from tests.backend.vllm import recorded
 
 VOCABULARY = len(build_tokenizer())
 
@@ -56,6 +57,10 @@ class Engine:
     def cached(self):
         """The same prompts again, from the prefix cache."""
         return self._generate()
+
+    def preempted(self):
+        sampling = SamplingParams(n=2, seed=0, max_tokens=12, ignore_eos=True, detokenize=False)
+        return recorded.preempted(self.llm, self.job["prompts"][-1], sampling)
 
     def profile(self):
         """What runs, and what waits for the GPU, on a prompt of which no chunk fits in top-k."""
@@ -119,7 +124,8 @@ class Engine:
         options["logprobs"] = VOCABULARY
         sampling = [SamplingParams(trace_decode_token_ids=trace, **options) for trace in traces]
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
-        return [_figures(output) for output in self.llm.generate(inputs, sampling, use_tqdm=False)]
+        outputs = recorded.generate(self.llm, inputs, sampling)
+        return [_figures(output) | {"selections": lists} for output, lists in outputs]
 
 
 def _figures(output):

@@ -6,8 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from dsa_backend import finetune
 from tests.backend.models import tiny
-from tests.backend.vllm import jobs, plugin, replay
+from tests.backend.vllm import jobs, plugin, recorded, replay
 from tests.backend.vllm.checkpoints import random_tokens
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
@@ -49,6 +50,8 @@ RUNS = {
         "patches": {"torch._dynamo.config.disable": False},
     },
 }
+RECORDED = ["qwen3", "qwen3_moe"]
+RUNS |= {name: RUNS[name] | recorded.RECORDING for name in RECORDED}
 REFUSED = {
     "options": (
         {
@@ -109,10 +112,11 @@ def runs(request, tmp_path_factory):
 
 
 @torch.no_grad()
-def largest_error(model, prompt, result):
+def largest_error(model, prompt, result, **options):
     """Over every prompt token that was scored, and the whole vocabulary at every new token."""
     assert len(result["tokens"]) == NEW_TOKENS
-    logprobs = model(torch.tensor([prompt + result["tokens"][:-1]])).logits[0].log_softmax(1)
+    ids = torch.tensor([prompt + result["tokens"][:-1]])
+    logprobs = model(ids, **options).logits[0].log_softmax(1)
     errors = [(result["decode"] - logprobs[len(prompt) - 1 :]).flatten()]
     if not result["cached_tokens"] and len(result["prompt"]):
         errors.append(result["prompt"] - logprobs[range(len(prompt) - 1), prompt[1:]])
@@ -144,6 +148,19 @@ def test_prefix_cache_hits_match_transformers(runs, name):
     errors, wrong = replayed(runs[name], "fresh", "cached")
     assert not wrong
     assert errors == pytest.approx([0] * 3, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_training_with_the_recorded_selections_gives_the_engines_results(runs, name):
+    results, model = runs[name].result("fresh"), load(runs[name].settings["options"]["model"])
+    finetune.enable(model)
+    for path, weight in model.named_parameters():
+        if path.endswith("indexer.proj.weight"):
+            weight.data[-8:] *= -1
+    lists = [recorded.from_plain(result["selections"], TOP_K) for result in results]
+    pairs = zip(PROMPTS, results, strict=True)
+    assert max(largest_error(model, *pair, dsa_indices=lists) for pair in pairs) < TOLERANCE
+    assert largest_error(model, PROMPTS[2], results[2]) > 0.1
 
 
 @pytest.mark.parametrize("name", ["llama"])

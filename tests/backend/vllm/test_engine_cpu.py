@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.backend.models import tiny
-from tests.backend.vllm import jobs, oracle, plugin, replay_latent
+from tests.backend.vllm import jobs, oracle, plugin, recorded, replay_latent
 from tests.backend.vllm.checkpoints import build_model, draft_for, random_tokens, save_checkpoint
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
@@ -80,7 +80,7 @@ RUNS = {
     "fp8_sm80_spawned": FP8
     | pretending(80, VLLM_ENABLE_V1_MULTIPROCESSING="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"),
     "sm100": SHORT | pretending(100),
-    "ngram": {"speculative_config": NGRAM},
+    "ngram": {"speculative_config": NGRAM, "phases": ["fresh", "preempted"]},
     "mtp": {"speculative_config": LONG_MTP},
     # The second stage begins with the layer that shares the first one's selection.
     "pipeline": TOKEN_SHARDED | {"pipeline_parallel_size": 2},
@@ -100,6 +100,14 @@ RUNS = {
     "mistral_sm80": MISTRAL | {"prompts": GLM_PROMPTS[1:2]} | pretending(80),
     "mistral_sm100": MISTRAL | TWO_RANKS | FP8 | pretending(100),
 }
+RUNS["recorded_pipeline"] = {
+    "model": "v32",
+    "prompts": V32_PROMPTS[2:],
+    "pipeline_parallel_size": 2,
+}
+RECORDED = ["ngram", "v32_mtp", "fp8_sm80_spawned", "v4_mtp", "hunyuan_token_sharded"]
+RECORDED += ["mistral_sm100", "recorded_pipeline"]
+RUNS |= {name: RUNS[name] | recorded.RECORDING for name in RECORDED}
 REFUSED = {
     "model": (
         {"hf_overrides": {"architectures": ["DeepseekV3ForCausalLM"]}},
@@ -126,8 +134,8 @@ REFUSED = {
         "does not support --prefill-context-parallel-size",
     ),
     "context_pipeline": (
-        CONTEXT_PARALLEL | {"pipeline_parallel_size": 2},
-        "together with --pipeline-parallel-size",
+        CONTEXT_PARALLEL | {"pipeline_parallel_size": 2} | recorded.RECORDING,
+        "together with --pipeline-parallel-size; selections with --decode-context-parallel-size",
     ),
     "gpu": (pretending(75), "does not support SM75 GPUs"),
     "v4_gpu": (V4 | pretending(89), "does not support DeepSeek-V4 on SM89"),
@@ -248,6 +256,28 @@ def test_prefix_cache_hits_match_transformers(runs, models, name, hits):
     error, wrong = replayed(runs[name], models, "fresh", "cached")
     assert not wrong
     assert error < TOLERANCE
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_recorded_selections_are_those_that_were_attended_to(runs, models, name):
+    job, model = runs[name], models[runs[name].settings["family"]]
+    with replay_latent.replaying(model, trace_of(job, "fresh"), has_fp8_cache(job)):
+        for prompt, result in zip(job.settings["prompts"], job.result("fresh"), strict=True):
+            assert result["selections"]["token_ids"].tolist() == prompt + result["tokens"][:-1]
+            assert recorded.wrong_tokens(model, result["selections"]) == []
+
+
+@pytest.mark.parametrize("name", ["ngram"])
+def test_selections_are_whole_after_preemption_or_else_an_error(runs, models, name):
+    result = runs[name].result("preempted")
+    first, second, cached = (sample["token_ids"].tolist() for sample in result["samples"])
+    assert first != second and len(first) == len(second) == 70 + 11 and len(cached) == 70
+    with replay_latent.replaying(models["glm"], trace_of(runs[name], "preempted")):
+        assert not any(recorded.wrong_tokens(models["glm"], one) for one in result["samples"])
+    assert [error.split(": ")[1] for error in result["errors"]] == [
+        "48 tokens between 16 and 63 have none",
+        *["it did not ask for them, or they were taken before"] * 2,
+    ]
 
 
 @pytest.mark.parametrize("name", ["glm", "v4_mtp", "hunyuan", "mistral"])
