@@ -6,10 +6,13 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from dsa_backend.offline import chat
 from dsa_backend.offline.errors import InputError
+
+if TYPE_CHECKING:
+    from dsa_backend.selections import Selections
 
 # Colder sampling is greedy in effect, and dividing by it could overflow.
 LOWEST_TEMPERATURE = 1e-5
@@ -88,6 +91,7 @@ class Sampling:
         None, "return the new tokens' log-probabilities, and the N likeliest", _integer(0)
     )
     prompt_logprobs: int | None = _option(None, "likewise for the prompt", _integer(0))
+    selections: bool = _option(False, "return the keys that each token selected", _SWITCH)
     tools: chat.Tools = _option(
         None, "for the chat template", _list("a list of objects", _OBJECT[1])
     )
@@ -140,6 +144,7 @@ class Update(NamedTuple):
     logprobs: Sequence[Logprobs] = ()
     prompt_logprobs: Sequence[Logprobs] = ()  # from the prompt's second token on
     stop_reason: str | int | None = None  # which of `stop` or `stop_token_ids`
+    selections: "Selections | None" = None  # in the last update
 
 
 Steps = Generator[list[Update], None, None]

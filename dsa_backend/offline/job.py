@@ -35,6 +35,7 @@ class Job:
             if missing := [(n, seed) for n, seed in own if (index, n) not in results.finished]:
                 try:
                     check_sampling(engine, sampling)
+                    results.check(sampling)
                     ids = encode(engine, prompt.content, sampling)
                     samples += [Sample(index, n, ids, sampling, seed) for n, seed in missing]
                 except InputError as error:
@@ -49,3 +50,4 @@ class Job:
         if sample.finish_reason == "refused":
             raise InputError(f"{prompt.origin}: {sample.text}")
         results.add(completion_of(prompt, sample, self.settings[sample.index]))
+        sample.selections = None  # they are large, and may now be in a file

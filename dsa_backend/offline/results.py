@@ -7,12 +7,17 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
+from dsa_backend.offline import selection_files
+from dsa_backend.offline.engine import Sampling
 from dsa_backend.offline.errors import InputError, naming
 from dsa_backend.offline.prompts import Content, Prompt
 from dsa_backend.offline.samples import Sample, finite, likeliest
 from dsa_backend.offline.settings import Settings, differences
+
+if TYPE_CHECKING:
+    from dsa_backend.selections import Selections
 
 _LINE_START = b'{"index": '
 
@@ -35,11 +40,13 @@ class Completion:
     settings: Settings | None = field(default=None, compare=False, repr=False)
     id: Any = None  # the line's own
     sample: int | None = None  # from 0, where n is above 1
-    prompt_token_ids: list[int] | None = None  # with either kind of log-probabilities
+    prompt_token_ids: list[int] | None = None  # with log-probabilities or selections
     logprobs: list[float] | None = None
     top_logprobs: list[Alternatives] | None = None
     prompt_logprobs: list[float | None] | None = None  # the first token has none
     prompt_top_logprobs: list[Alternatives | None] | None = None
+    # With an output file, the path of theirs. A line gives it from the output's folder.
+    selections: "Selections | str | None" = field(default=None, compare=False)
 
 
 def completion_of(prompt: Prompt, sample: Sample, settings: Settings) -> Completion:
@@ -61,6 +68,8 @@ def completion_of(prompt: Prompt, sample: Sample, settings: Settings) -> Complet
         if count:
             tops = ([list(pair) for pair in likeliest(p, count)] for p in positions)
             scores[f"{prefix}top_logprobs"] = [*first, *tops]
+    if sampling.selections:
+        scores |= {"prompt_token_ids": sample.prompt_ids, "selections": sample.selections}
     assert sample.finish_reason is not None
     return Completion(
         *(sample.index, prompt.content, sample.text, sample.token_ids, sample.finish_reason),
@@ -77,12 +86,20 @@ Finished = dict[tuple[int, int], Completion]  # by index and sample
 class Results:
     """The results so far, and the stream that new ones go to."""
 
-    def __init__(self, stream: TextIO | None, finished: Finished) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO | None, finished: Finished, path: Path | None = None) -> None:
+        self._stream, self._path = stream, path
         self.finished = finished
 
+    def check(self, sampling: Sampling) -> None:
+        if sampling.selections and self._stream is not None and self._path is None:
+            raise InputError("selections are stored beside the results, so --output must be a file")
+
     def add(self, result: Completion) -> None:
-        self.finished[result.index, result.sample or 0] = result
+        key = (result.index, result.sample or 0)
+        if self._path is not None and not isinstance(result.selections, str | None):
+            name = selection_files.save(result.selections, self._path, *key)
+            result = replace(result, selections=name)
+        self.finished[key] = _located(result, self._path)
         if self._stream is not None:
             record = {
                 f.name: v for f in fields(result) if (v := getattr(result, f.name)) is not None
@@ -108,7 +125,7 @@ def open_results(
     try:
         with naming(str(path)):
             finished = _resume(path, stream, prompts, settings) if path.is_file() else {}
-        yield Results(stream, finished)
+        yield Results(stream, finished, path if path.is_file() else None)
     finally:
         with naming(str(path)):
             stream.close()
@@ -150,7 +167,9 @@ def _resume(
         ):
             problem = f"was made with other settings: {'; '.join(changes)}"
         else:
-            finished[result.index, result.sample or 0] = replace(result, id=prompt.id)
+            finished[result.index, result.sample or 0] = _located(
+                replace(result, id=prompt.id), path
+            )
             continue
         raise InputError(f"{path}, line {number} {problem}; choose another output file")
 
@@ -161,6 +180,12 @@ def _resume(
     elif tail:
         stream.truncate(len(data) - len(tail))
     return finished
+
+
+def _located(result: Completion, path: Path | None) -> Completion:
+    if path is None or result.selections is None:
+        return result
+    return replace(result, selections=selection_files.locate(result.selections, path))
 
 
 def _parse(line: bytes) -> Completion | None:

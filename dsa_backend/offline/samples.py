@@ -2,8 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from dsa_backend.offline.engine import Logprobs, Sampling, Update
+
+if TYPE_CHECKING:
+    from dsa_backend.selections import Selections
 
 
 @dataclass(eq=False)
@@ -19,6 +23,7 @@ class Sample:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    selections: "Selections | None" = None
 
     def add(self, update: Update) -> None:
         self.token_ids += update.token_ids
@@ -26,6 +31,7 @@ class Sample:
         self.logprobs += update.logprobs
         self.prompt_logprobs += update.prompt_logprobs
         self.finish_reason, self.stop_reason = update.finish_reason, update.stop_reason
+        self.selections = update.selections
 
 
 def seeds(sampling: Sampling, line: int | str | None) -> list[int]:

@@ -21,6 +21,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 from dsa_backend.offline.chat import Messages, Tools
 from dsa_backend.offline.engine import Request, Sampling, Steps, Update, with_samplings
 from dsa_backend.offline.errors import InputError
+from dsa_backend.vllm import selections, support
 
 
 def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
@@ -90,6 +91,9 @@ class VllmEngine:
         self.max_length = self.llm.model_config.max_model_len
 
     def check(self, sampling: Sampling) -> None:
+        if sampling.selections and self.llm is None:  # recording has a cost, and a graph holds it
+            extra = self._arguments.get("additional_config", {})
+            self._arguments["additional_config"] = extra | {support.SELECTIONS: True}
         try:
             self._parameters(sampling, sampling.max_tokens, 0)
         except (ValueError, VLLMClientError) as error:
@@ -98,6 +102,7 @@ class VllmEngine:
     def run(self, requests: Sequence[Request], sampling: Sampling | Sequence[Sampling]) -> Steps:
         engine = self.llm.llm_engine
         unfinished = set()
+        recorded: dict[int, list[int]] = {}  # the tokens of the requests that ask for selections
         try:
             for (id, prompt, seed), own in with_samplings(requests, sampling):
                 try:
@@ -106,6 +111,8 @@ class VllmEngine:
                         str(id), tokens_input(prompt), self._parameters(own, room, seed)
                     )
                     unfinished.add(str(id))
+                    if own.selections:
+                        recorded[id] = list(prompt)
                 except (ValueError, VLLMClientError) as error:
                     yield [Update(id, [], "refused", str(error))]
             while unfinished:
@@ -113,12 +120,14 @@ class VllmEngine:
                 unfinished.difference_update(str(u.id) for u in updates if u.finish_reason)
                 # A failed request must not be recorded as finished, or a rerun would skip it.
                 failed = [u for u in updates if u.finish_reason not in (None, "stop", "length")]
-                yield [update for update in updates if update not in failed]
+                yield [self._with_selections(u, recorded) for u in updates if u not in failed]
                 if failed:
                     raise RuntimeError(f"vLLM gave up on a request: {failed[0].finish_reason}")
         finally:
             if unfinished:
                 engine.abort_request(list(unfinished))
+            for id in recorded:
+                selections.discard(self.llm, str(id))
 
     def close(self) -> None:
         if self.llm is not None:
@@ -134,7 +143,18 @@ class VllmEngine:
         parameters = CompletionRequest(**body).to_sampling_params(max_tokens)
         parameters.output_kind = RequestOutputKind.DELTA
         parameters.detokenize = self.tokenizer is not None
+        if sampling.selections and self.llm is not None:
+            return selections.ask(self.llm, parameters)
         return parameters
+
+    def _with_selections(self, update: Update, recorded: dict[int, list[int]]) -> Update:
+        if update.id not in recorded:
+            return update
+        recorded[update.id] += update.token_ids
+        if update.finish_reason is None:
+            return update
+        taken = selections.take_sample(self.llm, str(update.id), None, recorded.pop(update.id))
+        return update._replace(selections=taken)
 
 
 def _update(output: Any) -> Update:

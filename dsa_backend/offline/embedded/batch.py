@@ -1,6 +1,6 @@
 """One step's tokens as the tensors that the cache and the operators take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +23,7 @@ class Batch:
     slots: Tensor
     segments: list[Segment]  # the decodes, then the prefills, before any selection
     rows: dict[int, range]  # of each sequence, by id
+    record: Callable[[Tensor], None] | None = None  # takes each indexer's selection
 
 
 def build_batch(chunks: Sequence[Chunk], cache: Cache) -> Batch:

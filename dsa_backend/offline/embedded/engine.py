@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from dsa_backend import models
 from dsa_backend.offline.embedded import loading
 from dsa_backend.offline.embedded.batch import build_batch
 from dsa_backend.offline.embedded.generation import Generation
 from dsa_backend.offline.embedded.memory import build_cache
 from dsa_backend.offline.embedded.model import Logits, PagedModel, check_config, page_size
 from dsa_backend.offline.embedded.options import Options
+from dsa_backend.offline.embedded.recorder import Recorder
 from dsa_backend.offline.engine import Request, Sampling, Steps, with_samplings
 from dsa_backend.offline.errors import InputError
 from dsa_kernels.runtime import dispatch
@@ -60,6 +63,8 @@ class EmbeddedEngine:
     def check(self, sampling: Sampling) -> None:
         if sampling.extra_body:
             raise InputError(f"{', '.join(sampling.extra_body)} needs vLLM and a GPU")
+        if sampling.selections and not any(layer.indexer for layer in models.describe(self.config)):
+            raise InputError("the model has no indexer, and so no selections")
         most = min(self._options.max_logprobs, self.vocab_size)
         if (count := max(sampling.logprobs or 0, sampling.prompt_logprobs or 0)) > most:
             raise InputError(
@@ -72,6 +77,8 @@ class EmbeddedEngine:
             request.id: Generation(request, own, self.max_length, self.tokenizer)
             for request, own in with_samplings(requests, sampling)
         }
+        asking = [r.id for r, own in with_samplings(requests, sampling) if own.selections]
+        recorder = Recorder(self.config, self.max_length, asking) if asking else None
         scheduler = self._model.schedule(generations.values())
         while chunks := scheduler.next_chunks():
             batch = build_batch(chunks, self._model.cache)
@@ -79,7 +86,11 @@ class EmbeddedEngine:
             rows = [
                 batch.rows[id][-n] for id, own in scored.items() for n in range(len(own), 0, -1)
             ]
-            logits = self._model.logits(batch, rows)
+            logits = self._model.logits(
+                replace(batch, record=recorder and recorder.add_layer), rows
+            )
+            if recorder is not None:
+                recorder.end_step(batch)
             if not logits.isfinite().all():
                 raise RuntimeError("the model produced logits that are not finite")
             updates, ready = [], []
@@ -93,6 +104,8 @@ class EmbeddedEngine:
                 updates.append(generation.append(int(token), row, self._end_tokens))
                 if updates[-1].finish_reason is not None:
                     scheduler.finish(generation)
+                    taken = recorder and recorder.take(generation.id, generation.token_ids)
+                    updates[-1] = updates[-1]._replace(selections=taken)
             yield updates
 
     def replay(self, texts: Sequence[list[int]], prompt_lengths: Sequence[int]) -> Logits:

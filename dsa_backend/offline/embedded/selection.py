@@ -28,6 +28,8 @@ def select(
     segments = [replace(s, lengths=s.ends.clamp(max=k)) for s in _in_keys(batch, ratio)]
     indices = torch.empty(len(q), k, dtype=torch.int32, device=q.device)
     serving.select(segments, q, weights, pages, indices)
+    if batch.record is not None:
+        batch.record(indices)
     return Selected(segments, indices)
 
 

@@ -1,0 +1,88 @@
+"""One step of reinforcement learning on the bundled model: python rollouts.py
+
+An engine samples and returns the keys that it selected. The trainer scores the same tokens, once
+selecting for itself and once replaying, and updates the model with the replay. It needs no GPU.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from dsa_backend import finetune
+from dsa_backend.offline import DEFAULT_MODEL, Completion, Generator, Sampling
+
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+
+
+def roll_out(engine: Any, samples: int, tokens: int) -> list[Completion]:
+    """Continue texts of three times top-k."""
+    lines = Path(__file__).with_name("prompts.txt").read_text().splitlines()
+    sampling = Sampling(
+        n=samples, temperature=1.0, max_tokens=tokens, ignore_eos=True, logprobs=0, selections=True
+    )
+    with Generator(DEFAULT_MODEL, engine=engine, max_model_len=1024) as generator:
+        return generator.generate([line[:384] for line in lines], sampling, progress=False)
+
+
+def log_probabilities(model: Any, rollouts: list[Completion], *, replay: bool) -> Tensor:
+    """The trainer's, for the sampled tokens: [rollouts, tokens]."""
+    examples = [
+        {
+            "input_ids": [*(rollout.prompt_token_ids or ()), *rollout.token_ids],
+            "dsa_indices": rollout.selections if replay else None,
+        }
+        for rollout in rollouts
+    ]
+    batch = finetune.ReplayCollator()(examples)
+    ids, positions = batch["input_ids"].to(DEVICE), batch["position_ids"].to(DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        logits = model(ids, position_ids=positions, dsa_indices=batch.get("dsa_indices")).logits
+    scores = logits[0].float().log_softmax(1).gather(1, ids[0].roll(-1)[:, None])[:, 0]
+    texts = scores.split([len(example["input_ids"]) for example in examples])
+    return torch.stack([text[-len(rollouts[0].token_ids) - 1 : -1] for text in texts])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=["auto", "vllm", "embedded"], default="auto")
+    parser.add_argument("--samples", type=int, default=4, help="for each of four prompts")
+    parser.add_argument("--tokens", type=int, default=64, help="in each sample")
+    arguments = parser.parse_args()
+
+    rollouts = roll_out(arguments.engine, arguments.samples, arguments.tokens)
+    sampled = torch.tensor([rollout.logprobs for rollout in rollouts], device=DEVICE)
+
+    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32).to(DEVICE)
+    finetune.enable(model)
+    with torch.no_grad():
+        own = log_probabilities(model, rollouts, replay=False)
+    replayed = log_probabilities(model, rollouts, replay=True)
+    print(f"Mismatch between the log-probabilities of {sampled.numel()} tokens, on {DEVICE}:")
+    for name, scores in (("without replay", own), ("with replay", replayed.detach())):
+        gaps = (scores - sampled).abs()
+        print(f"  {name:<15} mean {gaps.mean():.5f}  largest {gaps.max():.5f}")
+
+    # The reward is for digits, and the baseline is the mean of a prompt's samples.
+    rewards = torch.tensor([float(sum(map(str.isdigit, rollout.text))) for rollout in rollouts])
+    groups = rewards.to(DEVICE).view(-1, arguments.samples)
+    advantages = (groups - groups.mean(1, keepdim=True)).view(-1, 1)
+
+    def objective(scores: Tensor) -> Tensor:
+        return (advantages * (scores - sampled).exp()).mean()
+
+    (-objective(replayed)).backward()
+    torch.optim.AdamW(model.parameters(), lr=1e-4).step()
+    with torch.no_grad():
+        updated = log_probabilities(model, rollouts, replay=True)
+        print(
+            f"Objective: {objective(replayed):.4f}, and {objective(updated):.4f} after the update"
+        )
+
+
+# vLLM's workers import this file, so the guard is needed.
+if __name__ == "__main__":
+    main()
