@@ -58,9 +58,9 @@ class Engine:
         """The same prompts again, from the prefix cache."""
         return self._generate()
 
-    def preempted(self):
+    def interrupted(self):
         sampling = SamplingParams(n=2, seed=0, max_tokens=12, ignore_eos=True, detokenize=False)
-        return recorded.preempted(self.llm, self.job["prompts"][-1], sampling)
+        return recorded.interrupted(self.llm, *self.job["prompts"][:0:-1], sampling)
 
     def profile(self):
         """What runs, and what waits for the GPU, on a prompt of which no chunk fits in top-k."""

@@ -18,28 +18,27 @@ def generate(llm, inputs, sampling):
     return [(output, as_plain(selections.take(llm, output)[0])) for output in outputs]
 
 
-def preempted(llm, prompt, sampling):
-    """The samples of a cached prompt, preempted within it and after it. Then what goes wrong."""
-    engine, inputs = llm.llm_engine, {"prompt_token_ids": prompt}
-    llm.enqueue(inputs, selections.ask(llm, sampling), use_tqdm=False)
-    for steps in (1, 4):
-        assert not any(output.finished for _ in range(steps) for output in engine.step())
-        assert engine.reset_prefix_cache(reset_running_requests=True)
-    (output,) = llm.wait_for_completion(use_tqdm=False)
-    samples = [as_plain(one) for one in selections.take(llm, output)]
-
-    sampling.n, sampling.max_tokens = 1, 1
-    asking, careless = selections.ask(llm, sampling), selections.ask(llm, sampling)
+def interrupted(llm, cached_prompt, prompt, sampling):
+    """The selections of a cached prompt and of preempted samples, and those that are errors."""
+    once = sampling.clone()
+    once.n = once.max_tokens = 1
+    asking, careless = selections.ask(llm, once), selections.ask(llm, once)
     careless.skip_reading_prefix_cache = False
-    cached, *others = llm.generate([inputs] * 3, [asking, careless, sampling], use_tqdm=False)
-    samples.append(as_plain(selections.take(llm, cached)[0]))
-    errors = []
+    inputs = [{"prompt_token_ids": cached_prompt}] * 3
+    cached, *others = llm.generate(inputs, [asking, careless, once], use_tqdm=False)
+    samples, errors = selections.take(llm, cached), []
     for other in (*others, cached):
         try:
             selections.take(llm, other)
         except RuntimeError as error:
             errors.append(str(error))
-    return {"samples": samples, "errors": errors}
+
+    llm.enqueue({"prompt_token_ids": prompt}, selections.ask(llm, sampling), use_tqdm=False)
+    assert not any(output.finished for _ in range(3) for output in llm.llm_engine.step())
+    assert llm.reset_prefix_cache(reset_running_requests=True)  # which preempts them
+    (output,) = llm.wait_for_completion(use_tqdm=False)
+    samples += selections.take(llm, output)
+    return {"samples": [as_plain(one) for one in samples], "errors": errors}
 
 
 def as_plain(one):

@@ -80,7 +80,7 @@ RUNS = {
     "fp8_sm80_spawned": FP8
     | pretending(80, VLLM_ENABLE_V1_MULTIPROCESSING="1", VLLM_WORKER_MULTIPROC_METHOD="spawn"),
     "sm100": SHORT | pretending(100),
-    "ngram": {"speculative_config": NGRAM, "phases": ["fresh", "preempted"]},
+    "ngram": {"speculative_config": NGRAM, "block_size": 64, "phases": ["fresh", "interrupted"]},
     "mtp": {"speculative_config": LONG_MTP},
     # The second stage begins with the layer that shares the first one's selection.
     "pipeline": TOKEN_SHARDED | {"pipeline_parallel_size": 2},
@@ -100,13 +100,9 @@ RUNS = {
     "mistral_sm80": MISTRAL | {"prompts": GLM_PROMPTS[1:2]} | pretending(80),
     "mistral_sm100": MISTRAL | TWO_RANKS | FP8 | pretending(100),
 }
-RUNS["recorded_pipeline"] = {
-    "model": "v32",
-    "prompts": V32_PROMPTS[2:],
-    "pipeline_parallel_size": 2,
-}
+RUNS["hunyuan_pipeline"] = HUNYUAN | {"prompts": GLM_PROMPTS[1:2], "pipeline_parallel_size": 2}
 RECORDED = ["ngram", "v32_mtp", "fp8_sm80_spawned", "v4_mtp", "hunyuan_token_sharded"]
-RECORDED += ["mistral_sm100", "recorded_pipeline"]
+RECORDED += ["mistral_sm100", "hunyuan_pipeline"]
 RUNS |= {name: RUNS[name] | recorded.RECORDING for name in RECORDED}
 REFUSED = {
     "model": (
@@ -268,11 +264,11 @@ def test_recorded_selections_are_those_that_were_attended_to(runs, models, name)
 
 
 @pytest.mark.parametrize("name", ["ngram"])
-def test_selections_are_whole_after_preemption_or_else_an_error(runs, models, name):
-    result = runs[name].result("preempted")
-    first, second, cached = (sample["token_ids"].tolist() for sample in result["samples"])
-    assert first != second and len(first) == len(second) == 70 + 11 and len(cached) == 70
-    with replay_latent.replaying(models["glm"], trace_of(runs[name], "preempted")):
+def test_selections_are_whole_after_caching_and_preemption_or_else_an_error(runs, models, name):
+    result = runs[name].result("interrupted")
+    cached, first, second = (sample["token_ids"].tolist() for sample in result["samples"])
+    assert first != second and len(first) == len(second) == 22 + 11 and len(cached) == 70
+    with replay_latent.replaying(models["glm"], trace_of(runs[name], "interrupted")):
         assert not any(recorded.wrong_tokens(models["glm"], one) for one in result["samples"])
     assert [error.split(": ")[1] for error in result["errors"]] == [
         "48 tokens between 16 and 63 have none",
