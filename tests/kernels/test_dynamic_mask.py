@@ -34,7 +34,7 @@ def attend(target):
 
 
 def poison_what_is_dropped(inputs):
-    kept = kept_keys(**inputs | {"importance": inputs["importance"].nan_to_num(-9, neginf=-9)})
+    kept = kept_keys(**inputs)
     for name in "k", "v":
         inputs[name][~kept.any(1).T] = math.nan
     inputs["q"][int(inputs["cu_seqlens"][-1]) :] = math.nan
@@ -50,6 +50,7 @@ def poison_what_is_dropped(inputs):
         ("drifting", 5, True),
         ("tied", 128, True),
         ("special", 40, True),
+        ("special", 250, True),
         ("tied", 70, False),
         ("special", 200, False),
     ],

@@ -51,6 +51,8 @@ def attend(target, arguments):
 )
 def test_pages_give_the_packed_result(target, kind, tokens, sizes, page, options):
     inputs = make_inputs([300, 6], 150, kind=kind, **{"dtype": torch.bfloat16} | sizes)
+    for name in "k", "v":
+        inputs[name][~(inputs["importance"] > -math.inf)] = math.nan
     results = attend(target, paged(inputs, tokens, page) | options)
     assert_results(results, [x[tokens] for x in oracle(**inputs, **options)])
 

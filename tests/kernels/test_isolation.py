@@ -7,16 +7,25 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dsa_kernels import dynamic_mask_attention, sparse_attention
+from dsa_kernels import (
+    dense_dynamic_mask_attention,
+    dynamic_mask_attention,
+    gqa_sparse_attention,
+    indexer_loss,
+    sparse_attention,
+)
 from tests.kernels import dynamic_mask_problem
 from tests.kernels.attention_problem import AttentionProblem, WindowProblem
 from tests.kernels.compare import assert_same, assert_within
 from tests.kernels.determinism import deterministic_algorithms
+from tests.kernels.gqa_problem import GqaProblem
 from tests.kernels.indexer_problem import BF16, DTYPE_NAMES, FP8, IndexerProblem
+from tests.kernels.loss_problem import STUDENT, LossProblem
 from tests.kernels.pools import as_bytes, int32
 
 pytestmark = [pytest.mark.small, pytest.mark.memcheck]
 interpreted = pytest.mark.interpreted
+HUGE = 2.0**126  # finite, but not when multiplied by 8
 
 
 def two_requests(target):
@@ -53,6 +62,29 @@ def assert_unharmed(result, harmed, check):
     assert harmed.any() and not harmed.all()
     assert not result[0][harmed].isfinite().all(2).any(), "a fault must show in its own query"
     check(~harmed, [part[~harmed] for part in result])
+
+
+def gradients_of(target, operator, arguments, trained, upstream, deterministic=False):
+    leaves = {name: arguments[name].detach().requires_grad_() for name in trained}
+    with deterministic_algorithms(deterministic):
+        result = target.call(operator, **arguments | leaves)
+        result = result[0] if isinstance(result, tuple) else result
+        grads = torch.autograd.grad(result, list(leaves.values()), upstream)
+    return {"out": result.detach()} | dict(zip(trained, grads, strict=True))
+
+
+def assert_contained(clean, found, harmed, shown=None):
+    """Results that are not `harmed` stay as they were, and those in `shown` are not finite."""
+    __tracebackhide__ = True
+    for name, where in harmed.items():
+        assert not where.all(), f"nothing of {name} is left to compare"
+        # Both are within the gradient tests' tolerance of one exact result.
+        expected = clean[name][~where].double()
+        tolerance = 2**-7 * (expected.abs() + 4 * expected.abs().max())
+        assert_within(name, found[name][~where], expected, tolerance)
+    for name, where in (shown or {}).items():
+        finite = found[name].isfinite().reshape(*where.shape, -1).all(-1)
+        assert where.any() and not finite[where].any(), f"a fault must show in its own {name}"
 
 
 @pytest.mark.parametrize(
@@ -99,7 +131,11 @@ def test_a_query_depends_only_on_its_own_window(target, heads, cache, k):
 
 @pytest.mark.parametrize(
     ("heads", "width", "deterministic"),
-    [pytest.param(8, 576, False, marks=interpreted), (13, 512, True), (32, 576, False)],
+    [
+        pytest.param(8, 576, False, marks=interpreted),
+        pytest.param(13, 512, True, marks=interpreted),
+        (32, 576, False),
+    ],
 )
 def test_gradients_reach_only_a_querys_own_rows(target, heads, width, deterministic):
     """A row, a query and an upstream gradient are spoiled, and so is a query without keys."""
@@ -112,27 +148,94 @@ def test_gradients_reach_only_a_querys_own_rows(target, heads, width, determinis
         arguments["lengths"] = problem.lengths = None
         arguments["kv"] = problem.rows[0].clone()
 
-    def gradients():
-        leaves = [arguments[name].detach().requires_grad_() for name in ("q", "kv")]
-        with deterministic_algorithms(deterministic and target.implementation == "sm90"):
-            out, _ = target.call(sparse_attention, **arguments | {"q": leaves[0], "kv": leaves[1]})
-            return torch.autograd.grad(out, leaves, dout)
-
-    clean = gradients()
+    call = target, sparse_attention, arguments, ("q", "kv"), dout, deterministic
+    clean = gradients_of(*call)
     arguments["kv"][77, 301], arguments["q"][3, 1, 5], dout[4, 2, 9] = math.inf, math.nan, math.inf
     arguments["q"][6], dout[6] = math.nan, math.nan
     queries, rows = names(problem, 0, 77), torch.zeros(2048, dtype=torch.bool)
     queries[[3, 4]] = True
     counts, named = problem.counted()
     rows[named[queries][counts[queries]]] = True
-    for name, before, after, harmed in zip(
-        ("dQ", "dKV"), clean, gradients(), (queries, rows), strict=True
-    ):
-        assert_same(f"where {name} is not finite", ~after.flatten(1).isfinite().all(1), harmed)
-        # Both are within the tolerance of `test_attention_gradients.py` of one exact result.
-        expected = before[~harmed].double()
-        tolerance = 2**-7 * (expected.abs() + 4 * before.abs().max())
-        assert_within(name, after[~harmed], expected, tolerance)
+    harmed = {"q": queries, "kv": rows}
+    assert_contained(clean, gradients_of(*call), harmed, harmed)
+
+
+@pytest.mark.parametrize(
+    ("heads", "deterministic"), [(8, False), (13, False), (32, False), (8, True)]
+)
+def test_faults_that_leave_every_output_finite_reach_no_neighbour(target, heads, deterministic):
+    """One row gives logits of -inf. Another overflows dP, but only where it is not named."""
+    count = target.sized(gpu=599, cpu=21, interpreted=5)
+    problem = AttentionProblem.random([0] * count, heads, 12, cache="bf16", length=2048)
+    problem.indices[1, 0], problem.indices[2, 0] = 77, 78
+    problem.q[:, :, 301], problem.q[:, :, 575], problem.q[:, :, 512] = 0, -1, 1
+    arguments, dout = problem.contiguous().arguments, torch.randn(count, heads, 512).bfloat16()
+    first, second = names(problem, 0, 77), names(problem, 0, 78)
+    dout[:, :, 301] = 8.0 * ~second[:, None]
+    rows = torch.zeros(2048, dtype=torch.bool)
+    rows[problem.indices[first].long()] = True
+    if deterministic and target.implementation == "portable":  # the bound on their terms overflows
+        rows[problem.indices[second].long()] = True
+    call = target, sparse_attention, arguments, ("q", "kv"), dout, deterministic
+    clean = gradients_of(*call)
+    arguments["kv"][77, 575], arguments["kv"][77, 512] = math.inf, -math.inf
+    arguments["kv"][78, 301] = HUGE
+    found = gradients_of(*call)
+    assert found["out"].isfinite().all()
+    assert_contained(clean, found, {"q": first | second, "kv": rows})
+
+
+@interpreted
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("fault", ["not finite", "large", "overflow"])
+def test_grouped_query_gradients_reach_only_a_querys_own_rows(target, fault, deterministic):
+    count = target.sized(gpu=299, cpu=21, interpreted=6)
+    problem = GqaProblem.random([0] * count, (8, 2, 64), 12, length=1024, per_head=True)
+    problem.indices[1, 0, 0], problem.indices[2, 1, 0], problem.indices[3, 1] = 77, 78, -1
+    arguments, dout = problem.contiguous().arguments, torch.randn_like(problem.q)
+    lists = (problem.indices == 77).any(2) & (torch.arange(2) == 0)  # [queries, KV heads]
+    dout[:, :4, 9] = 8.0 * ~lists[:, :1]
+    call = target, gqa_sparse_attention, arguments, "qkv", dout, deterministic
+    clean = gradients_of(*call)
+    if fault == "not finite":
+        arguments["v"][77, 0, 9], arguments["k"][78, 1, 3] = math.inf, math.nan
+        arguments["q"][4, 1, 5], dout[5, 6, 0], arguments["q"][3, 4:] = math.nan, math.inf, math.nan
+        lists[:, 1] = (problem.indices[:, 1] == 78).any(1)
+        lists[4, 0] = lists[5, 1] = True
+    elif fault == "large":
+        dout[:, :4][lists[:, 0]] *= 2.0**80
+    else:
+        arguments["v"][77, 0, 9] = HUGE
+    rows = torch.zeros(1024, 2, dtype=torch.bool)
+    if fault != "overflow" or deterministic:
+        rows[problem.indices[lists].long(), lists.nonzero()[:, 1:]] = True
+    harmed = {"q": lists.repeat_interleave(4, 1), "k": rows, "v": rows}
+    shown = {"k": rows} if fault == "not finite" else None
+    assert_contained(clean, gradients_of(*call), harmed, shown)
+
+
+@interpreted
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("form", ["sparse", "dense"])
+def test_the_loss_of_a_query_reaches_only_its_own_keys(target, form, deterministic):
+    """Queries 0 to 5 each meet one fault. The gradient of the next one's loss is only large."""
+    problem = LossProblem.random("dense", [9] * 10, keys=90)
+    problem.starts = int32(torch.arange(10) * 9)
+    problem.ends = problem.starts + 9
+    if form == "sparse":
+        problem.indices = int32(torch.arange(90).view(10, 9))
+        problem.starts = problem.ends = None
+    arguments = {
+        name: x.detach() if torch.is_tensor(x) else x for name, x in problem.arguments().items()
+    }
+    call = target, indexer_loss, arguments, STUDENT, problem.upstream, deterministic
+    clean = gradients_of(*call)
+    for query, name in enumerate(("index_q", "weights", "q", "index_keys", "kv")):
+        arguments[name][query if query < 3 else 9 * query] = math.nan
+    problem.upstream[5], problem.upstream[6] = math.inf, 2.0**80
+    queries, keys = torch.arange(10), torch.arange(90) // 9
+    harmed = dict.fromkeys(clean, queries < 7) | {"index_keys": keys < 7}
+    assert_contained(clean, gradients_of(*call), harmed, {"index_keys": keys < 6})
 
 
 @interpreted
@@ -167,3 +270,39 @@ def test_dynamic_mask_attention_keeps_sequences_apart(target, causal):
         tensor[:9], tensor[30:] = math.inf, math.nan
     for name, before, after in zip(("out", "lse", *trained), clean, both_directions(), strict=True):
         assert_same(name, after[9:30], before[9:30])
+
+
+@interpreted
+@pytest.mark.only("reference", "interpreted", "portable")
+@pytest.mark.parametrize(("mask", "softcap"), [("causal", 0.0), ("causal", 9.0), ("dense", 0.0)])
+def test_dynamic_mask_attention_keeps_a_sequences_queries_apart(target, mask, softcap):
+    """Keys and queries are spoiled in the middle of a tile. So are keys that have no weight."""
+    length, keep = 200, 8
+    inputs = dynamic_mask_problem.make_inputs([length], keep, kind="rising", dtype=torch.bfloat16)
+    weightless = [0, 1, 2, 150]
+    inputs["importance"][weightless] = -math.inf
+    kept = dynamic_mask_problem.kept_keys(**inputs)[0]
+    (q, k, v), dout = (inputs[name] for name in "qkv"), torch.randn_like(inputs["q"])
+    dout[:, :, 9] = 8.0 * ~kept[:, 140, None]
+
+    def attend(q, k, v, importance, **options):
+        if mask == "causal":
+            return dynamic_mask_attention(
+                q, k, v, importance, keep, inputs["cu_seqlens"], **options
+            )
+        pairs = importance.T[None, :, None], kept[None, None]
+        return dense_dynamic_mask_attention(q[None], k[None], v[None], *pairs, **options)[0][0]
+
+    trained = ("q", "k", "v", "importance")
+    arguments = {name: inputs[name] for name in trained} | {"softcap": softcap}
+    clean = gradients_of(target, attend, arguments, trained, dout)
+    k[weightless] = v[weightless] = q[:3] = math.nan
+    v[20, 0, 3], k[50, 0, 3], v[140, 0, 9] = math.inf, math.nan, HUGE
+    q[80, 1, 0], dout[110, 0, 0] = math.inf, math.nan
+    outputs = kept[:, [20, 50, 140]].any(1) | (torch.arange(length) == 80)
+    queries = outputs | (torch.arange(length) == 110)
+    keys = kept[queries].any(0)
+    harmed = {"out": outputs, "q": queries} | dict.fromkeys(trained[1:], keys)
+    shown = {"out": kept[:, [20, 50]].any(1), "q": kept[:, [20, 50]].any(1), "k": kept[110]}
+    found = gradients_of(target, attend, arguments, trained, dout)
+    assert_contained(clean, found, harmed, shown)

@@ -29,6 +29,7 @@ class _Tile(NamedTuple):
     v: Tensor
     capped: Tensor  # the logits before the bias
     logits: Tensor
+    kept: Tensor  # [key heads, 1, rows, keys]
     retained: Tensor | float  # what dropout multiplies the probabilities by
 
 
@@ -38,7 +39,8 @@ def attend(call: MaskCall, out: Tensor, lse: Tensor) -> None:
     lse.fill_(-math.inf)
     for tile in _tiles(call):
         row_lse = tile.logits.logsumexp(3, keepdim=True)
-        out[tile.rows] = _by_token((_softmax(tile.logits, row_lse) * tile.retained) @ tile.v)
+        weights = _softmax(tile.logits, row_lse) * tile.retained
+        out[tile.rows] = _by_token(_product(weights, tile.v, tile.kept))
         lse[tile.rows] = _by_token(row_lse).squeeze(2)
 
 
@@ -57,9 +59,9 @@ def backward(
             for x in (lse[:, :, None], out_grad, lse_grad[:, :, None])
         )
         weights = _softmax(tile.logits, row_lse)
-        weight_grad = upstream @ tile.v.mT * tile.retained
+        weight_grad = (upstream @ tile.v.mT * tile.retained).where(tile.kept, 0)
         baseline = (weights * weight_grad).sum(3, keepdim=True) - lse_upstream
-        logit_grad = (weights * (weight_grad - baseline)).where(weights != 0, 0)
+        logit_grad = (weights * (weight_grad - baseline)).where(tile.kept, 0)
         if call.bounds is None:
             first = tile.rows.start % call.bias.shape[2]
             columns = slice(first, first + tile.q.shape[2])
@@ -69,18 +71,21 @@ def backward(
         logit_grad *= call.scale
         if call.softcap:
             logit_grad *= 1 - (tile.capped / call.softcap).square()
-        q_grad[tile.rows] = _by_token(logit_grad @ tile.k)
-        k_grad[tile.keys, heads] += (logit_grad.mT @ tile.q).sum(1)
-        v_grad[tile.keys, heads] += ((weights * tile.retained).mT @ upstream).sum(1)
+        q_grad[tile.rows] = _by_token(_product(logit_grad, tile.k, tile.kept))
+        for grad, pairs, rows in (
+            (k_grad, logit_grad, tile.q),
+            (v_grad, weights * tile.retained, upstream),
+        ):
+            grad[tile.keys, heads] += _product(pairs.mT, rows, tile.kept.mT).sum(1)
     return q_grad, k_grad.to(call.k.dtype), v_grad.to(call.v.dtype), bias_grad
 
 
 def gather_importance(call: PagedCall) -> Tensor:
-    """Return [T, key heads, capacity], with NaN at positions that have no page."""
+    """Return [T, key heads, capacity], with NaN for keys that have no page or no weight."""
     positions = torch.arange(call.capacity, device=call.q.device)[None]
     page, slot, exists = paging.locate(call.importance, call.block_table, call.requests, positions)
     scores = call.importance[page, slot].to(checks.statistics_dtype(call.q))
-    return scores.where(exists[:, :, None], math.nan).mT.contiguous()
+    return scores.where(exists[:, :, None] & (scores != -math.inf), math.nan).mT.contiguous()
 
 
 @torch.no_grad()
@@ -105,18 +110,17 @@ def _tiles(call: MaskCall) -> Iterator[_Tile]:
     row_numbers = torch.arange(call.q.shape[:2].numel(), device=device).view(*call.q.shape[:2], 1)
     choices = _dense_choices(call) if call.bounds is None else _choices(call, call.bounds)
     for rows, keys, bias in choices:
-        kept = bias != -math.inf
-        used = kept.any(1)[:, :, None]
-        k, v = (x[keys, heads].where(used, 0).to(dtype)[:, None] for x in (call.k, call.v))
+        kept = (bias != -math.inf)[:, None].expand(-1, -1, rows.stop - rows.start, -1)
+        k, v = (x[keys, heads].to(dtype)[:, None] for x in (call.k, call.v))
         q = _by_head(call.q[rows].to(dtype), key_heads)
         capped = _capped(q, k, call.scale, call.softcap)
-        logits = (capped + bias[:, None]).where(kept[:, None], -math.inf)
+        logits = (capped + bias[:, None]).where(kept, -math.inf)
         retained: Tensor | float = 1.0
         if call.seed is not None:
             numbers = _by_head(row_numbers[rows], key_heads), keys[:, None, None]
             survivors = dropout.survives(call.seed, *numbers, call.dropout)
             retained = survivors.to(dtype) / (1 - call.dropout)
-        yield _Tile(rows, keys, q, k, v, capped, logits, retained)
+        yield _Tile(rows, keys, q, k, v, capped, logits, kept, retained)
 
 
 def _choices(call: MaskCall, bounds: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -154,6 +158,12 @@ def _best_first(importance: Tensor, keys: Tensor) -> Tensor:
 def _capped(q: Tensor, k: Tensor, scale: float, softcap: float) -> Tensor:
     logits = q @ k.mT * scale
     return softcap * (logits / softcap).tanh() if softcap else logits
+
+
+def _product(pairs: Tensor, rows: Tensor, kept: Tensor) -> Tensor:
+    """`pairs @ rows`, summed over the kept pairs alone, as 0 x infinity would be NaN."""
+    faulty = (kept & ~rows.isfinite().all(3)[:, :, None]).any(3, keepdim=True)
+    return (pairs.where(kept, 0) @ rows.nan_to_num()).masked_fill(faulty, math.nan)
 
 
 def _softmax(logits: Tensor, lse: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A bound on dK and dV, which sets the scale of the deterministic mode's fixed-point sums."""
+"""A bound on dK and dV, which sets the scales of the deterministic mode's fixed-point sums."""
 
 import math
 
@@ -6,32 +6,23 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.gqa.call import GqaCall
-from dsa_kernels.runtime.layout import chunks
-
-_CHUNK_SLOTS = 1 << 23
+from dsa_kernels.runtime import fixed_point
 
 
-def bound_on_kv_grad(call: GqaCall, lse: Tensor, out_grad: Tensor, lse_grad: Tensor) -> Tensor:
-    """Finite only if all inputs that count are. `attention/bound.py` has the derivation."""
-    upstream = torch.linalg.vector_norm(out_grad, 1, -1, dtype=torch.float32)
-    logits = abs(call.scale) * (2 * upstream * _largest_listed(call)[:, None] + lse_grad.abs())
-    heads = logits * call.q.abs().amax(2) + upstream + 0 * lse
-    return heads.masked_fill(lse == -math.inf, 0).sum()
+def kv_grad_scales(call: GqaCall, lse: Tensor, out_grad: Tensor, lse_grad: Tensor) -> Tensor:
+    """Contiguous [N, KV heads]. `attention/bound.py` has the derivation."""
+    (tokens, count, _), rows = call.indices.shape, len(call.k)
+    own = torch.arange(count, device=lse.device)[:, None]
 
+    def read(queries: slice) -> Tensor:  # a row counts apart for each of a query's lists
+        return call.positions(queries, 0, call.slots) * count + own
 
-def _largest_listed(call: GqaCall) -> Tensor:
-    """Each query's largest value. Rows that it does not list may hold anything."""
+    lists = fixed_point.Lists(read, tokens, count * call.slots, rows * count)
     peaks = torch.linalg.vector_norm(call.v[:, 0], math.inf, -1, dtype=torch.float32)
-    queries, lists, _ = call.indices.shape
-    peaks, head = (
-        peaks.view(len(peaks), lists, -1).amax(2),
-        torch.arange(lists, device=peaks.device),
-    )
-    largest = peaks.new_empty(queries)
-    for first, size in chunks(queries, max(1, _CHUNK_SLOTS // (lists * call.slots)), 1):
-        rows = slice(first, first + size)
-        positions = call.positions(rows, 0, call.slots)
-        inside = positions.clamp(0, len(peaks) - 1)
-        listed = peaks[inside, head[:, None]].masked_fill_(inside != positions, 0)
-        largest[rows] = listed.amax((1, 2))
-    return largest
+    largest = lists.largest(peaks.reshape(rows * count, -1).amax(1))
+    largest = largest.repeat_interleave(lse.shape[1] // count, 1)
+    upstream = torch.linalg.vector_norm(out_grad, 1, -1, dtype=torch.float32)
+    logits = abs(call.scale) * (2 * upstream * largest + lse_grad.abs())
+    heads = logits * call.q.abs().amax(2) + upstream + 0 * lse
+    scales = lists.scales(heads.unflatten(1, (count, -1)).sum(2))
+    return scales.view(rows, count).expand(-1, call.kv_heads).contiguous()

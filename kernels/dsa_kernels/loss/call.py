@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dsa_kernels.runtime import fixed_point
 from dsa_kernels.verdict import Unsupported, Verdict
 
 PROBABILITY_FLOOR = 1e-10
@@ -34,6 +35,14 @@ class Support:
         parts = (self.indices, self.starts, self.ends)
         return Support(self.keys, *(None if part is None else part[rows] for part in parts))
 
+    def named(self, rows: slice) -> Tensor:
+        """These queries' key in each column; -1 outside a range."""
+        if self.indices is not None:
+            return self.indices[rows]
+        assert self.starts is not None and self.ends is not None
+        keys = torch.arange(self.keys, device=self.ends.device)
+        return keys.where((keys >= self.starts[rows, None]) & (keys < self.ends[rows, None]), -1)
+
 
 @dataclass(frozen=True, slots=True)
 class Student:
@@ -58,11 +67,11 @@ class Student:
             return Unsupported(f"{len(self.keys)} keys, above {most_keys}")
         return True
 
-    def bound_on_keys_grad(self, score_grad: Tensor) -> Tensor:
-        """No sum of terms of the keys' gradient exceeds this. Rows of zeros hide their queries."""
-        upstream = score_grad.abs().sum(1)
+    def keys_grad_scales(self, support: Support, score_grad: Tensor) -> Tensor:
+        """Each key's scale in fixed point."""
+        lists = fixed_point.Lists(support.named, len(self.q), support.columns, support.keys)
         slope = (self.q.abs().amax(2).float() * self.weights.abs()).sum(1)
-        return (upstream * slope).where(upstream != 0, 0).sum()
+        return lists.scales(score_grad.abs().sum(1) * slope)
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ class Target(NamedTuple):
 
     address: Int64
     exists: Boolean
+    scale: Float32 | None = None
 
 
 def _own_keys(warp: Int32) -> list[Int32]:
@@ -31,10 +32,18 @@ def own_rows(table: Int32, warp: Int32) -> list[Int32]:
     return [row for key in pairs for row in memory.load_vector(table + 4 * key, "rr")]
 
 
-def targets(sums: Int64, width: int, rows: list[Int32], scale: Float32 | None) -> list[Target]:
-    size = 4 if scale is None else 8
-    first = sums + Int64((ptx.lane() & 7) * (16 if scale is None else 8))
-    return [Target(first + Int64(row) * (size * width), row >= 0) for row in rows]
+def targets(sums: Int64, width: int, rows: list[Int32], scales: Int64 | None) -> list[Target]:
+    """The sums are in FP32, or with `scales`, one for each row, in fixed point."""
+    size = 4 if scales is None else 8
+    first = sums + Int64((ptx.lane() & 7) * (16 if scales is None else 8))
+    return [
+        Target(
+            first + Int64(row) * (size * width),
+            row >= 0,
+            None if scales is None else memory.load(scales + Int64(row) * 4, "f", when=row >= 0),
+        )
+        for row in rows
+    ]
 
 
 def piece_targets(pieces: Int64, width: int, rows: list[Int32], warp: Int32) -> list[Target]:
@@ -55,10 +64,10 @@ def trade(total: Sequence[Float32]) -> list[Float32]:
     return traded
 
 
-def add(rows: Sequence[Target], block: int, traded: list[Float32], scale: Float32 | None) -> None:
-    """Add to one block of 64 columns: in FP32, or with a `scale` in fixed point."""
+def add(rows: Sequence[Target], block: int, traded: list[Float32]) -> None:
+    """Add to one block of 64 columns."""
     for piece in range(8):
-        (address, exists), values = rows[piece // 2], traded[4 * piece :][:4]
+        (address, exists, scale), values = rows[piece // 2], traded[4 * piece :][:4]
         column = 64 * block + 32 * (piece % 2)
         if scale is None:
             memory.add_to(address + 4 * column, values, when=exists)
@@ -69,7 +78,7 @@ def add(rows: Sequence[Target], block: int, traded: list[Float32], scale: Float3
 
 def store(rows: Sequence[Target], block: int, traded: list[Float32]) -> None:
     """Instead of adding. 16 bytes hold the four places from 4c, and then those from 32 + 4c."""
-    for index, (address, exists) in enumerate(rows):
+    for index, (address, exists, _) in enumerate(rows):
         pairs = [ptx.pack_bf16(*traded[8 * index + i :][:2]) for i in range(0, 8, 2)]
         memory.store(address + 128 * block, *pairs, when=exists, streaming=True)
 

@@ -19,12 +19,12 @@ class FixedSums(NamedTuple):
     """Of every 32 places in a row, place 4c + i is stored at 8i + c."""
 
     table: Tensor
-    scale: Tensor
+    scales: Tensor
 
     @classmethod
-    def zeros(cls, shape: torch.Size, bound: Tensor) -> "FixedSums":
-        return cls(bound.new_zeros(shape, dtype=torch.int64), fixed_point.scale_for(bound))
+    def zeros(cls, shape: torch.Size, scales: Tensor) -> "FixedSums":
+        return cls(scales.new_zeros(shape, dtype=torch.int64), scales)
 
     def as_floats(self) -> Tensor:
-        sums = fixed_point.to_float(self.table, self.scale)
+        sums = fixed_point.to_float(self.table, self.scales)
         return sums.view(-1, 4, 8).transpose(1, 2).reshape(sums.shape)

@@ -75,15 +75,15 @@ def dsa_backward_dq(
     rows.store_pieces(dq + result * (len(q) * PIECE), sums, 1.0, is_head)
 
 
-@kernel("indices lengths fixed_scale")
+@kernel("indices lengths fixed_scales")
 def dsa_backward_dkv(
     q_latent: tl.tensor, latent_token_stride: tl.int64, latent_head_stride: tl.int64,
     q_rope: tl.tensor, rope_token_stride: tl.int64, rope_head_stride: tl.int64,
     indices: tl.tensor, indices_stride: tl.int64, slots: tl.int32, lengths: tl.tensor,
     first_token: tl.int64, heads: tl.int32, dout: tl.tensor, p_ds: tl.tensor,
-    dkv: tl.tensor, kv_count: tl.int64, fixed_scale: tl.tensor, PIECES: tl.constexpr,
+    dkv: tl.tensor, kv_count: tl.int64, fixed_scales: tl.tensor, PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds one piece of a tile of one query's rows: in FP32, or with `fixed_scale` in int64."""
+    """Adds one piece of a tile of one query's rows: in FP32, or with `fixed_scales` in int64."""
     piece, tile = tl.program_id(0) % PIECES, tl.program_id(0) // PIECES
     local_token = tl.program_id(1).to(tl.int64)
     token = first_token + local_token
@@ -114,8 +114,8 @@ def dsa_backward_dkv(
         upstream = rows.load_pieces(upstream_row, is_head & is_value, 1)[0]
         sums = tl.dot(tl.load(at + padded, (is_head & is_value)[None, :], 0.0), upstream, sums)
 
-    if fixed_scale is not None:
-        sums = (sums * tl.load(fixed_scale)).to(tl.int64)
-    target = dkv + positions.to(tl.int64)[:, None] * (PIECES * PIECE) + piece * PIECE + channel
     exists = (positions >= 0) & (positions < kv_count)
+    if fixed_scales is not None:
+        sums = (sums * tl.load(fixed_scales + positions, exists, 0.0)[:, None]).to(tl.int64)
+    target = dkv + positions.to(tl.int64)[:, None] * (PIECES * PIECE) + piece * PIECE + channel
     tl.atomic_add(target, sums, exists[:, None], sem="relaxed")

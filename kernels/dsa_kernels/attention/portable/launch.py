@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_kernels.attention.bound import bound_on_dkv
+from dsa_kernels.attention.bound import dkv_scales
 from dsa_kernels.attention.call import AttentionCall
 from dsa_kernels.attention.portable import dq_dkv, forward, rows, tiles
 from dsa_kernels.formats import LATENT_DIM, is_planar
@@ -80,10 +80,10 @@ def backward(
     is_fp8, pieces = kv.dtype == torch.uint8, LATENT_DIM // _PIECE + (call.q_rope is not None)
     tile, dout, dlse = tiles.BACKWARD, dout.contiguous(), dlse.contiguous()
     dq, sink_parts = out.new_empty(tokens, heads, pieces * _PIECE), torch.empty_like(lse)
-    fixed_scale = None
+    fixed_scales = None
     if torch.are_deterministic_algorithms_enabled() and not is_fp8:
-        fixed_scale = fixed_point.scale_for(bound_on_dkv(call, lse, dout, dlse))
-    sum_type = torch.float32 if fixed_scale is None else torch.int64
+        fixed_scales = dkv_scales(call, lse, dout, dlse)
+    sum_type = torch.float32 if fixed_scales is None else torch.int64
     dkv = kv.new_zeros((0,) if is_fp8 else kv.shape, dtype=sum_type)
     p_ds = None if is_fp8 else workspace.borrow(out.device).view(torch.bfloat16)
 
@@ -98,9 +98,9 @@ def backward(
             )  # fmt: skip
             if not is_fp8:
                 add = dq_dkv.dsa_backward_dkv[row_blocks, size]
-                add(*shared, dkv, len(kv), fixed_scale, PIECES=pieces, num_warps=8, num_stages=2)
-    if fixed_scale is not None:
-        dkv = fixed_point.to_float(dkv, fixed_scale)
+                add(*shared, dkv, len(kv), fixed_scales, PIECES=pieces, num_warps=8, num_stages=2)
+    if fixed_scales is not None:
+        dkv = fixed_point.to_float(dkv, fixed_scales)
     return dq, dkv, sink_parts.sum(0)
 
 

@@ -82,10 +82,12 @@ def read_mask(masks: Int32, warp: Int32, queries: int) -> Int32:
     )
 
 
-def masked(scores: list[Float32], seen: Int32, queries: int) -> list[Float32]:
+def masked(
+    scores: list[Float32], seen: Int32, queries: int, hidden: float = -ptx.INF
+) -> list[Float32]:
     masked = []
     for index, score in enumerate(scores):
         key = index // 4 * 2 + index % 2
         bit = key % 4 * 8 + key // 4 + (2 * (index & 2) if queries == 8 else 0)
-        masked.append(ptx.choose(seen & Int32(1) << bit != 0, score, -ptx.INF, "f"))
+        masked.append(ptx.choose(seen & Int32(1) << bit != 0, score, hidden, "f"))
     return masked

@@ -10,6 +10,7 @@ import triton.language as tl
 from dsa_kernels.dynamic_mask.dropout import MULTIPLIERS
 from dsa_kernels.portable.softmax import LOG2_E
 
+_INF = tl.constexpr(float("inf"))
 _FIRST_MULTIPLIER = tl.constexpr(MULTIPLIERS[0])
 _SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
 
@@ -31,6 +32,11 @@ def load_rows(
 def store_rows(rows: tl.tensor, values: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr) -> None:
     channel = tl.arange(0, values.shape[1])[None, :]
     tl.store(rows[:, None] + channel, values, exists[:, None] & (channel < WIDTH))
+
+
+@triton.jit
+def is_finite(values: tl.tensor) -> tl.tensor:
+    return tl.abs(values.to(tl.float32)) < _INF
 
 
 @triton.jit

@@ -19,7 +19,7 @@ def dsa_mask_gather(
     capacity: tl.int32,
     KEY_HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Lay each head's importances out in a row for `top_k`, which never chooses a NaN."""
+    """Lay each head's importances out in a row for `top_k`, with NaN for keys without weight."""
     tiles = tl.cdiv(capacity, KEYS)
     token = (tl.program_id(0) // tiles).to(tl.int64)
     position = tl.program_id(0) % tiles * KEYS + tl.arange(0, KEYS)[:, None]
@@ -30,6 +30,7 @@ def dsa_mask_gather(
     page = tl.load(table + request * table_stride + position // PAGE, listed, -1)
     exists = (page >= 0) & (page < pages) & (head < KEY_HEADS)
     found = tl.load(_locate(importance, page, position % PAGE, head), exists, float("nan"))
+    found = tl.where(found == NO_KEYS, float("nan"), found.to(tl.float32))
     row = scores + (token * KEY_HEADS + head) * capacity
     tl.store(row + position, found, seen & (head < KEY_HEADS))
 

@@ -1,7 +1,8 @@
 """The gradients of keys, values and the bias: a block takes keys with similar runs and walks them.
 
 Every sum stays in one block, which makes the gradients the same on every run. Keys that no query
-keeps end their sequence, and their blocks only write zeros.
+keeps end their sequence, and their blocks only write zeros. A query whose peak is not finite
+is read as zeros, since it also meets keys that it drops.
 """
 
 import triton.language as tl
@@ -33,10 +34,12 @@ def dsa_mask_backward_dkv(
     entry = key_head * keys + key
     starts, ends = tl.load(plan[3] + entry, exists, 0), tl.load(plan[4] + entry, exists, 0)
     is_used = starts < ends
+    if not DENSE:
+        offsets = tl.load(bias + entry, is_used, NO_KEYS)
+        is_used &= offsets != NO_KEYS
+        offsets, ends = offsets[:, None], tl.where(is_used, ends, 0)
     key_rows = common.load_rows(common.locate(k, key, key_head), is_used, WIDTH, PADDED)
     values = common.load_rows(common.locate(v, key, key_head), is_used, WIDTH, PADDED)
-    if not DENSE:
-        offsets = tl.load(bias + entry, is_used, NO_KEYS)[:, None]
 
     key_sum = tl.zeros([KEYS, PADDED], tl.float32)
     value_sum = tl.zeros([KEYS, PADDED], tl.float32)
@@ -49,15 +52,17 @@ def dsa_mask_backward_dkv(
             head = key_head * GROUP + step % GROUP
             token = first + step // GROUP * QUERIES + tl.arange(0, QUERIES)
             inside = token < stop
-            query = common.load_rows(common.locate(q, token, head), inside, WIDTH, PADDED)
-            upstream = common.load_rows(common.locate(out_grad, token, head), inside, WIDTH, PADDED)
             peak = tl.load(peaks + head * tokens + token, inside, 0.0)
+            sound = inside & common.is_finite(peak)
+            query = common.load_rows(common.locate(q, token, head), sound, WIDTH, PADDED)
+            upstream = common.load_rows(common.locate(out_grad, token, head), sound, WIDTH, PADDED)
             baseline = tl.load(baselines + head * tokens + token, inside, 0.0)
             kept = (starts[:, None] <= token[None, :]) & (token[None, :] < ends[:, None])
             kept &= inside[None, :]
             if DENSE:
                 pairs = entry[:, None] * dense_queries + token[None, :] % dense_queries
                 offsets = tl.load(bias + pairs, kept, NO_KEYS).to(tl.float32)
+                kept &= offsets != NO_KEYS
 
             logits, slope = common.capped(tl.dot(key_rows, tl.trans(query)), rule)
             weights = tl.where(kept, tl.exp2(logits + offsets * LOG2_E - peak[None, :]), 0.0)
@@ -65,8 +70,9 @@ def dsa_mask_backward_dkv(
             retained = common.after_dropout(weights, drop, row, key[:, None])
             value_sum = tl.dot(retained.to(upstream.dtype), upstream, value_sum)
             weight_grad = tl.dot(values, tl.trans(upstream))
-            logit_grad = retained * weight_grad - weights * baseline[None, :]
-            key_sum = tl.dot((logit_grad * slope).to(query.dtype), query, key_sum)
+            logit_grad = tl.where(kept, retained * weight_grad - weights * baseline[None, :], 0.0)
+            product_grad = tl.where(kept, logit_grad * slope, 0.0)
+            key_sum = tl.dot(product_grad.to(query.dtype), query, key_sum)
             if DENSE:
                 # One thread adds the group's heads in order.
                 tl.atomic_add(bias_grad + pairs, logit_grad, kept, sem="relaxed")

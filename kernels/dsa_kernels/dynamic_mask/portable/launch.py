@@ -33,14 +33,15 @@ class Tiling(NamedTuple):
     dkv: Tiles
 
 
-# By the widest head that they take. The list and the rows that it names share the stages.
+# By the widest head that they take. The list and the rows that it names share the stages, as do
+# dKV's peaks and the queries that they admit.
 _HOPPER = {
     128: Tiling(Tiles(128, 64, 8, 5), Tiles(128, 64, 8, 3), Tiles(32, 64, 4, 3)),
-    256: Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 3), Tiles(32, 32, 8, 2)),
+    256: Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 3), Tiles(32, 32, 8, 3)),
 }
 _OTHERS = {
-    128: Tiling(Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 8, 2)),
-    256: Tiling(Tiles(64, 32, 8, 3), Tiles(32, 32, 8, 3), Tiles(16, 32, 8, 2)),
+    128: Tiling(Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 8, 3)),
+    256: Tiling(Tiles(64, 32, 8, 3), Tiles(32, 32, 8, 3), Tiles(16, 32, 8, 3)),
 }
 
 

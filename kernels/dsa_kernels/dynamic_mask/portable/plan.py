@@ -51,7 +51,9 @@ def make_plan(call: MaskCall) -> Plan:
     ranked_ends = end.where(position - start < keep, start).int().expand_as(order)
     run_ends = spans.new_empty(order.shape).scatter_(1, order, ranked_ends)
     offsets = spans[:, 2] + tokens * torch.arange(key_heads, device=order.device)[:, None]
-    walks = _unmasked_walks(offsets, (spans[:, 3] - spans[:, 2]).clamp(max=keep))
+    weighty = torch.nn.functional.pad((importance != -math.inf).cumsum(1), (1, 0))
+    counts = (weighty[:, spans[:, 3]] - weighty[:, spans[:, 2]]).clamp(max=keep)
+    walks = torch.stack([offsets, counts, counts], 2)
     return Plan(spans, walks, order.int(), start.int().repeat(key_heads, 1), run_ends)
 
 
@@ -93,7 +95,10 @@ def _best_first(importance: Tensor, sequence: Tensor, sequences: int) -> Tensor:
 
 
 def _dense_plan(call: MaskCall) -> Plan:
-    """A span lists the keys that any of its queries keeps. The bias masks the other pairs."""
+    """A span lists the keys that any of its queries keeps. The bias masks the other pairs.
+
+    Keys that are not finite come last, where the kernels keep them from the other queries.
+    """
     sequences, queries, length = call.dense_shape
     active = (call.bias != -math.inf).unflatten(1, (sequences, length)).view(torch.uint8)
     sequence = torch.arange(sequences, device=active.device)[:, None]
@@ -104,14 +109,13 @@ def _dense_plan(call: MaskCall) -> Plan:
 
     padded = torch.nn.functional.pad(active, (0, -queries % SPAN))
     used = padded.unflatten(3, (-1, SPAN)).amax(4).mT  # [key heads, sequences, spans, keys]
-    lists = (used.argsort(dim=3, descending=True, stable=True) + start[:, :, None]).int()
+    finite = (call.k.isfinite() & call.v.isfinite()).all(2).T.unflatten(1, (sequences, 1, length))
+    plain = used * finite
+    lists = ((used + plain).argsort(dim=3, descending=True, stable=True) + start[:, :, None]).int()
     counts = used.sum(3).flatten(1)
     offsets = length * torch.arange(counts.numel(), device=active.device).view_as(counts)
     run_starts = first_query + active.argmax(3)
     run_ends = (first_query + queries - active.flip(3).argmax(3)).where(used.amax(2) > 0, 0)
     runs = (x.flatten(1).int().contiguous() for x in (run_starts, run_ends))
-    return Plan(spans, _unmasked_walks(offsets, counts), lists.contiguous(), *runs)
-
-
-def _unmasked_walks(offsets: Tensor, counts: Tensor) -> Tensor:
-    return torch.stack([offsets, counts.expand_as(offsets), counts.expand_as(offsets)], 2)
+    walks = torch.stack([offsets, plain.sum(3).flatten(1), counts], 2)
+    return Plan(spans, walks, lists.contiguous(), *runs)

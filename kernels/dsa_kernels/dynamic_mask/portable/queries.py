@@ -3,6 +3,9 @@
 A causal list holds at most `keep + SPAN` keys, the most important first. All but its last few are
 kept by every query of the span, so the first loop is dense attention on gathered rows, without a
 mask. Neighbouring blocks are the heads of a group, which find each other's rows in L2.
+
+The second loop's keys meet zeros where a query drops them, and 0 x infinity is NaN. So there a
+value that is not finite becomes 0, and the logits of the queries that keep its key become NaN.
 """
 
 import triton
@@ -35,6 +38,11 @@ def dsa_mask_attend(
             key, _, values, logits, _ = _score(
                 query, token, exists, source, slot, rule, masked, WIDTH, DENSE, KEYS
             )
+            if masked:
+                finite = common.is_finite(values)
+                values = tl.where(finite, values, tl.zeros_like(values))
+                faulty = tl.min(finite.to(tl.int32), 1) == 0
+                logits = tl.where(faulty[None, :] & (logits != NO_KEYS), float("nan"), logits)
             weights, decay, peak, total = online_softmax(logits, peak, total)
             weights = common.after_dropout(weights, drop, row[:, None], key[None, :])
             mixed = tl.dot(weights.to(values.dtype), values, mixed * decay)
@@ -53,7 +61,10 @@ def dsa_mask_backward_dq(
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
     DENSE: tl.constexpr, SPAN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also leaves `peaks` and `baselines`, both [heads, tokens], for the keys' gradients."""
+    """Also leaves `peaks` and `baselines`, both [heads, tokens], for the keys' gradients.
+
+    The peak is infinite for a query without keys, and NaN for one whose inputs are not finite.
+    """
     head, token, exists, walk = _place(plan, HEADS, GROUP, SPAN, QUERIES)
     row = token.to(tl.int64) * HEADS + head
     row_lse = tl.load(lse + row, exists, NO_KEYS)
@@ -62,7 +73,8 @@ def dsa_mask_backward_dq(
     upstream = common.load_rows(common.locate(out_grad, token, head), has_keys, WIDTH, PADDED)
     result = common.load_rows(out + row * WIDTH, has_keys, WIDTH, PADDED)
     baseline = tl.sum(upstream.to(tl.float32) * result, 1) - tl.load(lse_grad + row, has_keys, 0.0)
-    peak = tl.where(has_keys, row_lse * LOG2_E, 0.0)
+    probe = 0 * baseline + tl.sum(0 * query.to(tl.float32), 1)
+    peak = tl.where(has_keys, row_lse * LOG2_E + probe, float("inf"))
     tl.store(peaks + head * tokens + token, peak, exists)
     tl.store(baselines + head * tokens + token, baseline, exists)
     source = (k, v, bias, plan, keys, dense_queries, head // GROUP, walk)
@@ -77,7 +89,12 @@ def dsa_mask_backward_dq(
             weight_grad = tl.dot(upstream, tl.trans(values))
             weight_grad = common.after_dropout(weight_grad, drop, row[:, None], key[None, :])
             logit_grad = tl.exp2(logits - peak[:, None]) * (weight_grad - baseline[:, None])
-            gradient = tl.dot((logit_grad * slope).to(key_rows.dtype), key_rows, gradient)
+            logit_grad *= slope
+            if masked or DENSE:
+                logit_grad = tl.where(logits == NO_KEYS, 0.0, logit_grad)
+            if masked:
+                key_rows = tl.where(common.is_finite(key_rows), key_rows, tl.zeros_like(key_rows))
+            gradient = tl.dot(logit_grad.to(key_rows.dtype), key_rows, gradient)
     common.store_rows(q_grad + row * WIDTH, gradient * rule[0], exists, WIDTH)
 
 
@@ -127,8 +144,10 @@ def _score(
         offsets = tl.load(bias + entry, listed, NO_KEYS)[None, :]
     logits, slope = common.capped(tl.dot(query, tl.trans(key_rows)), rule)
     logits += offsets * LOG2_E
-    if MASKED:
+    if DENSE:
+        logits = tl.where(offsets == NO_KEYS, NO_KEYS, logits)
+    elif MASKED:
         starts, ends = tl.load(plan[3] + entry, listed, 0), tl.load(plan[4] + entry, listed, 0)
         kept = (starts[None, :] <= token[:, None]) & (token[:, None] < ends[None, :])
-        logits = tl.where(kept, logits, NO_KEYS)
+        logits = tl.where(kept & (offsets != NO_KEYS), logits, NO_KEYS)
     return key, key_rows, values, logits, slope

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.softmax import NO_KEYS
 
 _RIVALS = tl.constexpr(16)  # compared with a span of keys at a time
 
@@ -61,9 +62,16 @@ def dsa_mask_select(
 
     admitted = (own[0] >= 0) & (own_ends > own[0])
     tl.store(entries + earlier + tl.cumsum(admitted.to(tl.int32), 0) - 1, own[0], admitted)
+    unmasked = safe + tl.sum(((weak[0] >= 0) & (weak_ends >= stop)).to(tl.int32), 0)
+    if tl.min(weak[1], 0) == NO_KEYS:  # such keys come last, and no query keeps them
+        weighty = 0
+        for scanned in range(0, unmasked, SCAN):
+            keys, scores = _listed(importance, entries, scanned + tl.arange(0, SCAN), unmasked)
+            weighty += tl.sum(((keys >= 0) & (scores != NO_KEYS)).to(tl.int32), 0)
+        unmasked = weighty
     walk = walks + 3 * (head * tl.num_programs(0) + span)
     tl.store(walk, offset)
-    tl.store(walk + 1, safe + tl.sum(((weak[0] >= 0) & (weak_ends >= stop)).to(tl.int32), 0))
+    tl.store(walk + 1, unmasked)
     tl.store(walk + 2, earlier + tl.sum(admitted.to(tl.int32), 0))
 
 

@@ -12,7 +12,7 @@ from dsa_kernels.portable.jit import kernel
 from dsa_kernels.portable.softmax import LOG2_E
 
 
-@kernel(unaligned="indices lengths ends lse lse_grad fixed_scale")
+@kernel(unaligned="indices lengths ends lse lse_grad fixed_scales")
 def dsa_gqa_backward(
     q: tl.tensor, q_token_stride: tl.int64, q_head_stride: tl.int64,
     k: tl.tensor, k_page_stride: tl.int64, k_row_stride: tl.int64, k_head_stride: tl.int64,
@@ -23,11 +23,11 @@ def dsa_gqa_backward(
     lengths: tl.tensor | None, lengths_token_stride: tl.int64, lengths_list_stride: tl.int64,
     ends: tl.tensor | None, scale: tl.float32,
     out: tl.tensor, lse: tl.tensor, out_grad: tl.tensor, lse_grad: tl.tensor,
-    q_grad: tl.tensor, k_grad: tl.tensor, v_grad: tl.tensor, fixed_scale: tl.tensor | None,
+    q_grad: tl.tensor, k_grad: tl.tensor, v_grad: tl.tensor, fixed_scales: tl.tensor | None,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     HEADS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A page is one row. `k_grad` and `v_grad` are FP32, or int64 in units of 1 / `fixed_scale`."""
+    """A page is one row. `k_grad` and `v_grad` are FP32, or with `fixed_scales` int64."""
     work, channels = own_work(KV_HEADS, GROUP, HEADS), tl.arange(0, WIDTH)[None, :]
     q_units = work.token * q_token_stride + work.heads * q_head_stride
     q_tile = load_rows(q, q_units, work.is_head, WIDTH)
@@ -51,16 +51,17 @@ def dsa_gqa_backward(
         ds = p * (tl.dot(upstream, v_tile.T) - delta[:, None]) * scale
         ds = tl.where(exists[None, :], ds, 0.0).to(q_tile.dtype)
         q_sum = tl.dot(ds, k_tile, q_sum)
-        targets = (rows * KV_HEADS + work.kv_head)[:, None] * WIDTH + channels
-        _scatter(k_grad + targets, tl.dot(ds.T, q_tile), exists, fixed_scale)
-        _scatter(v_grad + targets, tl.dot(p.to(q_tile.dtype).T, upstream), exists, fixed_scale)
+        lines = rows * KV_HEADS + work.kv_head
+        _scatter(k_grad, lines, exists, tl.dot(ds.T, q_tile), fixed_scales)
+        _scatter(v_grad, lines, exists, tl.dot(p.to(q_tile.dtype).T, upstream), fixed_scales)
     tl.store(q_grad + places, q_sum, is_head)
 
 
 @triton.jit
 def _scatter(
-    targets: tl.tensor, terms: tl.tensor, exists: tl.tensor, fixed_scale: tl.tensor | None
+    sums: tl.tensor, lines: tl.tensor, exists: tl.tensor, terms: tl.tensor, scales: tl.tensor | None
 ) -> None:
-    if fixed_scale is not None:
-        terms = (terms * tl.load(fixed_scale)).to(tl.int64)
+    if scales is not None:
+        terms = (terms * tl.load(scales + lines, exists, 0.0)[:, None]).to(tl.int64)
+    targets = sums + lines[:, None] * terms.shape[1] + tl.arange(0, terms.shape[1])[None, :]
     tl.atomic_add(targets, terms, exists[:, None], "relaxed")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_kernels.gqa.bound import bound_on_kv_grad
+from dsa_kernels.gqa.bound import kv_grad_scales
 from dsa_kernels.gqa.call import GqaCall
 from dsa_kernels.gqa.portable import forward, gradients
 from dsa_kernels.portable import gpu, split_kv
@@ -66,19 +66,19 @@ def backward(
     call: GqaCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `q`, and the unrounded ones of `k` and `v` as [N, KV heads, D]."""
-    fixed_scale, (count, _, kv_heads, width) = None, call.k.shape
+    fixed_scales, (count, _, kv_heads, width) = None, call.k.shape
     if torch.are_deterministic_algorithms_enabled():
-        fixed_scale = fixed_point.scale_for(bound_on_kv_grad(call, lse, out_grad, lse_grad))
-    sum_type = torch.float32 if fixed_scale is None else torch.int64
+        fixed_scales = kv_grad_scales(call, lse, out_grad, lse_grad)
+    sum_type = torch.float32 if fixed_scales is None else torch.int64
     q_grad, sums = torch.empty_like(out), out.new_zeros(2, count, kv_heads, width, dtype=sum_type)
     blocks, sizes = _tiling(call)
     with torch.cuda.device_of(out):
         gradients.dsa_gqa_backward[(blocks,)](
             *_inputs(call), out, lse, out_grad.contiguous(), lse_grad.contiguous(),
-            q_grad, *sums, fixed_scale, **sizes, ROWS=_TILE_VALUES // width, num_stages=2,
+            q_grad, *sums, fixed_scales, **sizes, ROWS=_TILE_VALUES // width, num_stages=2,
         )  # fmt: skip
-    if fixed_scale is not None:
-        sums = fixed_point.to_float(sums, fixed_scale)
+    if fixed_scales is not None:
+        sums = fixed_point.to_float(sums, fixed_scales)
     return q_grad, sums[0], sums[1]
 
 

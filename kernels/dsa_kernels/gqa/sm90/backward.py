@@ -124,7 +124,7 @@ class Kernel:
     def preprocess(
         self, b: Backward, work: Work, warp: Int32
     ) -> tuple[list[Float32], list[Float32]]:
-        """Each row's base-2 LSE, and dot(dO, O) - dLSE. Both are zero for a row without keys."""
+        """Each row's base-2 LSE, and scale (dO . O - dLSE). Both are 0 for a row without keys."""
         p, lses, deltas = b.call, [], []
         for row in tiles.accumulator_rows(p, b.unions, work, warp):
             flat, lse = row.flat(p), _lse_of(b, row)
@@ -140,7 +140,7 @@ class Kernel:
                         delta = ptx.fma(x, y, delta)
             lse_grad = memory.load(b.lse_grad + flat * 4, "f", when=live)
             lses.append(ptx.choose(live, lse * ptx.LOG2_E, 0.0, "f"))
-            deltas.append(ptx.across_lanes(add, delta, (1, 2)) - lse_grad)
+            deltas.append((ptx.across_lanes(add, delta, (1, 2)) - lse_grad) * b.scale)
         return lses, deltas
 
     def load_queries(
@@ -181,7 +181,9 @@ class Kernel:
         scores = tiles.masked(wgmma.wait(scores, 1), masks)
         weights = softmax.exponentials(scores, b.call.scale_log2, lses)
         dots = wgmma.wait(dots)
-        ds = [w * ((dots[i] - deltas[i >> 1 & 1]) * b.scale) for i, w in enumerate(weights)]
+        slopes = [ptx.fma(d, b.scale, -deltas[i >> 1 & 1]) for i, d in enumerate(dots)]
+        # dP may overflow at a neighbour's key, where P = 0.
+        ds = [ptx.choose(w == 0.0, w, w * x, "f") for w, x in zip(weights, slopes, strict=True)]
         blocks = {self.p_at: softmax.fragments(weights), self.ds_at: softmax.fragments(ds)}
         blocks = {at: wgmma.pin(words, "r") for at, words in blocks.items()}
         sync.named_barrier_sync(CONSUMERS, 256)  # the last tile's are spent
@@ -206,17 +208,16 @@ class Kernel:
     ) -> None:
         rank = first + (ptx.lane() >> 3) * 16 + (warp & 3) * 4  # of `scatter.py`'s four rows
         rows = tiles.union_rows(b.unions, work, rank, 4, only)
-        scale = memory.load(b.fixed_scale, "f") if self.fixed else None
         running = self.start_dkv(shared, warp, 0, KEYS, None)
         sums = ptx.choose(warp < 4, b.v_grad, b.k_grad, "l")
         rows = [row * b.kv_heads + work.kv_head for row in rows]  # still negative for -1
-        targets = scatter.targets(sums, self.width, rows, scale)
+        targets = scatter.targets(sums, self.width, rows, b.fixed_scales if self.fixed else None)
         for line in range(self.lines):
             finished = wgmma.wait(running)
             traded = wgmma.pin(scatter.trade(finished))
             if line + 1 < self.lines:
                 running = self.start_dkv(shared, warp, line + 1, finished, work.size < 0)
-            scatter.add(targets, line, traded, scale)
+            scatter.add(targets, line, traded)
 
     def start_dkv(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dsa_kernels.gqa.bound import bound_on_kv_grad
+from dsa_kernels.gqa.bound import kv_grad_scales
 from dsa_kernels.gqa.call import GqaCall
 from dsa_kernels.gqa.sm90.describe import describe, some_tokens
 from dsa_kernels.gqa.sm90.parameters import (
@@ -69,11 +69,11 @@ def backward(
     q_grad, shape = workspace.allocate(out.shape, out.dtype, device), (2, rows, kv_heads, width)
     fixed = None
     if torch.are_deterministic_algorithms_enabled():
-        fixed = FixedSums.zeros(torch.Size(shape), bound_on_kv_grad(call, lse, out_grad, lse_grad))
-    sums, scale = fixed or (lse.new_zeros(shape), None)
+        fixed = FixedSums.zeros(torch.Size(shape), kv_grad_scales(call, lse, out_grad, lse_grad))
+    sums, scales = fixed or (lse.new_zeros(shape), None)
     for first, p, unions, grid in _with_unions(call, describe(call, out, lse, QUERY_ROWS)):
         per_token = (x[first:] for x in (out_grad, lse_grad, q_grad))
-        parameters = Backward._make((p, unions, call.scale, *per_token, kv_heads, *sums, scale))
+        parameters = Backward._make((p, unions, call.scale, *per_token, kv_heads, *sums, scales))
         driver.run(_backward(width, fixed is not None), device, grid, parameters)
     k_sums, v_sums = sums if fixed is None else fixed.as_floats()
     return q_grad, in_channel_order(k_sums, out.dtype), in_channel_order(v_sums, out.dtype)

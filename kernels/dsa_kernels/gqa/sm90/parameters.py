@@ -120,4 +120,4 @@ class Backward(NamedTuple):
     kv_heads: Int
     k_grad: Pointer  # [rows, KV heads, width], in the order of `scatter.py`
     v_grad: Pointer
-    fixed_scale: Pointer  # of both, if they are in fixed point
+    fixed_scales: Pointer  # [rows, KV heads]: of both, if they are in fixed point

@@ -41,21 +41,19 @@ def dsa_sparse_backward(
     q_grad: tl.tensor,
     weights_grad: tl.tensor,
     keys_grad: tl.tensor,
-    fixed_scale: tl.tensor | None,
+    fixed_scales: tl.tensor | None,
     HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
 ) -> None:
     """On a grid of (rows, splits), write each split's share of `q_grad` and `weights_grad`.
 
-    `keys_grad` is FP32, or int64 in units of 1 / `fixed_scale`.
+    `keys_grad` is FP32, or with `fixed_scales` int64.
     """
     support = (indices, None, None, indices_stride, rows, columns, key_count)
     row, split = tl.program_id(0), tl.program_id(1)
     heads, channels = tl.arange(0, PADDED_HEADS), tl.arange(0, _DEPTH)[None, :]
     q, weights = _query(indexer, row, HEADS, PADDED_HEADS)
     q_sum, weights_sum = tl.zeros(q.shape, tl.float32), tl.zeros(weights.shape, tl.float32)
-    if fixed_scale is not None:
-        units = tl.load(fixed_scale)
 
     for first in range(split * _KEYS, columns, tl.num_programs(1) * _KEYS):
         tile = first + tl.arange(0, _KEYS)
@@ -67,8 +65,8 @@ def dsa_sparse_backward(
         high, low = _product_grad(products, upstream, weights[:, None], exists[None, :])
         q_sum = tl.dot(high, keys, tl.dot(low, keys, q_sum))
         terms = tl.dot(high.T, q, tl.dot(low.T, q))
-        if fixed_scale is not None:
-            terms = (terms * units).to(tl.int64)
+        if fixed_scales is not None:
+            terms = (terms * tl.load(fixed_scales + positions, exists, 0.0)[:, None]).to(tl.int64)
         places = positions[:, None] * _DEPTH + channels
         tl.atomic_add(keys_grad + places, terms, exists[:, None], "relaxed")
 

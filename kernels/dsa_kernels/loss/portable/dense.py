@@ -44,7 +44,7 @@ def indexer_backward(
     """`score_grad` is laid out as the result of `indexer_scores`."""
     q, k = student.q.nan_to_num(), student.keys.nan_to_num()[:, None]
     rows, heads, width = q.shape
-    inputs = (*_operands(q, k, support), student.weights.float().contiguous(), score_grad)
+    operands, weights = _operands(q, k, support), student.weights.float().contiguous()
     held, passing = (128, 64) if _has_wgmma(q) else (64, 32)
     options = {"HEADS": heads, "WIDTH": width, "STAGES": 3, "num_warps": held // 16}
 
@@ -53,14 +53,16 @@ def indexer_backward(
         splits = splits_for(q, blocks, support.keys // (16 * passing))
         q_shares, weights_shares = _floats(q, splits, *q.shape), _floats(q, splits, rows, heads)
         dense_backward.dsa_dense_dq[blocks, splits](
-            *inputs, q_shares, weights_shares, QUERIES=held, KEYS=passing, **options
-        )
+            *operands, weights, score_grad, q_shares, weights_shares,
+            QUERIES=held, KEYS=passing, **options,
+        )  # fmt: skip
         blocks = ceil_div(support.keys, held)
         splits = splits_for(q, blocks, rows // (2 * passing))
         keys_shares = _floats(q, splits, support.keys, width)
         dense_backward.dsa_dense_dk[blocks, splits](
-            *inputs, keys_shares, QUERIES=passing, KEYS=held, **options
-        )
+            *operands, weights.nan_to_num(), score_grad, (0 * weights).sum(1), keys_shares,
+            QUERIES=passing, KEYS=held, **options,
+        )  # fmt: skip
     q_grad.copy_(total(q_shares))
     keys_grad += total(keys_shares)
     return total(weights_shares)

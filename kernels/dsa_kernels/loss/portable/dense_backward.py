@@ -71,6 +71,7 @@ def dsa_dense_dk(
     columns: tl.int32,
     weights: tl.tensor,
     score_grad: tl.tensor,
+    faults: tl.tensor,
     keys_grad: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -78,7 +79,10 @@ def dsa_dense_dk(
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """A block holds a tile of keys, and writes the share of one split of the queries."""
+    """A block holds a tile of keys, and writes the share of one split of the queries.
+
+    `weights` must be finite too. `faults` is NaN for a query whose weights were not, else 0.
+    """
     first, split = tl.program_id(0) * KEYS, tl.program_id(1)
     keys = first + tl.arange(0, KEYS)
     k_tile = load_head(k, keys, columns, 0, WIDTH)
@@ -90,6 +94,7 @@ def dsa_dense_dk(
             places = row_offsets(queries, columns)[None, :] + keys[:, None]
             upstream = tl.load(score_grad + places, queries[None, :] < rows, 0.0)
             seen = (start[None, :] <= keys[:, None]) & (keys[:, None] < end[None, :])
+            upstream += tl.load(faults + queries, start < end, 0.0)[None, :]
             upstream = tl.where(seen, upstream, 0.0)
             row_weights = weights + queries.to(tl.int64) * HEADS
             for head in tl.range(HEADS, num_stages=STAGES):

@@ -93,19 +93,19 @@ def indexer_backward(
     splits = splits_for(q, rows, support.columns // _LEAST_SPLIT_COLUMNS)
     q_shares, weights_shares = (keys_grad.new_empty(splits, *x.shape) for x in (q, weights))
 
-    sums, scale = keys_grad, None
+    sums, scales = keys_grad, None
     if torch.are_deterministic_algorithms_enabled():
         sums = torch.zeros_like(keys_grad, dtype=torch.int64)
-        scale = fixed_point.scale_for(student.bound_on_keys_grad(score_grad))
+        scales = student.keys_grad_scales(support, score_grad)
     with torch.cuda.device_of(q):
         backward.dsa_sparse_backward[rows, splits](
             *(indexer, indices, indices.stride(0), rows, support.columns, support.keys),
-            *(score_grad, q_shares, weights_shares, sums, scale),
+            *(score_grad, q_shares, weights_shares, sums, scales),
             HEADS=heads,
             PADDED_HEADS=dot_size(heads),
         )
-    if scale is not None:
-        keys_grad += fixed_point.to_float(sums, scale)
+    if scales is not None:
+        keys_grad += fixed_point.to_float(sums, scales)
     q_grad.copy_(total(q_shares))
     return total(weights_shares)
 

@@ -53,7 +53,7 @@ class Kernel:
         reach = columns.reach_of_block(c, token, Int32(1), shared + SCRATCH, self.threads)
         first, tiles = columns.tiles_of_split(reach)
         reach = reach._replace(end=ptx.imin(reach.end, (first + tiles) * TILE))
-        scale = memory.load(p.sums_scale, "f") if const_expr(self.fixed) else None
+        scales = p.sums_scales if const_expr(self.fixed) else None
         _start_tile(p, shared, *_read_tile(p, reach, token, first))
         keys, score_grads = _read_tile(p, reach, token, first + 1)
 
@@ -63,13 +63,13 @@ class Kernel:
             sync.block()
             unweighted = _add_passed_keys(shared, warp, unweighted)
             rows = scatter.own_rows(shared + TARGETS, warp)
-            targets = scatter.targets(p.keys_grad, DEPTH, rows, scale)
+            targets = scatter.targets(p.keys_grad, DEPTH, rows, scales)
             grads = _own_grads(shared, warp)
             sync.fence_proxy_async()
             sync.block()
             _start_tile(p, shared, keys, score_grads)
             keys, score_grads = _read_tile(p, reach, token, tile + 2)  # ahead of the additions
-            _add_key_gradients(shared, grads, targets, scale)
+            _add_key_gradients(shared, grads, targets)
         memory.wait_for_copies()
         sync.block()  # without tiles, nothing has yet ordered the stored queries
         _write_gradients(p, shared, warp, token, unweighted)
@@ -172,9 +172,7 @@ def _own_grads(shared: Int32, warp: Int32) -> list[Float32]:
     return [memory.load(first + 32 * half, "f") for half in range(2)]
 
 
-def _add_key_gradients(
-    shared: Int32, grads: list[Float32], targets: list[scatter.Target], scale: Float32 | None
-) -> None:
+def _add_key_gradients(shared: Int32, grads: list[Float32], targets: list[scatter.Target]) -> None:
     for block in range(BLOCKS):
         wgmma.begin()
         total: list[Float32] | int = TILE
@@ -184,7 +182,7 @@ def _add_key_gradients(
         wgmma.commit()
         assert isinstance(total, list)
         scaled = wgmma.rows_scaled(wgmma.wait(total), grads)
-        scatter.add(targets, block, scatter.trade(scaled), scale)
+        scatter.add(targets, block, scatter.trade(scaled))
 
 
 def _write_gradients(

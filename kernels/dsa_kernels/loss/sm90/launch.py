@@ -66,7 +66,7 @@ def indexer_backward(
     weights_grad = keys_grad.new_empty(splits, *weights.shape)
     fixed = None
     if torch.are_deterministic_algorithms_enabled():
-        fixed = FixedSums.zeros(keys_grad.shape, student.bound_on_keys_grad(score_grad))
+        fixed = FixedSums.zeros(keys_grad.shape, student.keys_grad_scales(support, score_grad))
     parameters = Backward._make((
         _describe(support),
         q, *strides(q, 2), heads,

@@ -50,4 +50,4 @@ class Backward(NamedTuple):
     q_grad: Pointer  # [splits, tokens, heads, DEPTH]: FP32, or BF16 with one split
     weights_grad: Pointer  # [splits, tokens, heads]
     keys_grad: Pointer
-    sums_scale: Pointer  # null unless `keys_grad` is in fixed point
+    sums_scales: Pointer  # [keys]: null unless `keys_grad` is in fixed point

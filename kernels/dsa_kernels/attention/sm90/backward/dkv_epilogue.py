@@ -31,4 +31,4 @@ class DkvEpilogue(NamedTuple):
         if self.deterministic:
             scatter.store(targets, block, traded)
         else:
-            scatter.add(targets, block, traded, None)
+            scatter.add(targets, block, traded)

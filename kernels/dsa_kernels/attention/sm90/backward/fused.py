@@ -91,6 +91,8 @@ class Kernel:
                 self.write_p(p, shared, warp, tile)
             else:
                 self.write_ds(shared, warp)
+                if const_expr(self.rope and self.queries > 1):
+                    _make_rope_finite(shared)
             sync.named_barrier_sync(FIRST_TWO, 256)
             dq = _add_to_dq(dq, shared, group)
             sync.named_barrier_sync(FIRST_TWO, 256)
@@ -182,6 +184,9 @@ class Kernel:
 
     def write_ds(self, shared: Int32, warp: Int32) -> None:
         dp = wgmma.dot_products(shared + DOUT, shared + KEYS, LATENT_BLOCKS)
+        if self.queries > 1:  # dP may overflow at a neighbour's key, where P = 0
+            seen = lists.read_mask(shared + MASKS, warp & 3, self.queries)
+            dp = lists.masked(dp, seen, self.queries, 0.0)
         stats = _stats(shared, warp, 8)
         slopes = wgmma.pin(
             [ptx.fma(d, stats[i >> 1 & 1][0], -stats[i >> 1 & 1][1]) for i, d in enumerate(dp)]
@@ -234,6 +239,20 @@ def _stats(shared: Int32, warp: Int32, offset: int) -> list[list[Float32]]:
     """Two of the four stats of each of the thread's rows."""
     first = shared + STATS + (16 * (warp & 3) + (ptx.lane() >> 2)) * 16 + offset
     return [memory.load_vector(first + half * 128, "ff") for half in range(2)]
+
+
+def _make_rope_finite(shared: Int32) -> None:
+    """An infinity here can give logits of -inf, which the preprocess cannot notice.
+
+    The scores are done, and dQ would turn 0 x infinity into NaN. Only an exponent of all ones
+    carries into the sign, and that carry clears its last bit.
+    """
+    own = shared + KEYS + ROPE_BLOCK + (ptx.thread() & 127) * 16
+    for at in range(0, BLOCK_BYTES, 128 * 16):
+        pairs = memory.load_vector(own + at, "rrrr")
+        finite = [x ^ ((x & 0x7F807F80) + 0x00800080 >> 8 & 0x00800080) for x in pairs]
+        memory.store(own + at, *finite)
+    sync.fence_proxy_async()
 
 
 def _add_to_dq(total: list[Float32], shared: Int32, group: int) -> list[Float32]:
