@@ -3,6 +3,6 @@
 from dsa_backend.offline.engine import Sampling
 from dsa_backend.offline.errors import InputError
 from dsa_backend.offline.generator import DEFAULT_MODEL, Generator
-from dsa_backend.offline.results import Completion
+from dsa_backend.offline.results import BatchResult, Completion
 
-__all__ = ["DEFAULT_MODEL", "Completion", "Generator", "InputError", "Sampling"]
+__all__ = ["DEFAULT_MODEL", "BatchResult", "Completion", "Generator", "InputError", "Sampling"]

@@ -10,7 +10,16 @@ Tools = list[dict[str, Any]] | None
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # Arguments of `apply_chat_template` that never reach the template.
-_RESERVED = {"chat_template", "max_length", "padding", "tokenize", "tools", "truncation"}
+_RESERVED = {
+    "chat_template",
+    "max_length",
+    "padding",
+    "return_dict",
+    "return_tensors",
+    "tokenize",
+    "tools",
+    "truncation",
+}
 
 
 def check(messages: Any) -> None:

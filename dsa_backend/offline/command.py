@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from dsa_backend.offline.generator import ENGINES, Generator, choose_engine
 from dsa_backend.offline.line_options import NAMES
 from dsa_backend.offline.prompt_files import FORMATS, load_json
 
+_SOME_FAILED, _MOST_SHOWN = 3, 10
 _STDOUT = "standard output"
 # How the command line takes a sampling option of each type. Any other is JSON.
 _FLAGS: dict[Any, dict[str, Any]] = {
@@ -26,6 +28,8 @@ _FLAGS: dict[Any, dict[str, Any]] = {
     Sequence[str]: {"action": "extend", "nargs": "+", "metavar": "TEXT"},
     Sequence[int]: {"action": "extend", "nargs": "+", "type": int, "metavar": "ID"},
 }
+
+logger = logging.getLogger(__name__)
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,14 +44,14 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         type=lambda name: Path("/dev/stdin" if name == "-" else name),
         metavar="FILE",
-        help="text with one prompt a line, JSON Lines, a JSON array, or a table with a prompt "
-        "column; - is standard input",
+        help="text with one prompt a line, JSON Lines such as an OpenAI batch file, a JSON array, "
+        "or a table with a prompt column; - is standard input",
     )
     add("--prompt-format", choices=FORMATS, help="where the file's name does not say")
     add(
         "--model",
         metavar="DIR_OR_HUB_ID",
-        help="a checkpoint (default: a bundled tiny DeepSeek-V3.2 that recalls pass keys)",
+        help="a checkpoint or LoRA folder (default: a bundled tiny model that recalls pass keys)",
     )
     add(
         "--engine",
@@ -98,14 +102,18 @@ def run(arguments: argparse.Namespace) -> int:
         progress = not arguments.no_progress and not (to_stdout and stdout.isatty())
         with Generator(arguments.model, engine=arguments.engine, **options) as generator:
             output = stdout if to_stdout else arguments.output
-            generator.generate(
+            results = generator.generate(
                 arguments.prompts,
                 sampling,
                 output=output,
                 progress=progress,
                 prompt_format=arguments.prompt_format,
             )
-    return 0
+    if failed := [result for result in results if getattr(result, "error", None)]:
+        logger.error("%d requests could not run, and have error rows:", len(failed))
+        for row in failed[:_MOST_SHOWN]:
+            logger.error("%s: %s", row.custom_id, row.error["message"])
+    return _SOME_FAILED if failed else 0
 
 
 def parse_engine_flags(engine: str, flags: list[str]) -> dict[str, Any]:

@@ -20,6 +20,8 @@ def encode_prompts(engine: Engine, prompts: Sequence[Prompt]) -> list[list[int]]
     encoded, problems = [], []
     for prompt in prompts:
         try:
+            if prompt.url is not None:
+                raise InputError("only `generate` takes OpenAI's batch format")
             encoded.append(encode(engine, prompt.content, sampling_of(prompt.options)))
         except InputError as error:
             problems.append(f"{prompt.origin}: {error}")
@@ -45,20 +47,31 @@ def check_sampling(engine: Engine, sampling: Sampling) -> None:
     engine.check(sampling)
 
 
-def encode(engine: Engine, content: Any, sampling: Sampling) -> list[int]:
+def check_length(engine: Engine, count: int) -> None:
+    if count >= engine.max_length:
+        raise _too_long(engine, count)
+
+
+def encode(
+    engine: Engine, content: Any, sampling: Sampling, add_special_tokens: bool | None = None
+) -> list[int]:
+    """By default only text gets the tokenizer's first tokens, and only if it lacks them."""
     if isinstance(content, list) and isinstance(content[0], int):
         token_ids = content
     elif engine.tokenizer is None:
         raise InputError("with skip_tokenizer_init, only prompt_token_ids can be used")
     elif isinstance(content, str):
-        token_ids = _without_second_start(engine.tokenizer, _tokenize(engine, content))
+        token_ids = _tokenize(engine, content, add_special_tokens is not False)
+        if add_special_tokens is None:
+            token_ids = _without_second_start(engine.tokenizer, token_ids)
     else:
-        token_ids = _encode_chat(engine, content, sampling)
+        token_ids = _render_chat(engine, content, sampling)
+        if isinstance(token_ids, str):
+            token_ids = _tokenize(engine, token_ids, bool(add_special_tokens))
     if not token_ids:
         raise InputError("the model's tokenizer turns this prompt into no tokens")
     _check_ids(engine, token_ids)
-    if len(token_ids) >= engine.max_length:
-        raise _too_long(engine, len(token_ids))
+    check_length(engine, len(token_ids))
     return token_ids
 
 
@@ -68,20 +81,17 @@ def _check_ids(engine: Engine, token_ids: list[int]) -> None:
             raise InputError(f"token id {extreme} is outside [0, {engine.vocab_size})")
 
 
-def _encode_chat(engine: Engine, messages: chat.Messages, sampling: Sampling) -> list[int]:
+def _render_chat(engine: Engine, messages: chat.Messages, sampling: Sampling) -> Any:
     arguments = chat.template_arguments(sampling.chat_template_kwargs)
-    # vLLM has encoders of its own for models that ship no template.
-    render = getattr(engine, "render_chat", partial(chat.render, engine.tokenizer))
     try:
-        rendered = render(messages, sampling.tools or None, arguments)
+        if hasattr(engine, "render_chat"):  # vLLM has encoders for models that ship no template
+            return engine.render_chat(messages, sampling, arguments)
+        return chat.render(engine.tokenizer, messages, sampling.tools or None, arguments)
     except Exception as error:  # a template is the checkpoint's code, and may raise anything
         raise InputError(f"cannot apply the model's chat template: {error}") from error
-    if isinstance(rendered, str):
-        return _tokenize(engine, rendered, add_special_tokens=False)
-    return rendered
 
 
-def _tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list[int]:
+def _tokenize(engine: Engine, text: str, add_special_tokens: bool) -> list[int]:
     encode = partial(engine.tokenizer.encode, add_special_tokens=add_special_tokens)
     count = 0
     for start in range(0, len(text) - _PIECE, _PIECE):

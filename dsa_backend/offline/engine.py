@@ -26,7 +26,10 @@ def _integer(low: int, high: int = 2**63 - 1) -> _Rule:
 
 
 def _number(words: str, accepts: Callable[[Any], bool]) -> _Rule:
-    return words, lambda v: isinstance(v, Real) and type(v) is not bool and accepts(v)
+    def is_finite(value: Any) -> bool:  # in FP32
+        return isinstance(value, Real) and type(value) is not bool and abs(value) < 1e38
+
+    return words, lambda v: is_finite(v) and accepts(v)
 
 
 def _list(words: str, accepts: Callable[[Any], bool]) -> _Rule:
@@ -56,7 +59,7 @@ class Sampling:
 
     max_tokens: int = _option(64, "new tokens a sample", _COUNT)
     temperature: float = _option(
-        0.0, "0 is greedy", _number("finite and at least 0", lambda v: 0 <= v < math.inf)
+        0.0, "0 is greedy", _number("finite and at least 0", lambda v: v >= 0)
     )
     top_p: float = _option(
         1.0, "nucleus mass", _number("above 0 and at most 1", lambda v: 0 < v <= 1)
@@ -71,7 +74,7 @@ class Sampling:
     repetition_penalty: float = _option(
         1.0,
         "above 1, discourages the prompt's and the output's tokens",
-        _number("finite and above 0", lambda v: 0 < v < math.inf),
+        _number("finite and above 0", lambda v: v > 0),
     )
     presence_penalty: float = _option(0.0, "taken once from generated tokens' logits", _PENALTY)
     frequency_penalty: float = _option(0.0, "taken from them for each occurrence", _PENALTY)
@@ -163,9 +166,13 @@ class Engine(Protocol):
     tokenizer: Any  # None with `skip_tokenizer_init`
     vocab_size: int
     max_length: int  # of prompt and output together; `start` may lower it
+    sampling_defaults: dict[str, Any]  # from the checkpoint's generation_config.json
 
     def check(self, sampling: Sampling) -> None:
         """Raise `InputError` for options that this engine cannot honour."""
+
+    def chat_parser(self, body: dict[str, Any], sampling: Sampling, prompt: list[int]) -> Any:
+        """Return a `ChatParser` for this request, or None if the options name no parser."""
 
     def start(self) -> None:
         """Load the weights and allocate the cache, unless that is done."""

@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
+from dsa_backend.offline import lora
 from dsa_backend.offline.engine import Engine, Request, Sampling
 from dsa_backend.offline.errors import InputError
 from dsa_backend.offline.job import Job
 from dsa_backend.offline.prompts import as_prompts, read_prompts
-from dsa_backend.offline.results import Completion, Results, open_results
+from dsa_backend.offline.results import Results, open_results
+from dsa_backend.offline.samples import Sample
 from dsa_backend.offline.settings import Settings, describe
 
 EngineName = Literal["auto", "vllm", "embedded"]
@@ -57,7 +59,7 @@ def open_engine(name: EngineName, model: str, options: dict[str, Any]) -> Engine
 def locate_model(model: str | Path | None) -> str:
     """Return a folder that holds a checkpoint, or what may be a Hugging Face id."""
     path = Path(DEFAULT_MODEL if model is None else model).expanduser()
-    if (path / "config.json").is_file():
+    if (path / "config.json").is_file() or lora.is_adapter(path):
         return str(path)
     if path.exists():
         raise InputError(f"{path} is not a checkpoint folder: it has no config.json")
@@ -70,7 +72,7 @@ class Generator:
     """Generates with one model, which is loaded on first use and kept until `close`.
 
     Args:
-        model: a checkpoint folder or Hugging Face id. None is the bundled pass-key model.
+        model: a checkpoint, a LoRA folder or a Hugging Face id. None is the bundled model.
         engine: "auto" is vLLM where it is installed and there is a GPU, else the embedded runner.
         options: vLLM's engine arguments. The embedded runner takes a few, and refuses the rest.
     """
@@ -104,12 +106,13 @@ class Generator:
         output: str | Path | TextIO | None = None,
         progress: bool = True,
         prompt_format: str | None = None,
-    ) -> list[Completion]:
-        """Return `n` completions for each prompt, in the prompts' order.
+    ) -> list[Any]:
+        """Return, in order, `n` `Completion`s for a prompt and one `BatchResult` for a batch line.
 
         Args:
             prompts: a prompt file, or strings and dictionaries like its JSON lines.
-            sampling: the options that a line does not set itself.
+            sampling: for what a line does not set itself. A dictionary of some of its fields
+                leaves a batch line the checkpoint's defaults for the others.
             output: receives a JSON line as each request finishes. A file that holds results for
                 these prompts, from this model and these options, is continued.
             progress: whether to draw a progress bar on standard error.
@@ -128,19 +131,20 @@ class Generator:
         if self._engine is None:
             model, engine = locate_model(self._model), choose_engine(self._asked_engine)[0]
             self._identity = describe(model, str(self._model or "bundled"), engine, self._options)
-        job = Job(checked, defaults, self._identity)
+        job = Job(checked, defaults, self._identity, self._options.get("served_model_name"))
         with open_results(output, checked, job.settings) as results:
             if done := len(results.finished):
                 logger.info("%s already has %d of %d results", output, done, len(job.keys))
             if done < len(job.keys):
-                self._complete(job, results, progress)
+                if samples := job.prepare(self._open_engine(), results):
+                    self._run(job, samples, results, progress)
+                job.add_errors(results)
         return [results.finished[key] for key in job.keys]
 
-    def _complete(self, job: Job, results: Results, visible: bool) -> None:
+    def _run(self, job: Job, samples: list[Sample], results: Results, visible: bool) -> None:
         from dsa_backend.offline.progress import Progress
 
         engine = self._open_engine()
-        samples = job.prepare(engine, results)
         requests = [Request(n, s.prompt_ids, s.seed) for n, s in enumerate(samples)]
         with (
             Progress(len(job.keys), len(results.finished), visible=visible) as progress,

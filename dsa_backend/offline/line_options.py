@@ -20,15 +20,31 @@ VLLM_ONLY: dict[str, Any] = {
     "structured_outputs": None,
     "thinking_token_budget": None,
 }
-_UNSUPPORTED = {"best_of": 1, "truncate_prompt_tokens": None, "use_beam_search": False}
+# Likewise, but these are refused unless a batch line takes them out first.
+_UNSUPPORTED = {
+    "best_of": 1,
+    "echo": False,
+    "stream": False,
+    "tool_choice": "auto",
+    "truncate_prompt_tokens": None,
+    "use_beam_search": False,
+}
 _TEMPLATE_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "reasoning_effort")
+_CHAT_ONLY = ("tools", "chat_template_kwargs", *_TEMPLATE_ARGUMENTS)
 _SPELLINGS = ("max_completion_tokens", "top_logprobs")
 KNOWN = {*NAMES, *VLLM_ONLY, *_UNSUPPORTED, *_TEMPLATE_ARGUMENTS, *_SPELLINGS}
 
 
-def read_options(record: dict[str, Any]) -> Options:
+def read_options(record: dict[str, Any], *, is_chat: bool) -> Options:
     """Pick the options out of a line. Null means that it does not set one."""
-    given = {name: value for name, value in record.items() if value is not None}
+    # pandas writes a column of integers that has gaps as floats.
+    given = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in record.items()
+        if value is not None
+    }
+    if not is_chat and (misplaced := [name for name in _CHAT_ONLY if given.get(name)]):
+        raise InputError(f"{', '.join(misplaced)} needs messages")
     if refused := [n for n, neutral in _UNSUPPORTED.items() if given.get(n, neutral) != neutral]:
         raise InputError(f"{', '.join(refused)} is not supported")
     options = {name: given[name] for name in NAMES if name in given}

@@ -31,8 +31,12 @@ _SUFFIXES = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv"
 # Not str.splitlines, which also splits at form feeds and Unicode separators inside a prompt.
 # Files joined with `cat` have a byte order mark at the start of each part.
 _LINE_END = re.compile(r"(?:\r{0,2}\n|\r)\ufeff*")
-_JSON_START = re.compile(rf'\s*(\[\s*["{{]|\{{.*"({"|".join(FIELDS)})")')
+_JSON_START = re.compile(rf'\s*(\[\s*["{{]|\{{.*"({"|".join(FIELDS)}|custom_id)")')
 _TABLE_START = re.compile(r'\s*([\w"]*[,;\t])*"?prompt"?([,;\t][\w"]*)*\n', re.IGNORECASE)
+
+
+class Row(dict[str, str]):
+    """The record of a table, in which every value is text."""
 
 
 def read_records(path: Path, prompt_format: str | None) -> Records:
@@ -135,7 +139,7 @@ def _read_table(text: str, path: Path, *, delimiters: str) -> Records:
         if [cell.strip().lower() for cell in row] == names:
             continue  # files joined with `cat` repeat the header
         if len(row) == len(names):
-            yield origin, dict(zip(names, row, strict=True))
+            yield origin, Row(zip(names, row, strict=True))
         else:
             problem = f"has {len(row)} cells, but the header has {len(names)}"
             yield origin, InputError(f"{problem}; quote a cell with {delimiter!r} or a line break")

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 from dsa_backend.offline import chat, line_options
 from dsa_backend.offline.errors import InputError, raise_if_any
-from dsa_backend.offline.prompt_files import FIELDS, MAX_DEPTH, TOO_DEEP, Records, read_records
+from dsa_backend.offline.prompt_files import (
+    FIELDS,
+    MAX_DEPTH,
+    TOO_DEEP,
+    Records,
+    Row,
+    load_json,
+    read_records,
+)
 
 Content = str | list[int] | chat.Messages
 
@@ -20,10 +28,11 @@ logger = logging.getLogger(__name__)
 
 
 class Prompt(NamedTuple):
-    content: Content  # text, token ids or chat messages
+    content: Any  # text, token ids or chat messages; or a batch line's body, or why it has none
     origin: str  # where to look, for error messages
     options: line_options.Options
     id: Any
+    url: str | None = None  # of a line in OpenAI's batch format
 
 
 def read_prompts(path: Path, prompt_format: str | None = None) -> list[Prompt]:
@@ -47,8 +56,12 @@ def as_prompts(items: Iterable[Any]) -> list[Prompt]:
 def _check_all(records: Records) -> list[Prompt]:
     prompts, problems = [], []
     ignored: set[str] = set()
+    taken: dict[str, str] = {}
     for origin, record in records:
         try:
+            if _is_batch_line(record):
+                prompts.append(_check_batch_line(record, origin, taken))
+                continue
             prompt = _check(record, origin)
         except InputError as error:
             problems.append(f"{origin}: {error}")
@@ -61,6 +74,32 @@ def _check_all(records: Records) -> list[Prompt]:
     return prompts
 
 
+def _is_batch_line(record: Any) -> bool:
+    has = {f for f in record if record[f] is not None} if type(record) is dict else set()
+    return has.isdisjoint(FIELDS) and ("body" in has or {"custom_id", "url"} <= has)
+
+
+def _check_batch_line(record: dict[str, Any], origin: str, taken: dict[str, str]) -> Prompt:
+    """Only a line that no error row could name is refused here."""
+    if not isinstance(id := _as_stored(record.get("custom_id"), "custom_id"), str):
+        raise InputError("a line with a body needs a custom_id, which is a string")
+    if taken.setdefault(id, origin) != origin:
+        raise InputError(f"custom_id {id!r} is also that of {taken[id]}")
+    try:
+        body = _as_stored(record.get("body"), "body")
+    except InputError as error:
+        body = error
+    return Prompt(body, origin, {}, id, str(record.get("url")))
+
+
+def _read_cell(name: str, cell: str) -> Any:
+    """A table spells an option as JSON does, but for its text and its TRUE and FALSE."""
+    if name not in line_options.KNOWN or (name == "stop" and not cell.startswith('["')):
+        return cell or None
+    value = load_json(cell.lower() if cell.isalpha() else cell.strip() or "null")
+    return cell if isinstance(value, InputError) else value
+
+
 def _check(record: Any, origin: str) -> Prompt:
     if isinstance(record, InputError):
         raise record
@@ -70,8 +109,10 @@ def _check(record: Any, origin: str) -> Prompt:
         found = f"; it has {' and '.join(given)}" if given else ""
         raise InputError(f"expected an object with exactly one of {', '.join(FIELDS)}{found}")
     (field,) = given
+    if isinstance(record, Row):
+        record = {name: _read_cell(name, cell) for name, cell in record.items()}
     stored = {f: _as_stored(value, f) for f, value in record.items() if f in _USED}
-    content, options = stored[field], line_options.read_options(stored)
+    content, options = stored[field], line_options.read_options(stored, is_chat=field == "messages")
     if field == "messages":
         chat.check(content)
     elif field == "prompt":

@@ -19,7 +19,7 @@ from dsa_backend.offline.settings import Settings, differences
 if TYPE_CHECKING:
     from dsa_backend.selections import Selections
 
-_LINE_START = b'{"index": '
+_STARTS = (b'{"index": ', b'{"id": "batch_req_')
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,18 @@ def completion_of(prompt: Prompt, sample: Sample, settings: Settings) -> Complet
     )
 
 
-Finished = dict[tuple[int, int], Completion]  # by index and sample
+@dataclass(frozen=True, slots=True)
+class BatchResult:
+    """The row of OpenAI's batch output that answers one line of its input."""
+
+    id: str
+    custom_id: str
+    response: dict[str, Any]  # status_code, request_id and body
+    error: dict[str, str] | None  # code and message
+    settings: Settings = field(compare=False, repr=False)
+
+
+Finished = dict[tuple[int, int], Completion | BatchResult]  # by index and sample
 
 
 class Results:
@@ -100,13 +111,21 @@ class Results:
             name = selection_files.save(result.selections, self._path, *key)
             result = replace(result, selections=name)
         self.finished[key] = _located(result, self._path)
+        self._write({name: value for name, value in _record(result).items() if value is not None})
+
+    def add_row(self, index: int, row: BatchResult) -> None:
+        self.finished[index, 0] = row
+        self._write(_record(row))
+
+    def _write(self, record: dict[str, Any]) -> None:
         if self._stream is not None:
-            record = {
-                f.name: v for f in fields(result) if (v := getattr(result, f.name)) is not None
-            }
             with naming(getattr(self._stream, "name", None)):
                 self._stream.write(json.dumps(record, ensure_ascii=False) + "\n")
                 self._stream.flush()
+
+
+def _record(result: Completion | BatchResult) -> dict[str, Any]:
+    return {f.name: getattr(result, f.name) for f in fields(result)}
 
 
 @contextlib.contextmanager
@@ -143,42 +162,28 @@ def _resume(
     data = path.read_bytes()
     lines = data.split(b"\n")
     tail = lines[-1]
-    cut_short = _LINE_START.startswith(tail[: len(_LINE_START)]) and _is_unfinished(tail)
-    if cut_short:
-        lines.pop()
+    if any(start.startswith(tail[: len(start)]) for start in _STARTS) and _is_unfinished(tail):
+        lines.pop()  # it was cut short
+    while lines and getattr(_parse(lines[-1]), "error", None):
+        lines.pop()  # its line is tried again
 
     finished: Finished = {}
+    indices = {prompt.id: index for index, prompt in enumerate(prompts) if prompt.url is not None}
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        result = _parse(line)
-        if result is None:
-            problem = "is not a result of this command"
-        elif not 0 <= result.index < len(prompts):
-            problem = f"has index {result.index}, but there are {len(prompts)} prompts"
-        elif result.prompt != (prompt := prompts[result.index]).content or (
-            result.id not in (None, prompt.id)
-        ):
-            problem = f"answers another prompt than {prompt.origin}"
-        elif (result.sample or 0) not in range(count := settings[result.index].get("n", 1)):
-            problem = f"has sample {result.sample}, but n is {count}"
-        elif result.settings is not None and (
-            changes := differences(result.settings, settings[result.index])
-        ):
-            problem = f"was made with other settings: {'; '.join(changes)}"
-        else:
-            finished[result.index, result.sample or 0] = _located(
-                replace(result, id=prompt.id), path
-            )
-            continue
-        raise InputError(f"{path}, line {number} {problem}; choose another output file")
+        try:
+            key, result = _match(_parse(line), prompts, indices, settings)
+        except InputError as error:
+            raise InputError(f"{path}, line {number} {error}; choose another output file") from None
+        finished[key] = _located(result, path) if isinstance(result, Completion) else result
 
     if any(result.settings is None for result in finished.values()):
         logger.warning("%s has results that do not record their model and options", path)
-    if not cut_short:
+    if (size := sum(len(line) + 1 for line in lines)) > len(data):
         stream.write("\n")
-    elif tail:
-        stream.truncate(len(data) - len(tail))
+    elif size < len(data):
+        stream.truncate(size)
     return finished
 
 
@@ -188,16 +193,48 @@ def _located(result: Completion, path: Path | None) -> Completion:
     return replace(result, selections=selection_files.locate(result.selections, path))
 
 
-def _parse(line: bytes) -> Completion | None:
+def _match(
+    result: Completion | BatchResult | None,
+    prompts: Sequence[Prompt],
+    indices: dict[str, int],
+    settings: Sequence[Settings],
+) -> tuple[tuple[int, int], Completion | BatchResult]:
+    """Find the line and sample that a result answers."""
+    if result is None:
+        raise InputError("is not a result of this command")
+    if isinstance(result, BatchResult):
+        if result.custom_id not in indices:
+            raise InputError(f"answers {result.custom_id!r}, which is no request's custom_id")
+        index, sample = indices[result.custom_id], 0
+    else:
+        index, sample = result.index, result.sample or 0
+        if not 0 <= index < len(prompts):
+            raise InputError(f"has index {index}, but there are {len(prompts)} prompts")
+        prompt = prompts[index]
+        if result.prompt != prompt.content or result.id not in (None, prompt.id):
+            raise InputError(f"answers another prompt than {prompt.origin}")
+        result = replace(result, id=prompt.id)
+    count = settings[index].get("n", 1)
+    if result.settings is None and count > 1:
+        raise InputError(f"is a lone sample, but n is {count}")
+    if result.settings is not None and (changes := differences(result.settings, settings[index])):
+        raise InputError(f"was made with other settings: {'; '.join(changes)}")
+    return (index, sample), result
+
+
+def _parse(line: bytes) -> Completion | BatchResult | None:
     try:
         record = json.loads(line)
-        result = Completion(
-            **{f.name: record[f.name] for f in fields(Completion) if f.name in record}
-        )
+        kind = BatchResult if "custom_id" in record else Completion
+        result = kind(**{f.name: record[f.name] for f in fields(kind) if f.name in record})
     except (ValueError, TypeError, RecursionError):
         return None
+    if isinstance(result, BatchResult):
+        kinds = map(type, (result.custom_id, result.response, result.settings))
+        return result if tuple(kinds) == (str, dict, dict) else None
     is_whole = (
         type(result.index) is int
+        and type(result.sample or 0) is int
         and isinstance(result.text, str)
         and isinstance(result.token_ids, list)
         and all(type(token) is int for token in result.token_ids)

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
+from dsa_backend.offline import lora
 from dsa_backend.offline.engine import Sampling
 
 Settings = dict[str, Any]
@@ -23,17 +25,21 @@ _OPTIONS = (
     "kv_cache_dtype_skip_layers",
     "load_format",
     "logits_processors",
+    "logprobs_mode",
     "max_model_len",
     "model_impl",
     "override_generation_config",
     "quantization",
     "quantization_config",
+    "reasoning_parser",
     "skip_tokenizer_init",
     "tokenizer",
     "tokenizer_mode",
     "tokenizer_revision",
+    "tool_call_parser",
 )
-_DEFAULTS: tuple[Any, ...] = (None, False, "auto", "DSA", {})
+_DEFAULTS: tuple[Any, ...] = (None, False, "auto", "DSA", "raw_logprobs", "", {})
+_ALWAYS = ("max_tokens", "temperature", "top_p", "seed", "ignore_eos")
 _MODEL_FILES = (
     "*config.json",
     "params.json",
@@ -41,6 +47,7 @@ _MODEL_FILES = (
     "*.jinja",
     "*.safetensors",
     "pytorch_model*.bin",
+    "adapter_model.bin",
 )
 _WHOLE_BYTES = 64 << 20
 _SAMPLES, _SAMPLE_BYTES = 256, 16 << 10
@@ -48,10 +55,11 @@ _SAMPLES, _SAMPLE_BYTES = 256, 16 << 10
 
 def describe(model: str, name: str, engine: str, options: dict[str, Any]) -> Settings:
     """`model` is a folder or Hugging Face id, and `name` what the user called it."""
-    folder = Path(model)
+    base, revision = lora.base_of(model, options.get("revision"))
+    checkpoint = _digest(Path(base)) if Path(base).is_dir() else _commit(base, revision, options)
     settings = {
         "model": name,
-        "checkpoint": _digest(folder) if folder.is_dir() else _commit(model, options),
+        "checkpoint": checkpoint if base == model else f"{checkpoint}+{_digest(Path(model))}",
         "engine": engine,
         **{o: options[o] for o in _OPTIONS if options.get(o) not in _DEFAULTS},
     }
@@ -60,12 +68,19 @@ def describe(model: str, name: str, engine: str, options: dict[str, Any]) -> Set
     return as_stored(settings)
 
 
-def of_sampling(sampling: Sampling) -> Settings:
-    """Options beyond the first five appear only where they are set."""
-    defaults = vars(Sampling())
-    always = list(defaults)[:5]
-    given = vars(sampling).items()
-    return as_stored({n: v for n, v in given if n in always or v not in (defaults[n], [], {})})
+def with_sampling(identity: Settings, sampling: Sampling, own: Container[str]) -> Settings:
+    """For a line of our format, which sets the options in `own` itself.
+
+    What is recorded only where it is set or used leaves older files' settings as they were.
+    """
+    unused = {"reasoning_parser", "tool_call_parser"}
+    if sampling.logprobs is None and sampling.prompt_logprobs is None:
+        unused.add("logprobs_mode")
+    settings = {name: value for name, value in identity.items() if name not in unused}
+    for name, value in vars(sampling).items():
+        if name in _ALWAYS or value not in (getattr(Sampling, name), [], {}):
+            settings[name] = value
+    return as_stored(settings | ({"seed_from": "the line"} if "seed" in own else {}))
 
 
 def as_stored(settings: Settings) -> Settings:
@@ -84,6 +99,8 @@ def differences(old: Settings, new: Settings) -> list[str]:
             found.append(f"model was {was}, and is now {now}")
         elif name == "tools":
             found.append("the prompt had other tools")
+        elif name == "request":
+            found.append("the request had another body")
         else:
             was, now = (side.get(name, "the default") for side in (old, new))
             found.append(f"{name} was {was}, and is now {now}")
@@ -104,10 +121,9 @@ def _digest(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _commit(model: str, options: dict[str, Any]) -> str:
+def _commit(model: str, revision: str | None, options: dict[str, Any]) -> str:
     from transformers.utils import cached_file
 
-    revision = options.get("revision")
     try:
         path = cached_file(model, "config.json", revision=revision, token=options.get("hf_token"))
     except (OSError, ValueError):  # vLLM has other sources, and says so if this is none of them

@@ -1,33 +1,47 @@
 """Generation on vLLM, with the `DSA` attention backend."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
+import logging
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from vllm import LLM, EngineArgs, SamplingParams
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
-from vllm.renderers import ChatParams, renderer_from_config
+from vllm.parser import ParserManager
+from vllm.renderers import renderer_from_config
 from vllm.sampling_params import RequestOutputKind
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.mistral import is_mistral_tokenizer
 
-from dsa_backend.offline.chat import Messages, Tools
+from dsa_backend.offline import lora
+from dsa_backend.offline.chat import Messages
+from dsa_backend.offline.embedded import loading
+from dsa_backend.offline.embedded.options import Options
 from dsa_backend.offline.engine import Request, Sampling, Steps, Update, with_samplings
 from dsa_backend.offline.errors import InputError
 from dsa_backend.vllm import selections, support
+
+_PARSER_OPTIONS = {"tool_call_parser", "enable_auto_tool_choice"}
+
+logger = logging.getLogger(__name__)
 
 
 def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
     """Turn vLLM's engine flags into the keyword arguments that differ from its defaults."""
     parser = FlexibleArgumentParser(prog="dsa-backend", usage="%(prog)s COMMAND --help")
     EngineArgs.add_cli_args(parser)
+    parser.add_argument("--tool-call-parser")
+    parser.add_argument("--enable-auto-tool-choice", action="store_true")  # implied by a parser
     defaults = vars(parser.parse_args([]))
     given = vars(parser.parse_args(list(arguments)))
     return {
@@ -38,27 +52,43 @@ def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _option_names() -> set[str]:
-    return {field.name for field in dataclasses.fields(EngineArgs)} - {"model"}
+    return {field.name for field in dataclasses.fields(EngineArgs)} - {"model"} | _PARSER_OPTIONS
 
 
 class VllmEngine:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         if unknown := sorted(options.keys() - _option_names()):
             raise InputError(f"vLLM has no engine argument {', '.join(unknown)}")
-        defaults = {"model": model, "attention_backend": "DSA", "disable_log_stats": True}
-        self._arguments = defaults | options
+        self._name = model
+        self._arguments: dict[str, Any] = {
+            "tokenizer": lora.tokenizer_of(model),
+            "attention_backend": "DSA",
+            "disable_log_stats": True,
+            **{name: value for name, value in options.items() if name not in _PARSER_OPTIONS},
+        }
+        base, revision = lora.base_of(model, options.get("revision"))
+        self._arguments |= {"model": base, "revision": revision}
         self.llm: Any = None
         try:
             config = EngineArgs(**copy.deepcopy(self._arguments)).create_model_config()
             self.tokenizer = cached_tokenizer_from_config(config)
-        except (OSError, ValueError, VLLMClientError) as error:
+            self._parser = ParserManager.get_parser(
+                tool_parser_name=options.get("tool_call_parser"),
+                reasoning_parser_name=options.get("reasoning_parser"),
+                enable_auto_tools="tool_call_parser" in options,
+                model_name=base,
+                tokenizer=self.tokenizer,
+            )
+        except (OSError, TypeError, ValueError, VLLMClientError) as error:
             raise InputError(f"vLLM cannot load {model}: {error}") from error
+        self._parser_context = {"tokenizer": self.tokenizer, "model_config": config}
+        self.sampling_defaults = config.get_diff_sampling_param()
         self.config = config.hf_text_config
         self.vocab_size: int = config.get_vocab_size()
         self.max_length: int = config.max_model_len
 
     def render_chat(
-        self, messages: Messages, tools: Tools, arguments: dict[str, Any]
+        self, messages: Messages, sampling: Sampling, arguments: dict[str, Any]
     ) -> str | list[int]:
         """Return the text or tokens that `vllm serve` makes of a conversation."""
         # As the server's request class does, which would refuse transformers' tool calls.
@@ -66,11 +96,15 @@ class VllmEngine:
         for message in messages:
             if "reasoning_content" in message:
                 message.setdefault("reasoning", message.pop("reasoning_content"))
+        answer_format = (sampling.extra_body or {}).get("response_format")
+        request = ChatCompletionRequest(
+            messages=[], tools=sampling.tools, response_format=answer_format
+        )
         options = arguments | {
-            "tools": tools and [ChatCompletionToolsParam(**tool).model_dump() for tool in tools],
+            "tools": request.tools and [tool.model_dump() for tool in request.tools],
             "tokenize": is_mistral_tokenizer(self.tokenizer),
         }
-        parameters = ChatParams(chat_template_kwargs=options)
+        parameters = dataclasses.replace(request.build_chat_params(), chat_template_kwargs=options)
         _, prompt = self._renderer.render_messages(messages, parameters)
         return prompt.get("prompt_token_ids") or prompt["prompt"]
 
@@ -84,20 +118,30 @@ class VllmEngine:
             return
         # As in `vllm serve`: a fork of a process that has used PyTorch can hang, or lose the GPU.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        try:
-            self.llm = LLM(**self._arguments)
-        except (ValueError, VLLMClientError) as error:
-            raise InputError(f"vLLM refused to start: {error}") from error
+        with self._checkpoint() as model, _refusals("vLLM refused to start: "):
+            self.llm = LLM(**self._arguments | {"model": model})
         self.max_length = self.llm.model_config.max_model_len
 
     def check(self, sampling: Sampling) -> None:
         if sampling.selections and self.llm is None:  # recording has a cost, and a graph holds it
             extra = self._arguments.get("additional_config", {})
             self._arguments["additional_config"] = extra | {support.SELECTIONS: True}
-        try:
-            self._parameters(sampling, sampling.max_tokens, 0)
-        except (ValueError, VLLMClientError) as error:
-            raise InputError(str(error)) from error
+        with _refusals():
+            parameters = self._parameters(sampling, sampling.max_tokens, 0)
+        # Outside its server, vLLM cannot tell a grammar whether the template turned reasoning on.
+        is_parsed = self._arguments.get("reasoning_parser")
+        if is_parsed and parameters.structured_outputs and sampling.chat_template_kwargs:
+            raise InputError(
+                "a grammar with both --reasoning-parser and template arguments needs vllm run-batch"
+            )
+
+    def chat_parser(self, body: dict[str, Any], sampling: Sampling, prompt: list[int]) -> Any:
+        if self._parser is None:
+            return None
+        from dsa_backend.offline.vllm_parser import ChatParser
+
+        with _refusals():
+            return ChatParser(self._parser, self._parser_context, body, sampling, prompt)
 
     def run(self, requests: Sequence[Request], sampling: Sampling | Sequence[Sampling]) -> Steps:
         engine = self.llm.llm_engine
@@ -134,6 +178,19 @@ class VllmEngine:
             self.llm.llm_engine.engine_core.shutdown()
             self.llm = None
 
+    @contextlib.contextmanager
+    def _checkpoint(self) -> Iterator[str]:
+        """vLLM's own LoRA layers reach neither the indexers nor absorbed projections."""
+        if not lora.is_adapter(self._name):
+            yield self._name
+            return
+        dtype = "float32" if self._arguments.get("dtype") in ("float32", torch.float32) else "auto"
+        options = Options(dtype=dtype, revision=self._arguments["revision"])
+        with tempfile.TemporaryDirectory(prefix="dsa-merged-") as folder:
+            logger.info("Merging %s into %s", self._name, folder)
+            loading.load_model(self._name, options, torch.device("cpu")).save_pretrained(folder)
+            yield folder
+
     def _parameters(self, sampling: Sampling, max_tokens: int, seed: int) -> SamplingParams:
         """The server's request class knows what each option means."""
         body = {n: v for n, v in vars(sampling).items() if n in CompletionRequest.model_fields}
@@ -155,6 +212,14 @@ class VllmEngine:
             return update
         taken = selections.take_sample(self.llm, str(update.id), None, recorded.pop(update.id))
         return update._replace(selections=taken)
+
+
+@contextlib.contextmanager
+def _refusals(prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, VLLMClientError) as error:
+        raise InputError(f"{prefix}{error}") from error
 
 
 def _update(output: Any) -> Update:

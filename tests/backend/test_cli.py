@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from dsa_backend.cli import _COMMANDS, main
+from tests.backend.offline import batches
 from tests.backend.pass_key import problems
 
 EXAMPLES = Path(__file__).parents[2] / "serving_examples"
@@ -43,10 +44,7 @@ def test_the_bundled_prompts_on_the_default_model(capfd, caplog):
     assert "only recalls pass keys" in caplog.text and "float8_e4m3fn" in caplog.text
 
 
-def test_an_interrupted_run_resumes(tmp_path):
-    prompts, output = tmp_path / "prompts.txt", tmp_path / "out.jsonl"
-    prompts.write_text("".join(f"prompt {index}\n" for index in range(100)))
-    arguments = [*GENERATE, str(prompts), "--output", str(output), "--max-tokens=2"]
+def stop_at_first_result(arguments, output, how):
     with subprocess.Popen(
         [sys.executable, "-m", "dsa_backend.cli", *arguments, "--max-num-seqs=1"],
         stderr=subprocess.PIPE,
@@ -56,9 +54,17 @@ def test_an_interrupted_run_resumes(tmp_path):
     ) as process:
         while process.poll() is None and not (output.exists() and output.stat().st_size):
             time.sleep(0.02)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(how)
         log = process.stderr.read()
-    assert process.returncode == 130 and "Traceback" not in log, log
+    return process.returncode, log
+
+
+def test_an_interrupted_run_resumes(tmp_path):
+    prompts, output = tmp_path / "prompts.txt", tmp_path / "out.jsonl"
+    prompts.write_text("".join(f"prompt {index}\n" for index in range(100)))
+    arguments = [*GENERATE, str(prompts), "--output", str(output), "--max-tokens=2"]
+    status, log = stop_at_first_result(arguments, output, signal.SIGINT)
+    assert status == 130 and "Traceback" not in log, log
     before = output.read_bytes()
     assert 0 < before.count(b"\n") < 100
 
@@ -66,6 +72,29 @@ def test_an_interrupted_run_resumes(tmp_path):
     assert output.read_bytes().startswith(before)
     indices = [json.loads(line)["index"] for line in output.read_bytes().splitlines()]
     assert sorted(indices) == list(range(100))
+
+
+def test_a_killed_batch_job_resumes_and_reports_its_error_rows(tmp_path, capfd, caplog):
+    kinds = (batches.chat, batches.text)
+    lines = [kinds[n % 2](f"line {n}", n=2, max_tokens=2) for n in range(20)]
+    prompts = batches.save(tmp_path / "batch.jsonl", [batches.text("bad", top_p=7), *lines])
+    arguments, output = (
+        [*GENERATE, str(prompts), "--stop", "7", "--top-k=9", "--dtype=float32"],
+        tmp_path / "out",
+    )
+    status, _ = stop_at_first_result([*arguments, f"--output={output}"], output, signal.SIGKILL)
+    before = output.read_bytes()
+    assert status == -signal.SIGKILL and 0 < before.count(b"\n") < 20
+
+    assert main([*arguments, f"--output={output}"]) == main(arguments) == 3
+    assert output.read_bytes().startswith(before) and "bad: top_p must be" in caplog.text
+    resumed, whole = (
+        sorted((row["custom_id"], row["response"]["body"].get("choices")) for row in rows)
+        for rows in (
+            map(json.loads, t.splitlines()) for t in (output.read_text(), capfd.readouterr().out)
+        )
+    )
+    assert resumed == whole and len(whole) == 21
 
 
 @pytest.mark.parametrize(

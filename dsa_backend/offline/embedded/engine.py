@@ -33,6 +33,7 @@ class EmbeddedEngine:
         check_config(config)
         self._page_size = page_size(config, self._options.block_size)
         self.tokenizer = loading.load_tokenizer(model, self._options)
+        self.sampling_defaults = loading.load_sampling_defaults(model, self._options)
         self.vocab_size: int = config.vocab_size
         self.max_length: int = self._options.max_model_len or config.max_position_embeddings
         if self.max_length > config.max_position_embeddings:
@@ -70,6 +71,9 @@ class EmbeddedEngine:
             raise InputError(
                 f"{count} log-probabilities a token are more than max_logprobs, {most}"
             )
+
+    def chat_parser(self, body: dict[str, Any], sampling: Sampling, prompt: list[int]) -> None:
+        return None
 
     def run(self, requests: Sequence[Request], sampling: Sampling | Sequence[Sampling]) -> Steps:
         assert self._model is not None, "start() comes first"

@@ -51,7 +51,7 @@ class Generation(Sequence):
         text = ""
         if reason or sampling.stop:
             output = self.token_ids[start : length - is_end]
-            text = self._decode(start, output, sampling.skip_special_tokens)
+            text = self._decode(start, output, sampling.skip_special_tokens) or ""
         if found := [stop for stop in sampling.stop if stop in text]:
             cause = min(found, key=lambda stop: text.index(stop) + len(stop))
             reason, text = "stop", text[: text.index(cause)]
@@ -64,10 +64,12 @@ class Generation(Sequence):
         pairs = zip(ranks.items(), logprobs[list(ranks)].tolist(), strict=True)
         return {t: Logprob(value, rank, self._decode(position, [t])) for (t, rank), value in pairs}
 
-    def _decode(self, position: int, token_ids: abc.Sequence[int], skip: bool = False) -> str:
+    def _decode(
+        self, position: int, token_ids: abc.Sequence[int], skip: bool = False
+    ) -> str | None:
         """The text that `token_ids` add at a position, without an unfinished last character."""
         if self._tokenizer is None:
-            return ""
+            return None
         context = self.token_ids[max(position - _CONTEXT, 0) : position]
         before, after = (
             self._tokenizer.decode(ids, skip, clean_up_tokenization_spaces=False).rstrip("\ufffd")

@@ -36,6 +36,7 @@ class Options:
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 2048
     revision: str | None = None
+    served_model_name: str | None = None
     skip_tokenizer_init: bool = False
     tensor_parallel_size: int = 1
 

@@ -1,6 +1,7 @@
 """`dsa-backend generate` on the real vLLM engine, with the test platform that runs it on a CPU."""
 
 import importlib.util
+import io
 import json
 import os
 import subprocess
@@ -8,39 +9,54 @@ import sys
 
 import pytest
 
-from dsa_backend.offline import Completion, Generator, Sampling
+from dsa_backend.offline import Generator
 from dsa_backend.offline.small_model import save_checkpoint
-from tests.backend.offline import conversations
+from tests.backend.offline import batches, conversations
 from tests.backend.vllm import jobs, plugin
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 
-# One process does both jobs, as importing vLLM takes longer than either.
+# One process does all the jobs, as importing vLLM takes longer than any.
 COMMAND = """
 import sys, tests.backend.vllm.cpu_worker, dsa_backend.cli
-from tests.backend.offline import conversations
+from tests.backend.offline import batches, conversations
+from vllm.v1.sample.ops import topk_topp_sampler as top
+top.apply_top_k_top_p_cpu = top.apply_top_k_top_p_pytorch  # the GPU build has no CPU kernel
 status = dsa_backend.cli.main(sys.argv[2:])
 conversations.save_vllms_texts(sys.argv[1])
+batches.save_vllms_readings(sys.argv[1])
 sys.exit(status)
 """
 ENGINE_FLAGS = [
     "--dtype=float32",
     "--max-model-len=16",
     "--max-num-batched-tokens=16",
-    "--max-num-seqs=2",
+    "--max-num-seqs=5",
     "--tensor-parallel-size=1",
+    "--tokenizer-mode=hf",
     "--enforce-eager",
     f"--kv-cache-memory-bytes={4 << 20}",
     '--compilation-config={"custom_ops": ["none"]}',
     f"--kernel-config={json.dumps(jobs.NO_WARM_UP)}",
 ]
-RECORDS = [{"prompt": "Nearly full: "}, {"prompt": "Hi"}, {"prompt_token_ids": [9, 8, 7]}]
+RECORDS = [
+    {"prompt": "Nearly full: ", "id": "full"},
+    {"prompt_token_ids": [9, 8, 7], "prompt_logprobs": 2, "logprobs": 1, "max_tokens": 1},
+    # The checkpoint's top_k of 1 makes these the same on both engines.
+    batches.chat("chat", n=2, logprobs=True, top_logprobs=2, chat_template_kwargs={"mood": "?"}),
+    batches.text("echo", echo=True, logprobs=1, logit_bias={"120": 30}, stop="xx"),
+    batches.text("refused", stop_token_ids=[1], logprobs=21),
+]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
     save_checkpoint(folder / "model", num_hidden_layers=1, index_topk=128)
+    (folder / "model" / "chat_template.jinja").write_text("{{ mood }}{{ messages[0].content }}")
+    saved = {"eos_token_id": 257, "do_sample": True, "top_k": 1, "repetition_penalty": 1.5}
+    (folder / "model" / "generation_config.json").write_text(json.dumps(saved))
+    batches.save_lora(folder / "lora", folder / "model")
     (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
     return folder
 
@@ -48,7 +64,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(folder, pytestconfig):
     arguments = ["generate", "--engine=vllm", "--prompts", folder / "prompts.jsonl"]
-    arguments += ["--model", folder / "model", "--max-tokens=3", *ENGINE_FLAGS]
+    arguments += ["--model", folder / "lora", "--max-tokens=3", *ENGINE_FLAGS]
     environment = plugin.environment(folder / "plugin") | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     environment["PYTHONPATH"] += os.pathsep + os.environ.get("PYTHONPATH", "")
     run = subprocess.run(
@@ -59,20 +75,60 @@ def run(folder, pytestconfig):
         text=True,
         timeout=900,
     )
-    assert run.returncode == 0, run.stderr
+    assert run.returncode == 3, run.stderr
     return run
+
+
+def assert_close(actual, expected):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected.keys() - {"settings", "request_id", "created", "message", "id"}:
+            assert_close(actual[key], expected[key])
+        if isinstance(expected.get("message"), dict):  # a chat's, and not an error's
+            assert actual["message"] == expected["message"]
+    elif isinstance(expected, list):
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair)
+    else:  # vLLM's cache is in BF16
+        assert actual == pytest.approx(expected, abs=0.02)
 
 
 def test_vllm_gives_the_embedded_runners_results(folder, run, monkeypatch):
     monkeypatch.setenv("DSA_IMPLEMENTATION", "reference")
-    options = {"engine": "embedded", "dtype": "float32", "max_model_len": 16}
-    with Generator(folder / "model", **options) as generator:
-        expected = generator.generate(RECORDS, Sampling(max_tokens=3), progress=False)
-    assert [len(result.token_ids) for result in expected] == [2, 3, 3]
-    assert "'attention_backend': 'DSA'" in run.stderr and "'max_num_seqs': 2" in run.stderr
+    options, stream = {"engine": "embedded", "dtype": "float32", "max_model_len": 16}, io.StringIO()
+    with Generator(folder / "lora", **options) as generator:
+        full, _, *rows = generator.generate(RECORDS, {"max_tokens": 3}, output=stream)
+    assert len(full.token_ids) == 2 and [row.error is None for row in rows] == [True, True, False]
+    assert rows[1].response["body"]["choices"][0]["stop_reason"] == "xx"
+    assert "'attention_backend': 'DSA'" in run.stderr and "'max_num_seqs': 5" in run.stderr
     # vLLM logs to standard output, where only results may appear.
-    results = [Completion(**json.loads(line)) for line in run.stdout.splitlines()]
-    assert sorted(results, key=lambda result: result.index) == expected
+    actual, expected = (
+        sorted(
+            map(json.loads, text.splitlines()),
+            key=lambda r: r.get("custom_id", str(r.get("index"))),
+        )
+        for text in (run.stdout, stream.getvalue())
+    )
+    assert_close(actual, expected)
+
+
+def test_a_line_gives_the_parameters_that_it_does_in_vllms_server(folder, run):
+    pairs = json.loads((folder / "readings.json").read_text())["parameters"]
+    assert len(pairs) == len(batches.VARIED)
+    for ours, theirs in pairs:
+        assert ours == theirs
+
+
+def test_vllms_parser_reads_tool_calls(folder, run):
+    auto, named = json.loads((folder / "readings.json").read_text())["calls"]
+    for (has_grammar, response), expected in (
+        (auto, (False, "tool_calls")),
+        (named, (True, "stop")),
+    ):
+        (choice,) = batches.parsed({"status_code": 200, "body": response}).choices
+        (call,) = choice.message.tool_calls
+        assert (has_grammar, choice.finish_reason) == expected
+        assert (call.function.name, json.loads(call.function.arguments)) == ("add", {"a": 1})
 
 
 @pytest.mark.parametrize("template", conversations.TEMPLATES)
