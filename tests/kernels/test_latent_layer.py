@@ -203,8 +203,8 @@ def test_the_gemm_is_exact_on_integers_in_rows_longer_than_its_rings(target, tok
     values = (x * x_scales.T.repeat_interleave(128, 1)).bfloat16()
     inputs = Activations(values, x.to(torch.float8_e4m3fn), x_scales, tokens, width)
     expected = torch.cat([layer_problem.apply(layer, values) for layer in layers], 1)
-    assert_same("whole", linear.multiply(layers, inputs, []), expected.bfloat16())
-    partials, splits = linear.multiply_split(layers, inputs, [])
+    assert_same("whole", linear.multiply(layers, inputs), expected.bfloat16())
+    partials, splits = linear.multiply_split(layers, inputs, layers[0])
     parts = zip(partials.split([rows, 40], 2), splits, strict=True)
     assert_same("split", torch.cat([x[:n].sum(0) for x, n in parts], 1).double(), expected)
 

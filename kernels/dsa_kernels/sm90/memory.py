@@ -75,10 +75,9 @@ def in_block(address: Int32, rank: Int32) -> Int32:
     return emit("mapa.shared::cluster.u32 $0, $1, $2;", "r", "rr", address, rank, pure=True)[0]
 
 
-def store_in_cluster(address: Int32, *values: Float32, when: Any = None) -> None:
-    kinds = "f" * len(values)
-    text = f"st.shared::cluster{_shape(kinds)} [$0], {operand_list(1, len(values))};"
-    emit(text, "", "r" + kinds, address, *values, when=when)
+def load_in_cluster(address: Int32, *, when: Any) -> list[Float32]:
+    text = f"ld.shared::cluster.v4.f32 {operand_list(0, 4)}, [$4];"
+    return emit(text, "ffff", "r", address, when=when, initial=[0] * 4)
 
 
 def store_byte(address: Int32, value: Int32, *, when: Any = None) -> None:
@@ -141,18 +140,18 @@ def commit_copies() -> None:
     emit("cp.async.commit_group;")
 
 
-def wait_for_copies(pending: int = 0) -> None:
+def wait_for_copies(pending: int = 0, *, when: Any = None) -> None:
     """Wait until at most `pending` of this thread's committed groups are in flight."""
-    emit(f"cp.async.wait_group {pending};")
+    emit(f"cp.async.wait_group {pending};", when=when)
 
 
 def prefetch(address: Int64, *, when: Any = None) -> None:
     emit("prefetch.global.L2 [$0];", "", "l", address, when=when)
 
 
-def prefetch_bulk(address: Int64, size: Int32, *, when: Any = None) -> None:
+def prefetch_bulk(address: Int64, size: Int32, *, policy: Any = None, when: Any = None) -> None:
     """Have the copy engine bring `size` bytes into the L2 cache. Both are multiples of 16."""
-    emit("cp.async.bulk.prefetch.L2.global [$0], $1;", "", "lr", address, size, when=when)
+    _copy("cp.async.bulk.prefetch.L2.global [$0], $1", "lr", [address, size], policy, when)
 
 
 def copy_bulk(

@@ -13,9 +13,9 @@ def griddepcontrol_wait() -> None:
     emit("griddepcontrol.launch_dependents;")
 
 
-def griddepcontrol_launch_dependents() -> None:
+def griddepcontrol_launch_dependents(*, when: Any = None) -> None:
     """Let the next kernel start before this one has waited. Only within one operator."""
-    emit("griddepcontrol.launch_dependents;")
+    emit("griddepcontrol.launch_dependents;", when=when)
 
 
 def cluster_arrive(*, release: bool) -> None:

@@ -1,7 +1,8 @@
 """Finishes the queries: absorbs the keys' up-projection, rotates, and quantises the index queries.
 
-A block either absorbs 64 latent channels of one head, whose weights it copies before the wait, or
-rotates some heads of one token. The products are few, so the tokens are simply padded to 64 rows.
+A block either quantises some index queries of one token, or takes an eighth of one head: 64 latent
+channels, whose weights it copies before the wait, and the RoPE of 8 tokens. The products are few,
+so the tokens are simply padded to 64 rows.
 """
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -9,7 +10,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from dsa_kernels import formats
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 from dsa_kernels.projection.sm90 import vectors
-from dsa_kernels.projection.sm90.parameters import INDEX_ROWS, ROPE_ROWS, SLICES, TILE, Absorb
+from dsa_kernels.projection.sm90.parameters import INDEX_ROWS, SLICES, TILE, Absorb
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
@@ -27,15 +28,14 @@ class Kernel:
     @cute.kernel
     def run(self, p: Absorb) -> None:
         block = Int32(cute.arch.block_idx()[0])
-        token = (block - p.absorbing_blocks) // p.blocks_per_token
-        part = block - p.absorbing_blocks - token * p.blocks_per_token
-        index_parts = (p.index_heads + INDEX_ROWS - 1) // INDEX_ROWS
-        if block < p.absorbing_blocks:
+        parts, index = (
+            ptx.imax((p.index_heads + INDEX_ROWS - 1) // INDEX_ROWS, 1),
+            block - p.absorbing_blocks,
+        )
+        if index < 0:
             self.absorb(p, block // SLICES, block % SLICES)
-        elif part < index_parts:
-            self.index_queries(p, token, part * INDEX_ROWS)
         else:
-            self.rotate(p, token, (part - index_parts) * ROPE_ROWS)
+            self.index_queries(p, index // parts, index % parts * INDEX_ROWS)
 
     def absorb(self, p: Absorb, unit: Int32, part: Int32) -> None:
         tile = unit // p.key.heads
@@ -48,7 +48,12 @@ class Kernel:
         for skipped in range(0, self.width, 16):
             at = source + Int64(row + skipped) * p.key.row_stride
             memory.copy_chunk(weights + own + skipped * ROW_BYTES, at)
+        rope_token = first_token + 8 * part + row
+        rotates = (row < 8) & (rope_token < p.tokens)
+        turn = vectors.turn(p.rotary, ptx.choose(rotates, rope_token, 0), Boolean(True), rotates)
         sync.griddepcontrol_wait()
+        rope_at = _at(p, rope_token, head * self.head_columns + self.width + 8 * chunk)
+        rope = vectors.load_bf16(rope_at, rotates)
         for skipped in range(0, TILE, 16):
             token = first_token + row + skipped
             source = _at(p, token, head * self.head_columns + 8 * chunk)
@@ -56,6 +61,8 @@ class Kernel:
                 target = queries + own + skipped * ROW_BYTES + block * BLOCK_BYTES
                 memory.copy_chunk(target, source + block * ROW_BYTES, when=token < p.tokens)
         memory.commit_copies()
+        target = p.rotated + Int64(rope_token * p.key.heads + head) * (2 * ROPE_DIM)
+        memory.store(target + Int64(16 * chunk), *vectors.packed(turn(rope)), when=rotates)
         memory.wait_for_copies()
         sync.block()
 
@@ -65,13 +72,22 @@ class Kernel:
             total = wgmma.add_block_product(total, queries + at, weights + at, transpose_a=False)
         wgmma.commit()
         assert isinstance(total, list)
-        total, lane = wgmma.wait(total), ptx.lane()
-        for half in (0, 1):
-            token = first_token + 16 * (ptx.thread() >> 5) + 8 * half + (lane >> 2)
+        words, warp = vectors.packed(wgmma.wait(total)), ptx.thread() >> 5
+        for step in range(4):  # over the warp's own queries, so that rows leave whole
+            memory.store_matrices(
+                wgmma.fragment_address(queries, warp, step), words[4 * step :][:4]
+            )
+        sync.warp()
+        for skipped in range(0, 16, 4):
+            within = 16 * warp + skipped + (row & 3)
+            token, words = (
+                first_token + within,
+                memory.load_vector(queries + memory.swizzled(within, chunk), "rrrr"),
+            )
             target = p.absorbed + Int64(token * p.key.heads + head) * (2 * LATENT_DIM)
-            target += Int64(part * ROW_BYTES + 4 * (lane & 3))
-            for index, word in enumerate(vectors.packed(wgmma.row_of(total, half))):
-                memory.store(target + 16 * index, word, when=token < p.tokens)
+            memory.store(
+                target + Int64(part * ROW_BYTES + 16 * chunk), *words, when=token < p.tokens
+            )
 
     def index_queries(self, p: Absorb, token: Int32, first_head: Int32) -> None:
         lane = ptx.lane() & 15
@@ -90,23 +106,6 @@ class Kernel:
             memory.store(p.index_q + row * INDEX_DIM + Int64(8 * lane), *codes, when=real)
             weighted = weight * scale * p.head_scale
             memory.store(p.head_weights + row * 4, weighted, when=real & (lane == 0))
-
-    def rotate(self, p: Absorb, token: Int32, first_head: Int32) -> None:
-        lane = ptx.lane() & 7
-        turn = vectors.turn(p.rotary, token, Boolean(True), Boolean(True))
-        heads = [first_head + skipped + (ptx.thread() >> 3) for skipped in range(0, ROPE_ROWS, 16)]
-        sync.griddepcontrol_wait()
-        loaded = [
-            vectors.load_bf16(
-                _at(p, token, h * self.head_columns + self.width + 8 * lane), h < p.key.heads
-            )
-            for h in heads
-        ]
-        for head, values in zip(heads, loaded, strict=True):
-            target = (
-                p.rotated + Int64(token * p.key.heads + head) * (2 * ROPE_DIM) + Int64(16 * lane)
-            )
-            memory.store(target, *vectors.packed(turn(values)), when=head < p.key.heads)
 
 
 def _at(p: Absorb, token: Int32, column: Int32) -> Int64:

@@ -4,6 +4,9 @@ A multiprocessor's share of any one matrix of a rank is about 130 KB: 4 us of me
 0.6 us of products. So a block starts copying its weights before `griddepcontrol.wait`, and after it
 needs only the activations. Teams of warpgroups take the stages of a row in turn, each with a ring
 of its own, which hides the wait that ends every block of scales.
+
+Loads queue in order, so a burst of weights holds up the kernel that is still running by as long as
+it takes to arrive. Hence the pacing.
 """
 
 from typing import NamedTuple
@@ -52,13 +55,16 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Gemm) -> None:
+        sync.griddepcontrol_launch_dependents(when=p.triggers_early != 0)
         work = self.work_tile(p)
         for slot in cutlass.range_constexpr(self.depth):
+            memory.wait_for_copies(when=p.is_paced != 0)
             self.copy_weights(p, work, slot, slot)
+            memory.commit_copies()
         sync.griddepcontrol_wait()
         for slot in cutlass.range_constexpr(self.depth):
             self.copy_tokens(p, work, slot, slot)
-        prefetch.start(p.ahead)
+        prefetch.start(p.prefetch)
         total = [Float32(0)] * (self.tokens // 2)
         if work.is_fp8:
             total = self.main_loop(p, work, total, True)

@@ -16,7 +16,6 @@ from dsa_kernels.projection.sm90.parameters import (
     MOST_INDEX_HEADS,
     MOST_RANK,
     QUANTISED_GROUPS,
-    ROPE_ROWS,
     SLICES,
     TILE,
     Absorb,
@@ -110,10 +109,9 @@ def project(
 
     inputs, blocks = _activations(x), driver.multiprocessors(device)
     blocks = max(blocks, min(ceil_div(x.numel(), GROUP_SIZE * QUANTISED_GROUPS), 4 * blocks))
-    ahead = linear.ahead([layer.weight for layer in downs], blocks * QUANTISED_GROUPS // 2)
-    driver.run(_QUANTISE, device, (blocks, 1, 1), Quantise(inputs, ahead))
-    upcoming = [*(layer.weight for layer in ups)]
-    partials, splits = linear.multiply_split(downs, inputs, upcoming)
+    prefetch = linear.prefetch(weights.down, blocks * QUANTISED_GROUPS // 2)
+    driver.run(_QUANTISE, device, (blocks, 1, 1), Quantise(inputs, prefetch))
+    partials, splits = linear.multiply_split(downs, inputs, weights.query)
 
     q_latent = _activations(_new(x, tokens, weights.rank))
     normalise = Normalise(
@@ -123,13 +121,13 @@ def project(
         *(row_pages, rows.pages.dtype == torch.uint8, key_pages, index_heads, head_weights),
     )
     driver.run(_NORMALISE, device, (tokens, 1, 1), normalise)
-    projected = linear.multiply(ups, q_latent, [weights.key, weights.output.weight])
+    projected = linear.multiply(ups, q_latent)
 
     heads, width, _ = weights.key.shape
     absorbing = ceil_div(tokens, TILE) * heads * SLICES
-    per_token = ceil_div(index_heads, INDEX_ROWS) + ceil_div(heads, ROPE_ROWS)
+    per_token = ceil_div(index_heads, INDEX_ROWS)
     absorb = Absorb(
-        *(projected, projected.shape[1], tokens, _heads(weights.key), absorbing, per_token, rotary),
+        *(projected, projected.shape[1], tokens, _heads(weights.key), absorbing, rotary),
         *(*out.q, index_heads, index_q, head_weights, max(index_heads * INDEX_DIM, 1) ** -0.5),
     )
     driver.run(_ABSORB[width], device, (absorbing + tokens * per_token, 1, 1), absorb)
@@ -144,9 +142,10 @@ def attend_and_project(call: AttentionCall, weights: LatentWeights) -> Tensor:
     splits = next(most for most in _VALUE if source[2] <= most)
     values = _activations(_new(attended, tokens, heads * groups * GROUP_SIZE))
     grid = heads * groups * SLICES, ceil_div(tokens, min(COMBINED_PARTIALS // splits, TILE)), 1
-    value = Value(*source, _heads(weights.value), groups, values)
+    # With many splits attention leaves room, so the output's weights can arrive while it runs.
+    value = Value(*source, _heads(weights.value), groups, values, triggers_early=splits >= 16)
     driver.run(_VALUE[splits], attended.device, grid, value)
-    return linear.multiply([weights.output], values, [])
+    return linear.multiply([weights.output], values)
 
 
 def _new(like: Tensor, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

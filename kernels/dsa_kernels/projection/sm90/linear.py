@@ -14,18 +14,17 @@ from dsa_kernels.projection.sm90.parameters import (
     STAGE_BYTES,
     TILE,
     Activations,
-    Ahead,
     Gemm,
     Matrix,
-    Region,
+    Prefetch,
 )
 from dsa_kernels.projection.weights import Linear
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div
 from dsa_kernels.sm90 import policies
 
-_MOST_AHEAD = 20 << 20  # more would push itself out of the L2 cache
-_MOST_SHARE = 64 << 10
+_PREFETCHED = 4 << 20  # more delays the launch that it is for
+_SHALLOW_TOKENS = 16  # up to which neighbouring GEMMs gain by sharing a multiprocessor
 
 
 class Tiling(NamedTuple):
@@ -39,12 +38,12 @@ class Tiling(NamedTuple):
         return _variant(self)
 
 
-# By tokens: for a grid of one wave, and for a larger one, with two blocks to a multiprocessor.
+# By tokens: with shallow rings, of which two blocks fit a multiprocessor, and with deep ones.
 TILINGS = {
-    8: (Tiling(8, 1, 4, 4), Tiling(8, 1, 4, 3)),
-    16: (Tiling(16, 1, 4, 4), Tiling(16, 1, 2, 5)),
-    32: (Tiling(32, 1, 4, 4), Tiling(32, 1, 2, 4)),
-    64: (Tiling(64, 1, 4, 3), Tiling(64, 1, 2, 3)),
+    8: (Tiling(8, 1, 4, 3), Tiling(8, 1, 4, 4)),
+    16: (Tiling(16, 1, 2, 5), Tiling(16, 1, 4, 4)),
+    32: (Tiling(32, 1, 2, 4), Tiling(32, 1, 4, 4)),
+    64: (Tiling(64, 1, 2, 3), Tiling(64, 1, 4, 3)),
 }
 
 
@@ -52,22 +51,24 @@ def variants() -> list[Variant]:
     return [tiling.variant for pair in TILINGS.values() for tiling in pair]
 
 
-def multiply(layers: Sequence[Linear], x: Activations, upcoming: Sequence[Tensor]) -> Tensor:
-    """BF16 [tokens, the layers' outputs side by side]. `upcoming` weights are prefetched."""
-    device = x.values.device
-    blocks = sum(ceil_div(len(layer.weight), TILE) for layer in layers) * ceil_div(x.tokens, TILE)
-    tiling = _tilings(x.tokens)[blocks > driver.multiprocessors(device)]
-    shape = x.tokens, sum(len(layer.weight) for layer in layers)
-    out = workspace.allocate(shape, torch.bfloat16, device)
-    _launch(tiling, _matrices(layers, x, max(map(_stages, layers))), x, out, upcoming)
+def multiply(layers: Sequence[Linear], x: Activations) -> Tensor:
+    """BF16 [tokens, the layers' outputs side by side]."""
+    device, rows = x.values.device, [len(layer.weight) for layer in layers]
+    blocks = sum(ceil_div(count, TILE) for count in rows) * ceil_div(x.tokens, TILE)
+    is_deep = blocks <= driver.multiprocessors(device) and (
+        x.tokens > _SHALLOW_TOKENS or _stages(layers[0]) > 32
+    )
+    out = workspace.allocate((x.tokens, sum(rows)), torch.bfloat16, device)
+    matrices = _matrices(layers, x, max(map(_stages, layers)))
+    _launch(_tilings(x.tokens)[is_deep], matrices, x, out, None)
     return out
 
 
 def multiply_split(
-    layers: Sequence[Linear], x: Activations, upcoming: Sequence[Tensor]
+    layers: Sequence[Linear], x: Activations, upcoming: Linear
 ) -> tuple[Tensor, list[int]]:
     """As `multiply` for few outputs: FP32 partial sums, and how many of them each layer has."""
-    device, tiling = x.values.device, _tilings(x.tokens)[0]
+    device, tiling = x.values.device, _tilings(x.tokens)[x.tokens > 32]
     shapes = tuple((ceil_div(len(n.weight), TILE * tiling.tiles), _stages(n)) for n in layers)
     places = driver.multiprocessors(device) // ceil_div(x.tokens, TILE)
     matrices = _matrices(layers, x, _split_stages(shapes, places))
@@ -78,16 +79,9 @@ def multiply_split(
     return out, splits
 
 
-def ahead(weights: Sequence[Tensor], warps: int) -> Ahead:
-    regions, room = [], _MOST_AHEAD
-    for weight in weights:
-        extent = 1 + sum(
-            (n - 1) * step for n, step in zip(weight.shape, weight.stride(), strict=True)
-        )
-        size = min(extent * weight.element_size(), room)
-        regions.append(Region(weight, size, min(ceil_div(size, 128 * warps) * 128, _MOST_SHARE)))
-        room -= size
-    return Ahead(*regions)
+def prefetch(layer: Linear, warps: int) -> Prefetch:
+    size = min(layer.weight.nbytes, _PREFETCHED)
+    return Prefetch(layer.weight, size, ceil_div(size, STAGE_BYTES * warps) * STAGE_BYTES)
 
 
 def _tilings(tokens: int) -> tuple[Tiling, Tiling]:
@@ -125,14 +119,21 @@ def _launch(
     matrices: list[Matrix],
     x: Activations,
     out: Tensor,
-    upcoming: Sequence[Tensor],
+    upcoming: Linear | None,
 ) -> None:
     blocks = [ceil_div(m.rows, TILE * tiling.tiles) * m.splits for m in matrices]
     grid = sum(blocks), ceil_div(x.tokens, tiling.tokens), 1
     policy = policies.READ_ONCE if grid[1] == 1 else policies.READ_AGAIN
-    results = out, out.shape[-1], out.dtype == torch.float32
-    following = ahead(upcoming, grid[0] * 4 * tiling.tiles * tiling.teams)
-    gemm = Gemm(matrices[0], matrices[-1], blocks[0], x.tokens, *results, policy, following)
+    is_first = upcoming is not None
+    warps = grid[0] * 4 * tiling.tiles * tiling.teams
+    gemm = Gemm(
+        *(matrices[0], matrices[-1], blocks[0], x.tokens, out, out.shape[-1]),
+        is_partial=out.dtype == torch.float32,
+        policy=policy,
+        is_paced=not is_first and x.tokens <= _SHALLOW_TOKENS,
+        triggers_early=is_first,
+        prefetch=Prefetch() if upcoming is None else prefetch(upcoming, warps),
+    )
     driver.run(tiling.variant, out.device, grid, gemm)
 
 

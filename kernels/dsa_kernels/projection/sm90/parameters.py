@@ -10,23 +10,17 @@ MOST_SPLITS = 8
 MOST_RANK = 2048
 MOST_INDEX_HEADS = 64
 QUANTISED_GROUPS = 16  # by a thread block at once
-INDEX_ROWS, ROPE_ROWS = 32, 64  # heads that a thread block rotates
+INDEX_ROWS = 32  # index queries that a thread block rotates
 SLICES = 8  # of the latent channels, each with its own thread block
 COMBINED_PARTIALS = 128  # by a thread block, over its tokens and their splits
 
 
-class Region(NamedTuple):
-    """Weights for a later kernel, of which each warp brings its share into the L2 cache."""
+class Prefetch(NamedTuple):
+    """The start of a later kernel's weights, of which each warp brings a share into the L2."""
 
     start: Pointer = None
     size: Int = 0
     share: Int = 0
-
-
-class Ahead(NamedTuple):
-    first: Region = Region()
-    second: Region = Region()
-    third: Region = Region()
 
 
 class Activations(NamedTuple):
@@ -62,7 +56,7 @@ class Pages(NamedTuple):
 
 class Quantise(NamedTuple):
     x: Activations
-    ahead: Ahead
+    prefetch: Prefetch
 
 
 class Matrix(NamedTuple):
@@ -86,7 +80,9 @@ class Gemm(NamedTuple):
     columns: Int
     is_partial: Int
     policy: Long
-    ahead: Ahead
+    is_paced: Int  # whether a team has one stage in flight at a time before the wait
+    triggers_early: Int
+    prefetch: Prefetch
 
 
 class Normalise(NamedTuple):
@@ -123,7 +119,6 @@ class Absorb(NamedTuple):
     tokens: Int
     key: HeadWeights
     absorbing_blocks: Int
-    blocks_per_token: Int
     rotary: Rotary
     absorbed: Pointer
     rotated: Pointer
@@ -140,3 +135,4 @@ class Value(NamedTuple):
     value: HeadWeights
     groups: Int  # of 128 channels in a head's value
     out: Activations
+    triggers_early: Int

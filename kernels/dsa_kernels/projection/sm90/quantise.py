@@ -16,7 +16,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Quantise) -> None:
-        prefetch.start(p.ahead)
+        prefetch.start(p.prefetch)
         sync.griddepcontrol_wait()
         x, step = p.x, Int32(cute.arch.grid_dim()[0]) * self.threads
         first, count = Int32(cute.arch.block_idx()[0]) * self.threads, x.tokens * (x.width >> 3)

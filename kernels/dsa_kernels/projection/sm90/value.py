@@ -2,7 +2,7 @@
 
 A scale needs all 128 channels, but their weights are 128 KB, which one multiprocessor takes over a
 microsecond to read. So a cluster shares the work by latent channel: each block combines 64 of them
-and multiplies by 16 KB of weights, then sends each token's sums to the block that finishes it.
+and multiplies by 16 KB of weights, then finishes an eighth of the tokens from all blocks' sums.
 """
 
 from operator import add
@@ -16,7 +16,7 @@ from dsa_kernels.sm90 import memory, ptx, softmax, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
 PER_THREAD = COMBINED_PARTIALS // 16  # sixteen threads hold a partial's 64 channels
-SUM_BYTES = 4 * GROUP_SIZE
+SUM_BYTES = 4 * (GROUP_SIZE + 8)  # of a token, padded against bank conflicts
 ATTENDED_AT, SUMS_AT = 2 * BLOCK_BYTES, 3 * BLOCK_BYTES
 
 
@@ -27,18 +27,18 @@ class Kernel:
     threads = 256
     resident_blocks = 2
     cluster = SLICES
+    # More than it needs: or else four blocks crowd each multiprocessor that attention frees first.
+    shared_bytes = 76 * 1024
 
     def __init__(self, splits: int) -> None:
         self.splits, self.tokens = splits, min(COMBINED_PARTIALS // splits, TILE)
-        self.shared_bytes = SUMS_AT + max(self.tokens, SLICES) * SUM_BYTES
 
     @cute.kernel
     def run(self, p: Value) -> None:
         self.project(p)
 
     def project(self, p: Value) -> None:
-        sync.griddepcontrol_launch_dependents()
-        sync.cluster_arrive(release=False)
+        sync.griddepcontrol_launch_dependents(when=p.triggers_early != 0)
         block, tile, _ = (Int32(index) for index in cute.arch.block_idx())
         unit, rank, first_token = block // SLICES, block % SLICES, tile * self.tokens
         head, shared = unit // p.groups, memory.shared_base()
@@ -59,29 +59,24 @@ class Kernel:
         sync.fence_proxy_async()
         sync.block()
 
-        half, lane = ptx.warp() >> 2, ptx.lane()
+        warp, lane = ptx.warp(), ptx.lane()
+        half = warp >> 2
         total = wgmma.dot_products(shared + ATTENDED_AT, shared + half * BLOCK_BYTES, 1)
-        sync.cluster_wait()  # every block has started, so its shared memory may be written
-        for lower in range(1 if self.tokens <= SLICES else 2):
-            slot, values = 2 * (ptx.warp() & 3) + lower, wgmma.row_of(total, lower)
-            at = SUMS_AT + (slot * SLICES + rank) * SUM_BYTES + 4 * TILE * half + 8 * (lane & 3)
-            target, real = memory.in_block(shared + at, lane >> 2), slot * 8 + (lane >> 2) < tokens
+        for lower in (0, 1):
+            token, values = 16 * (warp & 3) + 8 * lower + (lane >> 2), wgmma.row_of(total, lower)
+            target = shared + SUMS_AT + token * SUM_BYTES + 4 * TILE * half + 8 * (lane & 3)
             for i in range(0, len(values), 2):
-                memory.store_in_cluster(target + 16 * i, *values[i : i + 2], when=real)
+                memory.store(target + 16 * i, *values[i : i + 2], when=token < tokens)
         sync.cluster_arrive(release=True)
         sync.cluster_wait()
 
-        slot, channel = ptx.thread() >> 4, 8 * (lane & 15)
-        token, own = slot * SLICES + rank, shared + SUMS_AT + slot * (SLICES * SUM_BYTES)
-        sums = []
-        for at in (4 * channel, 4 * channel + 16):
-            parts = [
-                memory.load_vector(own + at + source * SUM_BYTES, "ffff", when=token < tokens)
-                for source in range(SLICES)
-            ]
-            sums += [sum(terms[1:], terms[0]) for terms in zip(*parts, strict=True)]
-        column = unit * GROUP_SIZE + channel
-        vectors.store_both(p.out, first_token + token, column, sums, token < tokens)
+        token = warp * SLICES + rank
+        own, real = shared + SUMS_AT + token * SUM_BYTES + 16 * lane, token < tokens
+        parts = [memory.load_in_cluster(memory.in_block(own, n), when=real) for n in range(SLICES)]
+        sums = [ptx.pinned(sum(terms[1:], terms[0])) for terms in zip(*parts, strict=True)]
+        sync.cluster_arrive(release=False)
+        vectors.store_both(p.out, first_token + token, unit * GROUP_SIZE + 4 * lane, sums, real)
+        sync.cluster_wait()  # until no block reads this one's memory
 
     def copy_rows(self, block: Int32, start: Int64, stride: Int64, count: int, end: Int32) -> None:
         row, chunk = ptx.thread() >> 3, ptx.thread() & 7

@@ -1,4 +1,4 @@
-"""Arithmetic on rows of which a thread holds 8 adjacent channels, and so 16 lanes hold 128."""
+"""Arithmetic on rows of which a thread holds 8 adjacent channels, or for storing 4."""
 
 import math
 from collections.abc import Sequence
@@ -36,13 +36,15 @@ def load_four(floats: Floats, first: Int64, when: Any) -> list[Float32]:
 
 
 def quantised(values: Vector, min_scale: float) -> tuple[list[Int32], Float32]:
-    """The codes and scale of a half warp's channels, by the rule of `formats.scale_exponents`."""
-    largest = ptx.across_lanes(ptx.fmax, ptx.largest([ptx.fabs(x) for x in values]), HALF_WARP)
+    """The codes and scale of 128 channels, by the rule of `formats.scale_exponents`."""
+    lanes = HALF_WARP if len(values) == 8 else (*HALF_WARP, 16)
+    largest = ptx.across_lanes(ptx.fmax, ptx.largest([ptx.fabs(x) for x in values]), lanes)
     exponent = ((ptx.bits(largest) + formats.SCALE_CARRY) >> 23) - formats.E4M3_MAX_EXPONENT
     exponent = ptx.imax(exponent, 127 + int(math.log2(min_scale)))
     inverse = ptx.from_bits((254 - exponent) << 23)
     scaled = [value * inverse for value in values]
-    return [e4m3.pack(scaled[:4]), e4m3.pack(scaled[4:])], ptx.from_bits(exponent << 23)
+    codes = [e4m3.pack(scaled[i : i + 4]) for i in range(0, len(values), 4)]
+    return codes, ptx.from_bits(exponent << 23)
 
 
 def store_codes(out: Activations, token: Int32, column: Int32, values: Vector, when: Any) -> None:
