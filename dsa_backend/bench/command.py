@@ -31,6 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data", type=Path, metavar="PATH", help="for the same: text, as dsa-backend convert takes"
     )
+    parser.add_argument(
+        "--profile-host",
+        action="store_true",
+        help="for engine cases: print each function's microseconds, ours and then stock vLLM's",
+    )
     parser.add_argument("--commit", help="the commit to record (default: ask git)")
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument(

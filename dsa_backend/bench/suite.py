@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from dsa_backend.bench import cases, results, targets
-from dsa_backend.bench.engine import pairs
+from dsa_backend.bench.engine import host, pairs
 from dsa_backend.bench.engine.cases import CASES, engine_of
 from dsa_backend.bench.runner import OURS, Measurement, Runner, describe
 from dsa_kernels.runtime import dispatch
@@ -30,6 +30,7 @@ class Suite:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._commit = args.commit or results.current_commit() or ""
         self._targets = targets.load(args.targets) if args.targets else {}
+        self._profiles_host = args.profile_host
         if args.repeats < 1:
             raise ValueError("--repeats must be at least 1")
         if self._tiny and (self._file or set(self._names) & set(CASES)):
@@ -87,7 +88,8 @@ class Suite:
     def _run_engine_cases(self) -> Iterator[bool]:
         """They run together, since starting vLLM takes most of their time."""
         self._free_memory()
-        for name, found in pairs.measure(self._engines, torch.cuda.mem_get_info()[0]):
+        free_bytes = torch.cuda.mem_get_info()[0]
+        for name, found in pairs.measure(self._engines, free_bytes, self._profiles_host):
             if isinstance(found, RuntimeError):
                 _say(f"{name:46}failed: {describe(found)}")
                 yield False
@@ -99,6 +101,8 @@ class Suite:
             row["gpu_us"], row["wall_us"] = gpu, wall
             passed = self._record(row, measurement)
             _say(f"    ours and stock: GPU {gpu}, wall clock {wall}; {found[0].remarks}")
+            for line in host.lines(found[0].host, found[1].host):
+                _say(line)
             yield passed
 
     def _free_memory(self) -> None:

@@ -1,11 +1,12 @@
 """The engine cases, and the models that they run. Cases with equal engines share one pair."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dsa_backend import models
+from dsa_backend.bench.released import rank_config
 from dsa_backend.convert import texts
 from dsa_backend.convert.folder import converted_fields
 from dsa_kernels import formats
@@ -13,27 +14,7 @@ from dsa_kernels import formats
 NEW_TOKENS = 512  # enough for a decode case's warm-up and every round
 CHUNK = 8192  # tokens of a prefill step
 
-_FEWEST_LAYERS, _V32_LAYERS = 8, 61
 _TEXT_CHARACTERS = 1 << 21
-# Dense layers with DeepSeek-V3.2's attention and indexer widths.
-_V32 = {
-    "architectures": ["DeepseekV32ForCausalLM"],
-    "model_type": "deepseek_v32",
-    "dtype": "bfloat16",
-    "vocab_size": 1024,
-    "hidden_size": 1024,
-    "intermediate_size": 2048,
-    "first_k_dense_replace": _V32_LAYERS,
-    "max_position_embeddings": 163840,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "index_n_heads": 64,
-    "index_head_dim": 128,
-    "index_topk": 2048,
-}
 _QWEN3_8B = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -60,6 +41,7 @@ class Engine:
     longest: int  # prompt
     tokens: int  # of all the prompts in a batch
     fp8: bool = False
+    ranks: int = 1  # of which this engine is one
     skips_prefill: bool = False  # in decode cases, which then read random pages
     dense_config: dict[str, Any] | None = None  # of the other side, if it differs
     folder: Path | None = None  # with real weights, in place of random ones
@@ -86,7 +68,8 @@ class Engine:
         """Weights, activations and the process's own share are a generous estimate."""
         config, heads = self.config, self.config["num_attention_heads"]
         if not self.is_converted:
-            return int(self.cache_bytes + (3 << 30) + heads * (48 << 20) + self.layers * (96 << 20))
+            experts = 3 * config["n_routed_experts"] * config["moe_intermediate_size"]
+            return int(self.cache_bytes + (7 << 30) + self.layers * experts * config["hidden_size"])
         attention = 2 * (heads + config["num_key_value_heads"]) * self._head_width
         rows = (
             self.layers * (attention + 3 * config["intermediate_size"]) + 2 * config["vocab_size"]
@@ -98,15 +81,6 @@ class Engine:
         derived = self.config["hidden_size"] // self.config["num_attention_heads"]
         return int(self.config.get("head_dim") or derived)
 
-    def fitted(self, free_bytes: int) -> "Engine":
-        """A latent engine gives up layers to fit. A converted one is always the whole model."""
-        engine = self
-        while not self.is_converted and engine.layers > _FEWEST_LAYERS:
-            if engine.gpu_bytes <= 0.9 * free_bytes:
-                break
-            engine = replace(engine, config=self.config | {"num_hidden_layers": engine.layers - 1})
-        return engine
-
 
 @dataclass(frozen=True)
 class Case:
@@ -114,13 +88,7 @@ class Case:
     prompt: int
     batch: int | None  # None for prefill
     rounds: int  # on the wall clock; with none, the profiled round gives both times
-    profiled_rounds: int = 3
-
-
-def _v32(heads: int, layers: int, batch: int, context: int, fp8: bool = False) -> Engine:
-    sizes = {"num_attention_heads": heads, "num_key_value_heads": heads}
-    config = _V32 | sizes | {"num_hidden_layers": layers}
-    return Engine(config, (batch,), context, batch * context, fp8, skips_prefill=batch > 1)
+    profiled_rounds: int = 2
 
 
 def _converted(dense: dict[str, Any]) -> dict[str, Any]:
@@ -129,18 +97,20 @@ def _converted(dense: dict[str, Any]) -> dict[str, Any]:
     return converted_fields(dense, family, 2048, ["full"] * dense["num_hidden_layers"])
 
 
-# vLLM's scheduler takes longer over a decode step than the GPU does over 8 small layers, so decode
-# has all of DeepSeek-V3.2's layers, or as many as the GPU can hold the cache of.
-_SMALL = _v32(16, _V32_LAYERS, 1, 32768)
+_V32 = Engine(
+    rank_config("v32", 8, 16), (1, 4, 16, 64), 131072, 524288, fp8=True, ranks=8, skips_prefill=True
+)
 _QWEN = Engine(
     _converted(_QWEN3_8B), (1, 2, 8), 131072, 262144, skips_prefill=True, dense_config=_QWEN3_8B
 )
-# The profiler slows a process's later launches, so each engine's shortest prefill comes first.
 CASES = {
-    "engine_prefill/bf16/h128/128k": Case(_v32(128, 8, 1, 131072), 131072, None, 2, 1),
-    "engine_prefill/bf16/h16/1k": Case(_SMALL, 1024, None, 30),
-    "engine_decode/fp8/h16/b128/32k": Case(_v32(16, _V32_LAYERS, 128, 32768, True), 32768, 128, 7),
-    "engine_decode/bf16/h16/b1/32k": Case(_SMALL, 32768, 1, 11),
+    "engine_decode/v32/b1/32k": Case(_V32, 32768, 1, 7),
+    "engine_decode/v32/b16/32k": Case(_V32, 32768, 16, 5),
+    "engine_decode/v32/b64/8k": Case(_V32, 8192, 64, 5),
+    "engine_decode/v32/b4/128k": Case(_V32, 131072, 4, 5),
+    "engine_prefill/v32/1k": Case(_V32, 1024, None, 21, 1),
+    "engine_prefill/v32/32k": Case(_V32, 32768, None, 3, 1),
+    "engine_prefill/v32/128k": Case(_V32, 131072, None, 1, 1),
     "engine_prefill/qwen3_8b/8k": Case(_QWEN, 8192, None, 3, 1),
     "engine_prefill/qwen3_8b/16k": Case(_QWEN, 16384, None, 3, 1),
     "engine_prefill/qwen3_8b/32k": Case(_QWEN, 32768, None, 1, 1),

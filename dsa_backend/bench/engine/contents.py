@@ -10,7 +10,8 @@ from dsa_kernels.formats import FP8_INDEX_BYTES, INDEX_DIM, LATENT_DIM, ROPE_DIM
 # Fitted so that, at 32K, neighbours' lists overlap as the `real` ones of the kernel cases do.
 _EMBEDDING_SLOPE, _EMBEDDING_NOISE, _ROTARY_SHARE = 0.6, 0.12, 0.2
 _EMBEDDING_SIZE = 64.0  # dwarfs what the layers add
-_ROWS_AT_ONCE = 1 << 16
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 1 << 16, 1 << 28
+_FP8_SCALE = 2.0**-6
 
 
 @torch.inference_mode()
@@ -18,8 +19,12 @@ def randomise_weights(model: nn.Module) -> None:
     """vLLM's dummy weights are so small that all scores crowd together, unlike a real model's."""
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
-        if weight.ndim > 1:
-            weight.normal_(std=weight.shape[-1] ** -0.5)
+        if "weight_scale" in name:
+            weight.fill_(_FP8_SCALE)
+        elif weight.ndim > 1:
+            spread = weight.shape[-1] ** -0.5 / (_FP8_SCALE if weight.itemsize == 1 else 1)
+            for part in weight.split(max(1, _VALUES_AT_ONCE // weight[0].numel())):
+                part.copy_(torch.empty_like(part, dtype=torch.float32).normal_(std=spread))
         elif "norm" in name:
             weight.fill_(name.endswith("weight"))
 
@@ -30,9 +35,10 @@ def correlate_neighbours(model: nn.Module) -> None:
     for name, weight in model.named_parameters():
         if name.endswith("embed_tokens.weight"):
             _fill_with_waves(weight)
-        elif name.endswith("indexer.proj.weight"):  # RoPE alone would turn the queries too fast
-            heads = len(weight) // (INDEX_DIM + 1)
-            weight[: heads * INDEX_DIM].view(heads, INDEX_DIM, -1)[:, :ROPE_DIM] *= _ROTARY_SHARE
+        elif name.endswith("indexer.proj.weight"):
+            _damp_rotary_channels(weight[: len(weight) // (INDEX_DIM + 1) * INDEX_DIM])
+        elif name.endswith("indexer.wq_b.weight"):
+            _damp_rotary_channels(weight)
 
 
 @torch.inference_mode()
@@ -51,6 +57,12 @@ def randomise_pages(model: nn.Module) -> None:
                 dsa_kv_cache.write_index_keys(pages, rows, slots)
             else:
                 dsa_kv_cache.write_latent(pages, rows[:, :LATENT_DIM], rows[:, LATENT_DIM:], slots)
+
+
+def _damp_rotary_channels(query_weight: Tensor) -> None:
+    """RoPE alone would turn the index queries too fast."""
+    rotary = query_weight.unflatten(0, (-1, INDEX_DIM))[:, :ROPE_DIM]
+    rotary.copy_(_ROTARY_SHARE * rotary.float())
 
 
 def _fill_with_waves(embedding: Tensor) -> None:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from dsa_backend.bench.engine.cases import CASES, Case, Engine
+from dsa_backend.bench.engine.cases import CASES, Engine
 
 _PATIENCE = 900  # seconds
 
@@ -24,14 +24,14 @@ class Times(NamedTuple):
     wall: float
     gpu: float
     remarks: str
+    host: dict[str, float]  # by function, if that was asked for
 
 
 def measure(
-    wanted: Mapping[str, Engine], free_bytes: int
+    wanted: Mapping[str, Engine], free_bytes: int, profiles_host: bool = False
 ) -> Iterator[tuple[str, list[Times] | RuntimeError]]:
     """Yield each case as it ends, with our times and stock vLLM's, or with what went wrong."""
-    fitted = {name: engine.fitted(free_bytes) for name, engine in wanted.items()}
-    engines = [x for at, x in enumerate(fitted.values()) if x not in list(fitted.values())[:at]]
+    engines = [x for at, x in enumerate(wanted.values()) if x not in list(wanted.values())[:at]]
     with contextlib.ExitStack() as stack:
         workers = [
             stack.enter_context(_Worker(engine, is_ours))
@@ -39,19 +39,19 @@ def measure(
             for is_ours in (True, False)
         ]
         for wave in _waves(engines, free_bytes):
-            times: dict[str, list[Times]] = {name: [] for name in fitted if fitted[name] in wave}
+            times: dict[str, list[Times]] = {name: [] for name in wanted if wanted[name] in wave}
             together = 2 * sum(engine.gpu_bytes for engine in wave) <= free_bytes
             for sides in [(True, False)] if together else [(True,), (False,)]:
                 running = [w for w in workers if w.engine in wave and w.is_ours in sides]
+                pairs = {name: [w for w in running if w.engine == wanted[name]] for name in times}
                 with _started(running):
-                    for name in list(times):
-                        pair = [worker for worker in running if worker.engine == fitted[name]]
-                        try:
-                            times[name] += _time_in_turns(CASES[name], pair)
-                        except RuntimeError as error:
+                    for name, found in _time_cases(pairs, profiles_host):
+                        if isinstance(found, RuntimeError):
                             del times[name]
-                            yield name, error
-                        if len(times.get(name, ())) == 2:
+                            yield name, found
+                            continue
+                        times[name] += found
+                        if len(times[name]) == 2:
                             yield name, times[name]
 
 
@@ -80,20 +80,36 @@ def _started(workers: list["_Worker"]) -> Iterator[None]:
         worker.close()
 
 
-def _time_in_turns(case: Case, workers: list["_Worker"]) -> list[Times]:
-    case = replace(case, engine=None)  # which each worker has
+def _time_cases(
+    pairs: Mapping[str, list["_Worker"]], profiles_host: bool
+) -> Iterator[tuple[str, list[Times] | RuntimeError]]:
+    """The GPU's profiler slows a process's later launches, so every wall clock is read first."""
 
-    def in_turns(method: str, rounds: int) -> list[tuple[Any, ...]]:
-        results = [[worker.call(method, case) for worker in workers] for _ in range(rounds)]
-        return list(zip(*results, strict=True)) or [()] * len(workers)
+    def in_turns(name: str, method: str, rounds: int) -> list[tuple[Any, ...]]:
+        case = replace(CASES[name], engine=None)  # which each worker has
+        results = [[worker.call(method, case) for worker in pairs[name]] for _ in range(rounds)]
+        return list(zip(*results, strict=True)) or [()] * len(pairs[name])
 
-    remarks, walls = in_turns("prepare", 1), in_turns("wall_time", case.rounds)
-    times = []
-    for at, profiled in enumerate(in_turns("both_times", case.profiled_rounds)):
-        profiled_walls, gpu = zip(*profiled, strict=True)
-        wall = statistics.median(walls[at] or profiled_walls)
-        times.append(Times(wall, statistics.median(gpu), remarks[at][0]))
-    return times
+    clocked = {}
+    for name in pairs:
+        rounds = {"prepare": 1, "wall_time": CASES[name].rounds, "host_times": int(profiles_host)}
+        try:
+            clocked[name] = [in_turns(name, *work) for work in rounds.items()]
+        except RuntimeError as error:
+            yield name, error
+    for name, (remarks, walls, hosts) in clocked.items():
+        try:
+            in_turns(name, "prepare", 1)
+            sides = in_turns(name, "both_times", CASES[name].profiled_rounds)
+        except RuntimeError as error:
+            yield name, error
+            continue
+        times = []
+        for at, profiled in enumerate(sides):
+            profiled_walls, gpu = zip(*profiled, strict=True)
+            wall = statistics.median(walls[at] or profiled_walls)
+            times.append(Times(wall, statistics.median(gpu), remarks[at][0], dict(*hosts[at])))
+        yield name, times
 
 
 class _Worker(contextlib.AbstractContextManager["_Worker"]):
@@ -144,6 +160,8 @@ class _Worker(contextlib.AbstractContextManager["_Worker"]):
 def _serve(pipe: Connection, engine: Engine, is_ours: bool) -> None:
     os.dup2(2, 1)  # vLLM logs to standard output, which is the caller's
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    # DeepGEMM takes minutes to compile for every batch size, and to requantise the experts.
+    os.environ.update(VLLM_DEEP_GEMM_WARMUP="skip", VLLM_MOE_USE_DEEP_GEMM="0")
 
     def report(error: Exception, is_fatal: bool) -> None:
         traceback.print_exc()

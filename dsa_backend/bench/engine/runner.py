@@ -1,11 +1,12 @@
 """One side of a pair: an engine in this process, which prepares a case and times its rounds."""
 
 import contextlib
+import functools
 import inspect
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,7 +18,7 @@ from vllm.sampling_params import RequestOutputKind
 from dsa_backend import models, serving
 from dsa_backend.bench import timing
 from dsa_backend.bench.compare.original import link_original
-from dsa_backend.bench.engine import contents
+from dsa_backend.bench.engine import contents, host, rank
 from dsa_backend.bench.engine.cases import CHUNK, NEW_TOKENS, Case, Engine
 from dsa_backend.bench.workloads.lists import union_growth
 from dsa_backend.convert.folder import write_json
@@ -26,6 +27,7 @@ _TIMED_STEPS, _PROFILED_STEPS = 32, 8
 _LONGEST_WARM_UP = 32768
 _NEIGHBOURS = (4, 16, 64)
 _WATCHED_QUERIES = 256
+_WARM_UPS = ("enable_jit_warmup", "enable_cutedsl_warmup", "enable_flashinfer_autotune")
 
 
 class Runner:
@@ -33,9 +35,13 @@ class Runner:
         self._engine, self._is_ours = engine, is_ours
         self._generator = torch.Generator().manual_seed(0)
         self._requests: list[str] = []
+        self._remarks: dict[Case, str] = {}
+        self._prepared: Case | None = None
 
     def start(self) -> None:
         engine, is_random = self._engine, self._engine.folder is None
+        if engine.ranks > 1:
+            rank.shard_prefills(engine.ranks)
         with tempfile.TemporaryDirectory() as scratch:
             self._llm = LLM(
                 str(self._model_folder(Path(scratch))),
@@ -50,52 +56,65 @@ class Runner:
                 max_num_batched_tokens=CHUNK,
                 enable_prefix_caching=False,
                 compilation_config={"cudagraph_capture_sizes": list(engine.batches)},
-                kernel_config={"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+                kernel_config=dict.fromkeys(_WARM_UPS, False),
             )
             self._text = None if is_random else self._llm.get_tokenizer().encode(engine.text)
         if is_random:
             self._llm.apply_model(contents.randomise_weights)
-            if engine.is_converted:
-                self._llm.apply_model(contents.correlate_neighbours)
+            self._llm.apply_model(contents.correlate_neighbours)
 
     def prepare(self, case: Case) -> str:
         """Compile what the case needs, and bring its requests to a steady state. Return remarks."""
-        engine: Any = self._llm.llm_engine
-        engine.abort_request(self._requests)
-        self._requests = []
-        remarks = [f"{self._engine.layers} layers"]
-        if case.batch is None or not self._engine.skips_prefill:
-            length = min(case.prompt, _LONGEST_WARM_UP)
-            with _watching_lists(self._engine.layers) as unions:
-                self._llm.generate([self._prompt(length)], _options(1), use_tqdm=False)
-            if unions:
-                means = (statistics.mean(layers) for layers in zip(*unions, strict=True))
-                found = (f"{n} list {mean:.2f}" for n, mean in zip(_NEIGHBOURS, means, strict=True))
-                remarks.append(f"at {length} tokens, neighbours' unions: {', '.join(found)}")
-        if case.batch is not None:
-            self._requests = [f"decode-{case.prompt}-{n}" for n in range(case.batch)]
-            for name in self._requests:
-                engine.add_request(name, self._prompt(case.prompt), _options(NEW_TOKENS))
-            if self._engine.skips_prefill:
-                # Prefill would take longer than all the rest. The scheduler still allots the pages.
-                for request in engine.engine_core.engine_core.scheduler.requests.values():
-                    request.num_computed_tokens = case.prompt - 1
-            for _ in range(NEW_TOKENS // 2):
-                if len(engine.step()) == case.batch:
-                    break
-            if self._engine.skips_prefill:
-                self._llm.apply_model(contents.randomise_pages)
-            self._run(case, _TIMED_STEPS)
-        return "; ".join(remarks)
+        if case != self._prepared:
+            self._llm.llm_engine.abort_request(self._requests)
+            self._requests, self._prepared = [], None
+            if case not in self._remarks:
+                self._remarks[case] = "; ".join(self._warm_up(case))
+            if case.batch is not None:
+                self._start_decodes(case, case.batch)
+            self._prepared = case
+        return self._remarks[case]
 
     def wall_time(self, case: Case) -> float:
         return self._run(case, _TIMED_STEPS)
+
+    def host_times(self, case: Case) -> dict[str, float]:
+        steps = 1 if case.batch is None else _TIMED_STEPS
+        return host.profile(lambda: self._run(case, steps), steps)
 
     def both_times(self, case: Case) -> tuple[float, float]:
         """The wall-clock time under the profiler, and the GPU's time."""
         steps = 1 if case.batch is None else _PROFILED_STEPS
         wall, busy = timing.gpu_busy_microseconds(lambda: self._run(case, steps))
         return wall, busy / steps
+
+    def _warm_up(self, case: Case) -> Iterator[str]:
+        yield f"{self._engine.layers} layers"
+        if case.batch is not None and self._engine.skips_prefill:
+            return
+        length = min(case.prompt, _LONGEST_WARM_UP)
+        with _watching_lists(self._engine.layers) as unions:
+            self._llm.generate([self._prompt(length)], _options(1), use_tqdm=False)
+        if unions:
+            means = (statistics.mean(layers) for layers in zip(*unions, strict=True))
+            found = (f"{n} list {mean:.2f}" for n, mean in zip(_NEIGHBOURS, means, strict=True))
+            yield f"at {length} tokens, neighbours' unions: {', '.join(found)}"
+
+    def _start_decodes(self, case: Case, batch: int) -> None:
+        engine: Any = self._llm.llm_engine
+        self._requests = [f"decode-{case.prompt}-{n}" for n in range(batch)]
+        for name in self._requests:
+            engine.add_request(name, self._prompt(case.prompt), _options(NEW_TOKENS))
+        if self._engine.skips_prefill:
+            # Prefill would take longer than all the rest. The scheduler still allots the pages.
+            for request in engine.engine_core.engine_core.scheduler.requests.values():
+                request.num_computed_tokens = case.prompt - 1
+        for _ in range(NEW_TOKENS // 2):
+            if len(engine.step()) == batch:
+                break
+        if self._engine.skips_prefill:
+            self._llm.apply_model(contents.randomise_pages)
+        self._run(case, _TIMED_STEPS)
 
     def _run(self, case: Case, steps: int) -> float:
         """The microseconds of one prompt, or of one of these decode steps."""
@@ -125,13 +144,14 @@ class Runner:
         return scratch
 
     def _prompt(self, length: int) -> dict[str, Any]:
-        vocabulary = self._engine.config["vocab_size"]
-        if not self._engine.is_converted:
-            tokens = torch.randint(vocabulary, (length,), generator=self._generator).tolist()
+        """A passage of the text, or else tokens that count up."""
+        vocabulary, text = self._engine.config["vocab_size"], self._text
+        starts = vocabulary if text is None else len(text) - length + 1
+        first = int(torch.randint(starts, (), generator=self._generator))
+        if text is None:
+            tokens = (torch.arange(first, first + length) % vocabulary).tolist()
         else:
-            source = range(vocabulary) if self._text is None else self._text
-            first = int(torch.randint(len(source) - length + 1, (), generator=self._generator))
-            tokens = list(source[first : first + length])
+            tokens = text[first : first + length]
         return {"type": "token", "prompt_token_ids": tokens}
 
 
@@ -147,10 +167,10 @@ def _options(tokens: int) -> SamplingParams:
 
 @contextlib.contextmanager
 def _watching_lists(layers: int) -> Iterator[list[list[float]]]:
-    """Gather the overlap of the last queries' lists in each converted layer's latest step."""
-    attend, unions = serving.attend_grouped, list[list[float]]()
+    """Gather the overlap of the last queries' lists in each layer's latest step."""
+    unions = list[list[float]]()
 
-    def watched(*arguments: Any, **options: Any) -> Any:
+    def watched(attend: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         given = inspect.signature(attend).bind(*arguments, **options).arguments
         lists = given["indices"][: given["segments"][-1].rows.stop][-_WATCHED_QUERIES:]
         if len(lists) >= max(_NEIGHBOURS):
@@ -158,5 +178,7 @@ def _watching_lists(layers: int) -> Iterator[list[list[float]]]:
             del unions[:-layers]
         return attend(*arguments, **options)
 
-    with mock.patch.object(serving, "attend_grouped", watched):
+    names = ("attend_grouped", "attend_latent")
+    watchers: Any = {name: functools.partial(watched, getattr(serving, name)) for name in names}
+    with mock.patch.multiple(serving, **watchers):
         yield unions

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from dsa_backend.bench import results, timing
-from dsa_backend.bench.engine import contents, pairs
+from dsa_backend.bench.engine import contents, host, pairs
 from dsa_backend.bench.engine.cases import CASES
 from dsa_backend.bench.workloads.lists import union_growth
 from dsa_backend.models.converted.indexer import LightningIndexer
 from dsa_kernels import formats
+from dsa_kernels.projection.reference import rotate
 from dsa_kernels.runtime import dispatch
 from tests.backend.bench.test_bench import bench
 
@@ -30,7 +31,7 @@ def gpu(monkeypatch):
     class Worker(contextlib.nullcontext):
         def __init__(self, engine, is_ours):
             super().__init__(self)
-            self.engine, self.is_ours = engine, is_ours
+            self.engine, self.is_ours, self.was_profiled = engine, is_ours, False
 
         def send(self, _):
             card.running.append(self)
@@ -44,9 +45,12 @@ def gpu(monkeypatch):
             assert self in card.running and case.batch in (None, *self.engine.batches)
             assert case.prompt * (case.batch or 1) <= self.engine.tokens
             card.before_case(case)
+            assert method != "wall_time" or not self.was_profiled
+            self.was_profiled |= method == "both_times"
             wall, busy = (4.0, 1.0) if self.is_ours else (6.0, 2.0)
             profiled = wall + case.rounds, busy
-            return {"prepare": "remarks", "wall_time": wall, "both_times": profiled}[method]
+            answers = {"prepare": "remarks", "wall_time": wall, "both_times": profiled}
+            return (answers | {"host_times": {"step": wall, f"own {wall}": 1}})[method]
 
         def receive(self):
             pass
@@ -81,14 +85,23 @@ def test_one_pair_serves_every_qwen_case_and_a_failure_loses_no_other(gpu, tmp_p
     saved = []
 
     def fail_at_batch_8(case):
+        if (tmp_path / "out.json").exists():
+            saved.append(len(results.load(tmp_path / "out.json")))
         if case.batch == 8:
-            saved.extend(results.load(tmp_path / "out.json"))
             raise RuntimeError("no room")
 
     gpu.before_case = fail_at_batch_8
     assert bench("engine_*/qwen3_8b/*", "--json", tmp_path / "out.json", "--commit", "a") == 1
     assert gpu.started == [1, 2] and "failed: RuntimeError: no room" in capsys.readouterr().out
-    assert len(saved) == 5 and len(results.load(tmp_path / "out.json")) == 7
+    assert set(saved) == set(range(1, 7)) and len(results.load(tmp_path / "out.json")) == 7
+
+
+def test_the_hosts_time_is_shown_by_function_for_both_sides(gpu, capsys):
+    assert bench("engine_decode/v32/b1/32k", "--profile-host") == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[-3:] == ["4 6 step", "1 0 own 4.0", "0 1 own 6.0"]
+    times = host.profile(lambda: time.sleep(0.02), steps=4)
+    assert 5000 <= times["<built-in method time.sleep>"] <= max(times.values())
 
 
 def test_the_case_of_a_real_model_names_what_it_lacks(gpu, real_inputs, tmp_path, capsys):
@@ -124,6 +137,40 @@ def test_the_random_model_selects_lists_that_overlap_as_real_ones_do():
         lists.append(scores.topk(tokens // 16).indices)
     unions = [union_growth(torch.cat(lists), count) for count in (4, 16, 64)]
     assert unions == pytest.approx([1.56, 2.48, 3.83], rel=0.1)
+
+
+@torch.no_grad()
+def test_so_does_the_random_rank_of_v32():
+    """At a quarter of the context and top-k, and with a narrow model."""
+    tokens, hidden = 8192, 256
+    model = torch.nn.ModuleDict({"embed_tokens": torch.nn.Embedding(tokens, hidden)})
+    widths = {"wq_b": 64 * 128, "wk": 128, "weights_proj": 64}
+    layers = {name: torch.nn.Linear(hidden, width, bias=False) for name, width in widths.items()}
+    model["indexer"] = torch.nn.ModuleDict(layers)
+    angles = torch.arange(tokens)[:, None] * 1e4 ** (-torch.arange(32) / 32)
+    angles, lists = torch.cat([angles.cos(), angles.sin()], 1), []
+    contents.randomise_weights(model)
+    contents.correlate_neighbours(model)
+
+    inputs = torch.nn.functional.rms_norm(model["embed_tokens"].weight, (hidden,))
+    keys = rotate(layers["wk"](inputs), angles, interleaved=False)
+    for last in range(tokens, tokens - 2048, -512):
+        rows = slice(last - 64, last)
+        q = rotate(layers["wq_b"](inputs[rows]).view(-1, 64, 128), angles[rows, None], False)
+        scores = layers["weights_proj"](inputs[rows])[:, None] @ (q @ keys[: rows.start].T).relu_()
+        lists.append(scores[:, 0].topk(tokens // 16).indices)
+    unions = [union_growth(torch.cat(lists), count) for count in (4, 16, 64)]
+    assert unions == pytest.approx([1.56, 2.48, 3.83], rel=0.1)
+
+
+def test_random_fp8_weights_keep_the_size_of_their_input():
+    layer = torch.nn.Module()
+    for name, value in (("weight", torch.zeros(2, 128, 256)), ("weight_scale_inv", torch.ones(2))):
+        value = value.to(torch.float8_e4m3fn) if name == "weight" else value
+        layer.register_parameter(name, torch.nn.Parameter(value, requires_grad=False))
+    contents.randomise_weights(layer)
+    weight = layer.weight.float() * layer.weight_scale_inv[:, None, None]
+    assert weight.norm(dim=2).mean() == pytest.approx(1, rel=0.05)
 
 
 @pytest.mark.parametrize("width", [132, 656, 576])
