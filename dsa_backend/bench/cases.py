@@ -12,9 +12,10 @@ from typing import Any, Protocol, cast, get_args
 import torch
 
 from dsa_backend.bench.engine import cases as engine_cases
-from dsa_backend.bench.peers import attention, gqa, indexer, kda, training, v4
+from dsa_backend.bench.peers import attention, block, gqa, indexer, kda, training, v4
 from dsa_backend.bench.workload import Peer, Workload
 from dsa_backend.bench.workloads.attention import AttentionInputs, AttentionShape
+from dsa_backend.bench.workloads.block import BlockInputs, BlockShape
 from dsa_backend.bench.workloads.dynamic_mask import DynamicMaskInputs, DynamicMaskShape
 from dsa_backend.bench.workloads.gqa import GqaInputs, GqaShape
 from dsa_backend.bench.workloads.indexer import IndexerInputs, IndexerShape
@@ -33,6 +34,8 @@ _STANDARD = [
     *(f"attend_prefill/bf16/{x}" for x in ("h128/uniform", "h128/shared", "h64/uniform")),
     *(f"attend_prefill/bf16/{x}" for x in ("h16/uniform", "h16/shared", "h16/real", "h8/shared")),
     *(f"attend_prefill/fp8/h{heads}/shared" for heads in (128, 16)),
+    *(f"block_decode/v32/{x}" for x in ("h16/b1/32k", "h16/b16/32k", "h16/b64/8k", "h128/b32/32k")),
+    *(f"block_decode/glm/h8/b{batch}/32k" for batch in (1, 16)),
     *(f"attend_backward/{x}" for x in ("h128/uniform", "h64/uniform", "h64/shared", "h16/shared")),
     *(f"attend_backward_deterministic/h{heads}/uniform" for heads in (64, 128)),
     "index_prefill_bf16/h64/32k",
@@ -69,6 +72,7 @@ class Shape(Protocol):
 FAMILIES: dict[type, tuple[type, Callable[[Any], list[Peer]]]] = {
     IndexerShape: (IndexerInputs, indexer.peers),
     AttentionShape: (AttentionInputs, attention.peers),
+    BlockShape: (BlockInputs, block.peers),
     TrainingShape: (TrainingInputs, training.peers),
     GqaShape: (GqaInputs, gqa.peers),
     V4Shape: (V4Inputs, v4.peers),
@@ -97,6 +101,8 @@ def _shape(name: str) -> Shape:
             return AttentionShape(cache, number(heads), *work)
         case "invariant", *rest if isinstance(shape := _shape("/".join(rest)), AttentionShape):
             return replace(shape, batch_invariant=True)
+        case "block_decode", model, heads, batch, context:
+            return BlockShape(model, number(heads), number(batch), number(context))
         case "gqa_decode", heads, kv_heads, batch:
             return GqaShape("decode", number(heads), number(kv_heads), number(batch), 1)
         case ("gqa_prefill" | "gqa_backward") as kind, heads, kv_heads, lists:

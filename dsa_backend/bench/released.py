@@ -83,3 +83,12 @@ def rank_config(model: str, ranks: int, layers: int) -> dict[str, Any]:
     config = CONFIGS[model]
     share = {name: config[name] // ranks for name in _SHARDED.split()}
     return config | share | {"num_hidden_layers": layers, "first_k_dense_replace": 1}
+
+
+def register_with_vllm() -> None:
+    """Given vLLM's own class and not its name, the registry starts no process to inspect it."""
+    from vllm import ModelRegistry
+    from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
+
+    for config in CONFIGS.values():
+        ModelRegistry.register_model(config["architectures"][0], DeepseekV32ForCausalLM)

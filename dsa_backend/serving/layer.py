@@ -7,7 +7,7 @@ from torch import Tensor
 
 import dsa_kernels
 from dsa_backend.serving.segment import Segment
-from dsa_kernels import Selection, Window
+from dsa_kernels import LatentWeights, Selection, Window
 
 
 def select(
@@ -84,6 +84,31 @@ def attend_latent(
             implementation=implementation,
         )
     return lse
+
+
+def attend_and_project(
+    decodes: Segment,
+    q: tuple[Tensor, Tensor],
+    pages: Tensor,
+    indices: Tensor,
+    scale: float,
+    weights: LatentWeights,
+    *,
+    implementation: str | None = None,
+) -> Tensor:
+    """The layer's output for a step of decodes alone, whose `q` came from `project_latent`."""
+    return dsa_kernels.attend_and_project(
+        q,
+        pages,
+        indices[decodes.rows],
+        scale,
+        decodes.block_table,
+        decodes.requests,
+        weights,
+        lengths=decodes.lengths,
+        tokens_per_request=decodes.tokens_per_request,
+        implementation=implementation,
+    )
 
 
 def attend_grouped(

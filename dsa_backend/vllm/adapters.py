@@ -14,8 +14,7 @@ from dsa_backend.vllm import saved
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
     group: str  # what its patched names start with, in `internals.names`
-    # It calls `fused_q` and `sparse_attn_indexer`, and never the indexer layer that it builds.
-    bypasses_indexer_layer: bool = False
+    has_our_layer: bool = False  # in place of its attention layer
     has_triton_writers: bool = False  # which convert to E4M3 themselves
     has_dense_layers: bool = False  # wherever `layer_types` does not say otherwise
     has_context_parallelism: bool = False
@@ -26,7 +25,7 @@ class Adapter:
 _BY_KIND = {
     "latent": Adapter(
         group="v32",
-        bypasses_indexer_layer=True,
+        has_our_layer=True,
         has_triton_writers=True,
         has_context_parallelism=True,
     ),

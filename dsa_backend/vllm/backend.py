@@ -12,7 +12,6 @@ from dsa_backend.vllm import internals, kernels
 from dsa_backend.vllm.index_cache import IndexerBackend
 from dsa_backend.vllm.indexer import Indexer, IndexerLayer, is_passed_on
 from dsa_backend.vllm.internals import (
-    DeepseekV32Indexer,
     SparseMLACommonImpl,
     get_current_vllm_config,
     get_tp_group,
@@ -107,11 +106,11 @@ class Attention(SparseMLACommonImpl):
             self.head_counts.add(self.num_heads * config.parallel_config.tensor_parallel_size)
 
         if indexer is not None:
-            is_ours = isinstance(getattr(indexer, "indexer_op", None), IndexerLayer)
-            if not is_ours and not isinstance(indexer, DeepseekV32Indexer):
+            if not isinstance(getattr(indexer, "indexer_op", None), IndexerLayer):
                 raise ValueError(
                     f"The {NAME} attention backend does not support the indexer "
-                    f"{type(indexer).__module__}.{type(indexer).__qualname__}"
+                    f"{type(indexer).__module__}.{type(indexer).__qualname__}, or a draft "
+                    "model whose target has another backend"
                 )
             output_width = self.num_heads * self.dcp_world_size * self.kv_lora_rank
             ours = Indexer(indexer.k_cache.prefix, config, self.implementation, output_width)
@@ -127,6 +126,10 @@ class Attention(SparseMLACommonImpl):
         if self.dcp_world_size > 1:  # the merge of the ranks' selections has a kernel of its own
             scores = torch.zeros(1, 1, dtype=torch.float32, device=self.device)
             top_k(scores, scores[0].int(), 1, implementation=self.implementation)
+
+    def selects(self, metadata: Metadata, layer: Any) -> bool:
+        """Whether anything reads the layer's selection, in a step whose prefills are dense."""
+        return bool(metadata.segments) or self._is_passed_on(layer.layer_name)
 
     def forward_mqa(
         self, q: Query, kv_cache: Tensor, metadata: Metadata, layer: Any

@@ -11,15 +11,11 @@ import torch
 from torch import Tensor
 
 from dsa_backend.vllm import internals
-from dsa_backend.vllm.internals import patches
+from dsa_backend.vllm.internals import fused_norm_rope, patches
 from dsa_backend.vllm.queries import prepare_queries
 from dsa_backend.vllm.support import FP8_PAGES
 from dsa_kernels.formats import INDEX_DIM
 from dsa_kv_cache import write_index_keys, write_latent
-
-
-def replace_in_v32() -> None:
-    patches.wrap("v32_fused_norm_rope", _normalise_then_write)
 
 
 def replace_in_mistral() -> None:
@@ -30,11 +26,10 @@ def replace_in_mistral() -> None:
     patches.wrap("mistral_index_queries", _index_queries)
 
 
-def _normalise_then_write(
-    stock: Callable[..., Tensor], positions: Tensor, *inputs: Any, **options: Any
-) -> Tensor:
-    """vLLM's kernel hands over the rows for FP8 pages in FP32, so that they are rounded once."""
-    key_pages, pages, tokens = options["indexer_k_cache"], options["mla_kv_cache"], len(positions)
+def normalise_then_write(positions: Tensor, *inputs: Any, **options: Any) -> Tensor:
+    """V3.2's `fused_norm_rope` hands over the rows for FP8 pages in FP32, to be rounded once."""
+    key_pages, pages = options.get("indexer_k_cache"), options.get("mla_kv_cache")
+    tokens = len(positions)
     latent_out, rope_out = options["kv_c_out"], options["k_pe_out"]
     writes_latent = pages is not None and options["mla_kv_cache_dtype"] == FP8_PAGES
     if key_pages is not None:
@@ -43,7 +38,7 @@ def _normalise_then_write(
     if writes_latent:
         latent, rope = (torch.empty_like(x, dtype=torch.float32) for x in (latent_out, rope_out))
         options |= {"mla_kv_cache": None, "kv_c_out": latent, "k_pe_out": rope}
-    q_residual = stock(positions, *inputs, **options)
+    q_residual = fused_norm_rope(positions, *inputs, **options)
     if key_pages is not None:
         write_index_keys(key_pages, keys, options["indexer_slot_mapping"][:tokens])
     if writes_latent:
@@ -64,6 +59,5 @@ def _index_queries(
     is_neox: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     no_heads = q[:, :0]  # the model rotates its attention's queries elsewhere
-    return prepare_queries(
-        positions, no_heads, angles, q, angles, weights, softmax_scale, head_scale, not is_neox
-    )[:2]
+    index = (q, angles, weights, softmax_scale, head_scale, not is_neox)
+    return prepare_queries(positions, no_heads, angles, no_heads, *index)

@@ -114,8 +114,6 @@ def is_passed_on(config: Any, layer_name: str) -> bool:
 class IndexerLayer(nn.Module):
     """Takes the place of vLLM's `SparseAttnIndexer`, which also writes the new keys."""
 
-    topk_backend = logits_dtype = None  # DeepSeek-V3.2 reads these, and never calls the layer
-
     def __init__(self, k_cache: Any, topk_indices_buffer: Tensor, **_: Any) -> None:
         super().__init__()
         self.k_cache, self.topk_indices_buffer = k_cache, topk_indices_buffer

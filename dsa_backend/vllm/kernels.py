@@ -4,12 +4,17 @@ import functools
 import os
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from dsa_backend.vllm.internals import logger
 from dsa_backend.vllm.support import HOPPER, NAME
-from dsa_backend.vllm.warm_up import GroupedLayer, Layer, launch_every_variant
+from dsa_backend.vllm.warm_up import GroupedLayer, Layer, launch_every_variant, launch_fused
+from dsa_kernels import LatentWeights
 from dsa_kernels.portable import gpu
+from dsa_kernels.projection import latent
 from dsa_kernels.runtime import dispatch, workspace
+
+_fused_layers: set[object] = set()
 
 
 def capability(device: torch.device) -> int:
@@ -24,6 +29,32 @@ def implementation(device: torch.device) -> str:
     if device.type != "cuda":
         return "reference"
     return "sm90" if capability(device) == HOPPER else "portable"
+
+
+def can_fuse(device: torch.device, implementation: str) -> bool:
+    return implementation != "portable" and capability(device) == HOPPER
+
+
+def fuses(weights: LatentWeights, tokens: int, implementation: str) -> bool:
+    """Whether a step of this many decodes runs the fused operators."""
+    if implementation == "reference":
+        return tokens <= latent.MOST_TOKENS
+    return latent.is_tuned(weights, tokens)
+
+
+def load_fused(
+    weights: LatentWeights, k: int, fp8_cache: bool, most_per_request: int, implementation: str
+) -> None:
+    """Load the fused kernels of every step, once for all layers that are alike."""
+    kind = tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype, x.device), weights)
+    if (key := (kind, k, fp8_cache, most_per_request, implementation)) in _fused_layers:
+        return
+    _fused_layers.add(key)
+    sizes = [n for n in range(1, latent.MOST_TOKENS + 1) if fuses(weights, n, implementation)]
+    if implementation != "reference":
+        launch_fused(weights, sizes, k, fp8_cache, most_per_request)
+    if sizes:
+        logger.info("%s fuses the layer in steps of up to %d decoded tokens", NAME, sizes[-1])
 
 
 def reserve_workspace(device: torch.device, implementation: str) -> None:

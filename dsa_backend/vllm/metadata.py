@@ -32,6 +32,12 @@ class Metadata(SparseMLACommonMetadata):
     all_prefills: Segment | None = None
     tokens: Tensor | None = None  # its rows of the batch
 
+    def is_decode_of(self, tokens: int) -> bool:
+        """Whether the step is that many rows of decodes, and nothing else."""
+        segments = self.segments
+        is_decode = len(segments) == 1 and segments[0].tokens_per_request is not None
+        return is_decode and segments[0].rows.stop == tokens
+
 
 class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
     metadata_cls = Metadata

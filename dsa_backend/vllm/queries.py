@@ -25,20 +25,20 @@ def prepare_queries(
     positions: Tensor,
     q_rope: Tensor,
     angles: Tensor,
+    rotated: Tensor,
     index_q: Tensor | None,
     index_angles: Tensor | None,
     weights: Tensor | None,
     softmax_scale: float,
     head_scale: float,
     index_interleaved: bool,
-) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    """Return the E4M3 index queries, their FP32 weights with every scale folded in, and `q_rope`.
+) -> tuple[Tensor | None, Tensor | None]:
+    """Fill `rotated`, and return the E4M3 index queries and their FP32 weights, scales folded in.
 
-    A row of angles holds a position's cosines, then its sines. A layer that shares another's
-    selection has no index queries.
+    `rotated` may be `q_rope`. A row of angles holds a position's cosines, then its sines. A layer
+    that shares another's selection has no index queries.
     """
     tokens, heads, _ = q_rope.shape
-    rotated = q_rope.new_empty(q_rope.shape)
     codes = scaled_weights = None
     index_heads, index_strides = 0, [0, 0, 0]
     if index_q is not None and weights is not None:
@@ -48,7 +48,7 @@ def prepare_queries(
     from_hopper = kernels.capability(q_rope.device) >= HOPPER
     starts_early = from_hopper and q_rope.is_cuda
     dsa_prepare_queries[tokens, triton.cdiv(max(heads, index_heads), _BLOCK_HEADS)](
-        *(positions, q_rope, angles, rotated, *q_rope.stride()[:2]),
+        *(positions, q_rope, angles, rotated, *q_rope.stride()[:2], *rotated.stride()[:2]),
         *(index_q, index_angles, weights, codes, scaled_weights, *index_strides),
         *(softmax_scale, head_scale),
         HEADS=heads,
@@ -60,7 +60,7 @@ def prepare_queries(
         launch_pdl=starts_early,
         num_warps=_WARPS,
     )
-    return None if codes is None else codes.view(torch.float8_e4m3fn), scaled_weights, rotated
+    return None if codes is None else codes.view(torch.float8_e4m3fn), scaled_weights
 
 
 @triton.jit
@@ -92,6 +92,8 @@ def dsa_prepare_queries(
     rotated: tl.tensor,
     q_token_stride: tl.int64,
     q_head_stride: tl.int64,
+    rotated_token_stride: tl.int64,
+    rotated_head_stride: tl.int64,
     index_q: tl.tensor,
     index_angles: tl.tensor,
     weights: tl.tensor,
@@ -120,7 +122,8 @@ def dsa_prepare_queries(
     if first_head < HEADS:
         rows = q_rope + token * q_token_stride + heads * q_head_stride
         turned = _rotated(rows, heads < HEADS, angles + angles_at, True)
-        tl.store(rotated + (token * HEADS + heads) * _ROPE_DIM + channels, turned, heads < HEADS)
+        rows = rotated + token * rotated_token_stride + heads * rotated_head_stride
+        tl.store(rows + channels, turned, heads < HEADS)
 
     if INDEX_HEADS > 0:  # noqa: SIM102 (Triton must drop the body, whose pointers may be None)
         if first_head < INDEX_HEADS:

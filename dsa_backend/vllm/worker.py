@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dsa_backend.vllm import adapters, internals, support
+from dsa_backend.vllm import adapters, support
 from dsa_backend.vllm.internals import patches
 
 
@@ -31,15 +31,11 @@ def prepare(worker: Any) -> None:
 def _prepare_latent(adapter: adapters.Adapter, capability: int) -> None:
     from dsa_backend.vllm.indexer import IndexerLayer
 
-    # Even if it is never called, vLLM's layer insists on DeepGEMM and compiles FP8 kernels.
-    may_stay = adapter.bypasses_indexer_layer and capability == support.HOPPER
-    if not (may_stay and internals.has_deep_gemm()):
-        patches.substitute(f"{adapter.group}_indexer_layer", IndexerLayer, support.is_selected)
-    if adapter.bypasses_indexer_layer:
-        from dsa_backend.vllm.backend import Attention
-        from dsa_backend.vllm.queries import prepare_queries
+    patches.substitute(f"{adapter.group}_indexer_layer", IndexerLayer, support.is_selected)
+    if adapter.has_our_layer:
+        from dsa_backend.vllm.layer import LatentAttention
 
-        patches.replace_query_preparation(prepare_queries, Attention)
+        patches.substitute(f"{adapter.group}_layer", LatentAttention, support.is_selected)
     if adapter.has_triton_writers:
         _adapt_writers(adapter.group, capability)
 
@@ -49,10 +45,10 @@ def _adapt_writers(group: str, capability: int) -> None:
     from dsa_backend.vllm.index_cache import IndexerMetadata
 
     patches.keep_fp32_index_scales(f"{group}_uses_mx_scales", IndexerMetadata)
-    if capability < support.HOPPER:
+    if capability < support.HOPPER and group == "mistral":  # V3.2's layer, being ours, adapts
         from dsa_backend.vllm import fp8_writers
 
-        {"v32": fp8_writers.replace_in_v32, "mistral": fp8_writers.replace_in_mistral}[group]()
+        fp8_writers.replace_in_mistral()
 
 
 def _prepare_compressed(group: str) -> None:

@@ -16,7 +16,7 @@ from vllm import LLM, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
 from dsa_backend import models, serving
-from dsa_backend.bench import timing
+from dsa_backend.bench import released, timing
 from dsa_backend.bench.compare.original import link_original
 from dsa_backend.bench.engine import contents, host, rank
 from dsa_backend.bench.engine.cases import CHUNK, NEW_TOKENS, Case, Engine
@@ -41,6 +41,7 @@ class Runner:
     def start(self) -> None:
         engine, is_random = self._engine, self._engine.folder is None
         if engine.ranks > 1:
+            released.register_with_vllm()
             rank.shard_prefills(engine.ranks)
         with tempfile.TemporaryDirectory() as scratch:
             self._llm = LLM(

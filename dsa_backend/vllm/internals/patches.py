@@ -54,43 +54,8 @@ def register_backend(name: str, class_path: str, check_config: Hook, prepare_wor
 
 def replace_indexer(indexer: Any, select: Callable[..., None], cache_backend: type) -> None:
     """Make one layer call `select(pages, q, weights, indices)` in place of vLLM's indexer."""
-    _install_indexer_dispatch()
     indexer.k_cache.get_attn_backend = lambda: cache_backend
     indexer.k_cache.dsa_select = select
-
-
-@functools.cache
-def _install_indexer_dispatch() -> None:
-    # The model builds a pluggable indexer layer, but then calls this function instead.
-    stock_indexer = release.checked("sparse_attn_indexer")
-    get_forward_context = names.resolve("get_forward_context")
-
-    @functools.wraps(stock_indexer)
-    def dispatch(*arguments: Any, **options: Any) -> Any:
-        cache_name, *tensors = (arguments[position] for position in release.INDEXER_ARGUMENTS)
-        cache = get_forward_context().no_compile_layers[cache_name]
-        if select := getattr(cache, "dsa_select", None):
-            return select(*tensors)
-        return stock_indexer(*arguments, **options)
-
-    names.rebind("sparse_attn_indexer", dispatch)
-
-
-@functools.cache
-def replace_query_preparation(ours: Callable[..., Any], our_attention: type) -> None:
-    """Make models with `our_attention` call `ours`. Other engines in the process keep vLLM's."""
-    stock, get_step = release.checked("fused_q"), names.resolve("get_forward_context")
-
-    @functools.wraps(stock)
-    def dispatch(*arguments: Any, **options: Any) -> Any:
-        layers = get_step().no_compile_layers.values()
-        is_ours = any(isinstance(getattr(layer, "impl", None), our_attention) for layer in layers)
-        if not is_ours or options["quantize_mqa"]:  # a draft's own backend may want FP8 queries
-            return stock(*arguments, **options)
-        needed = (arguments[position] for position in release.QUERY_ARGUMENTS)
-        return ours(*needed, options["index_rope_interleave"])
-
-    names.rebind("fused_q", dispatch)
 
 
 @functools.cache

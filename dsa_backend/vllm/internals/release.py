@@ -19,6 +19,7 @@ _MEMBERS = {
     "reorder_batch_threshold supports_draft_decode_metadata_update update_draft_decode_metadata",
     "CommonAttentionMetadata": "block_table_tensor max_query_len max_seq_len num_actual_tokens "
     "num_reqs query_start_loc query_start_loc_cpu seq_lens seq_lens_cpu_upper_bound slot_mapping",
+    "DeepseekV32Attention": "forward_impl process_weights_after_loading",
     "DeepseekV4FlashMLAAttention": "backend_cls forward_mqa get_padded_num_q_heads swa_backend_cls",
     "FullAttentionManager": "layer_config",
     "LlamaForCausalLM": "_init_model",
@@ -37,38 +38,25 @@ _PARAMETERS = {
     "Attention": "attn_backend cache_config quant_config prefix",
     "LlamaDecoderLayer": "attn_layer_type",
     "LlamaForCausalLM": "layer_type",
-    "fused_q": "index_rope_interleave quantize_mqa",
+    "fused_norm_rope": "has_indexer index_k_out index_rope_interleave indexer_k_cache "
+    "indexer_slot_mapping k_pe_out kv_c_out mla_k_scale mla_kv_cache mla_kv_cache_dtype "
+    "slot_mapping",
     "get_compressed_slot_mapping": "num_tokens slot_mapping query_start_loc seq_lens block_table "
     "block_size compress_ratio out",
     "hunyuan_indexer_layer": "k_cache topk_indices_buffer",
     "mistral_index_queries": "positions q cos_sin_cache weights softmax_scale head_scale is_neox",
     "mistral_indexer_layer": "k_cache topk_indices_buffer",
-    "v32_fused_norm_rope": "index_k_out indexer_k_cache indexer_slot_mapping k_pe_out kv_c_out "
-    "mla_kv_cache mla_kv_cache_dtype slot_mapping",
     "v32_indexer_layer": "k_cache topk_indices_buffer",
+    "v32_layer": "config vllm_config",
     "v4_indexer_layer": "k_cache topk_indices_buffer",
     "v4_layer_selector": "vllm_config",
 }
-# The model passes these to `sparse_attn_indexer` by position.
-INDEXER_ARGUMENTS = {
-    1: "k_cache_prefix",
-    2: "kv_cache",
-    3: "q_quant",
-    6: "weights",
-    13: "topk_indices_buffer",
+# What it passes by position.
+_POSITIONS = {
+    "fused_norm_rope": "positions q_c q_rms_norm_w q_rms_eps kv_c kv_rms_norm_w kv_rms_eps k_pe "
+    "k_rope_cos_sin_cache index_k index_k_layer_norm_w index_k_layer_norm_bias "
+    "index_k_layer_norm_eps index_k_rope_cos_sin_cache topk_indices_buffer",
 }
-# And these to `fused_q`.
-QUERY_ARGUMENTS = {
-    0: "positions",
-    1: "q_pe",
-    2: "q_pe_cos_sin_cache",
-    3: "index_q",
-    4: "index_q_cos_sin_cache",
-    7: "index_weights",
-    8: "index_weights_softmax_scale",
-    9: "index_weights_head_scale",
-}
-_POSITIONS = {"fused_q": QUERY_ARGUMENTS, "sparse_attn_indexer": INDEXER_ARGUMENTS}
 
 
 def checked(name: str) -> Any:
@@ -118,7 +106,7 @@ def _missing_members(name: str) -> list[str]:
 
 
 def _moved_arguments(name: str) -> list[str]:
-    positions = _POSITIONS.get(name, {})
+    positions = dict(enumerate(_POSITIONS.get(name, "").split()))
     keywords = _PARAMETERS.get(name, "").split()
     if not positions and not keywords:
         return []

@@ -46,8 +46,8 @@ class Engine(engine.Engine):
     def _answer(self, prompts):
         if current_platform.is_cpu():
             # Interpreting these kernels takes seconds for each prompt.
-            mock.patch("vllm.models.deepseek_v32.attention.fused_norm_rope", _write_keys).start()
-            mock.patch("vllm.models.deepseek_v32.attention.fused_q", _prepare_queries).start()
+            mock.patch("dsa_backend.vllm.layer.fused_norm_rope", _write_keys).start()
+            mock.patch("dsa_backend.vllm.layer.prepare_queries", _prepare_queries).start()
             mock.patch("vllm.models.deepseek_v32.nvidia.model.fused_embed_norm", _embed).start()
         return [output.outputs[0].text for output in self._complete(prompts)]
 
@@ -65,15 +65,15 @@ def _randomise_indexers(model):
             weight.normal_(std=0.05)
 
 
-def _prepare_queries(positions, q_rope, angles, index_q, index_angles, *rest, **options):
-    """vLLM's `fused_q` in PyTorch."""
-    q_rope = rotate(q_rope, angles[positions], interleaved=True).to(q_rope.dtype)
+def _prepare_queries(positions, q_rope, angles, rotated, index_q, index_angles, *rest):
+    """Our query kernel in PyTorch."""
+    rotated.copy_(rotate(q_rope, angles[positions], interleaved=True))
     if index_q is None:
-        return None, None, q_rope
-    *_, weights, softmax_scale, head_scale = rest
-    front = rotate(index_q[..., :64], index_angles[positions], options["index_rope_interleave"])
+        return None, None
+    weights, softmax_scale, head_scale, interleaved = rest
+    front = rotate(index_q[..., :64], index_angles[positions], interleaved)
     index_q = torch.cat((front, index_q[..., 64:].float()), dim=-1)
-    return *quantise_queries(index_q, weights.float() * softmax_scale * head_scale), q_rope
+    return quantise_queries(index_q, weights.float() * softmax_scale * head_scale)
 
 
 def _embed(tokens, table, chain_weight, eps):

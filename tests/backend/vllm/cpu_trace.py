@@ -20,7 +20,7 @@ def install():
     from dsa_backend.vllm import indexer  # after the stand-ins, whose operators it binds
 
     select, attend, merge = serving.select, serving.attend_latent, indexer.keep_global_top_k
-    unmerged = []
+    finish, unmerged = serving.attend_and_project, []
 
     def traced_select(segments, q, weights, pages, indices, **options):
         selections = select(segments, q, weights, pages, indices, **options)
@@ -44,7 +44,13 @@ def install():
             _note_latest_rows(window.pages, window.block_table, segment.requests, window.ends)
         return attend(segments, q, pages, *rest, **options)
 
+    def traced_finish(decodes, q, pages, *rest, **options):
+        if pages.dtype == torch.uint8:
+            _note_latest_rows(pages, decodes.block_table, decodes.requests, decodes.ends)
+        return finish(decodes, q, pages, *rest, **options)
+
     serving.select, serving.attend_latent = traced_select, traced_attend
+    serving.attend_and_project = traced_finish
     indexer.keep_global_top_k = traced_merge
 
 

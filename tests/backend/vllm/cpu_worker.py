@@ -23,8 +23,9 @@ from vllm.v1.worker.gpu.sample import logprob
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.utils import KVBlockZeroer
 
+from dsa_backend import serving
 from dsa_backend.vllm.support import CONVERTED_MODELS
-from tests.backend.vllm import cpu_trace
+from tests.backend.vllm import cpu_fp8, cpu_trace  # noqa: F401 (it registers itself)
 
 # Given a class, vLLM starts no process to inspect it.
 ModelRegistry.register_model("DeepseekV3ForCausalLM", DeepseekV3ForCausalLM)
@@ -57,7 +58,7 @@ class InterpretedWorker(CPUWorker):
         torch.cuda.is_current_stream_capturing = lambda: False
         torch.cuda.get_device_capability = lambda device: (9, 0)  # a dense draft's writer asks
         attention.fused_q = _announced("stock query kernel", attention.fused_q)
-        attention.shard_q = _announced("token-sharded step", attention.shard_q)
+        serving.attend_and_project = _announced("fused step", serving.attend_and_project)
         mla_attention.shard_q = _announced("token-sharded step", mla_attention.shard_q)
         impl = SparseMLACommonImpl
         impl.forward_mha = _announced("dense prefill", impl.forward_mha)

@@ -100,6 +100,19 @@ class Engine:
         self.llm.apply_model(_negate_index_weights)
         return results
 
+    def unfused(self):
+        """`fresh`, with vLLM's projections in every step."""
+        with mock.patch("dsa_backend.vllm.kernels.fuses", return_value=False):
+            return self.fresh()
+
+    def reloaded(self):
+        """Lose the weights and load them again: those that have moved, and `fresh`."""
+        (before,) = self.llm.apply_model(_places)
+        self.llm.apply_model(_clear_projections)
+        self.llm.collective_rpc("reload_weights")
+        (after,) = self.llm.apply_model(_places)
+        return [name for name in before if before[name] != after[name]], self.fresh()
+
     def without_sinks(self):
         """`fresh`, with sinks that take no share."""
         self.llm.apply_model(_drop_sinks)
@@ -149,6 +162,17 @@ def _negate_index_weights(model):
                 weight[128:].neg_()
             if name.endswith("indexer.proj.weight"):  # a converted model's
                 weight[-8:].neg_()
+
+
+def _places(model):
+    """What a CUDA graph remembers of each weight."""
+    return {name: (weight.data_ptr(), weight.stride()) for name, weight in model.named_parameters()}
+
+
+def _clear_projections(model):
+    for name, weight in model.named_parameters():
+        if "self_attn" in name and weight.ndim > 1:
+            weight.data.zero_()
 
 
 def _drop_sinks(model):

@@ -103,7 +103,7 @@ def main():
     sparse_attn_indexer.current_platform = mistral_ops.current_platform = cuda
     ops._writers, kernels.capability = (lambda device: portable), (lambda device: 80)
     stock = {name: (written_bytes(call), compilation_error(call)) for name, call in CALLS.items()}
-    fp8_writers.replace_in_v32()
+    v32.fused_norm_rope = fp8_writers.normalise_then_write
     fp8_writers.replace_in_mistral()
     assert [x for x in mistral_ops.FUSIONS if not mistral.fusion_enabled(x)] == ["indexer_q"]
     assert compilation_error(mistral_keys) is None

@@ -1,13 +1,20 @@
 """The real engine, with its CUDA model classes, on one and two CPU ranks, against transformers."""
 
 import importlib.util
+import shutil
 
 import pytest
 import torch
 
 from tests.backend.models import tiny
 from tests.backend.vllm import jobs, oracle, plugin, recorded, replay_latent
-from tests.backend.vllm.checkpoints import build_model, draft_for, random_tokens, save_checkpoint
+from tests.backend.vllm.checkpoints import (
+    build_model,
+    draft_for,
+    quantise_weights,
+    random_tokens,
+    save_checkpoint,
+)
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 
@@ -149,11 +156,15 @@ REFUSED = {
     "hunyuan_context": (HUNYUAN | CONTEXT_PARALLEL, "HYV4ForCausalLM with --decode-context"),
     "release": ({"patches": {"vllm.__version__": "0.37.1"}}, "vLLM 0.35 or 0.36, but 0.37.1"),
     "internals": (
-        {"patches": {"vllm.models.deepseek_v32.attention.sparse_attn_indexer": None}},
-        "lacks vllm.models.deepseek_v32.attention.sparse_attn_indexer",
+        {"patches": {"vllm.models.deepseek_v32.attention.sp_all_gather": None}},
+        "lacks vllm.models.deepseek_v32.attention.sp_all_gather",
     ),
 }
-OPTIONS = RUNS | {name: options for name, (options, _) in REFUSED.items()}
+# transformers has no such rounding, so this run is compared with itself.
+BLOCK_FP8 = FP8 | {"model": "glm_fp8", "prompts": random_tokens((9, 20), seed=4)}
+BLOCK_FP8["phases"] = ["fresh", "unfused", "reloaded"]
+OPTIONS = RUNS | {"block_fp8": BLOCK_FP8}
+OPTIONS |= {name: options for name, (options, _) in REFUSED.items()}
 
 
 @pytest.fixture(scope="module")
@@ -176,6 +187,7 @@ def runs(request, tmp_path_factory, drafts):
         save_checkpoint(folder / "models" / name, family, False, dtype=torch.float32, **config)
     for name, draft in drafts.items():
         draft.add_to(folder / "models" / name, index_share_for_mtp_iteration=name == "v32")
+    quantise_weights(shutil.copytree(folder / "models" / "glm", folder / "models" / "glm_fp8"))
 
     runs = {}
     for name in _selected_runs(request):
@@ -333,6 +345,8 @@ def test_two_ranks_match_one(runs, name, other):
         ("hunyuan_token_sharded", "token-sharded step"),
         ("fp8_sm80_spawned", "write_latent of ours"),
         ("mistral_sm80", "prepare_queries of ours"),
+        *((name, "fused step") for name in ("v32", "glm", "fp8", "ngram", "mtp", "block_fp8")),
+        *((name, "fused step") for name in ("pipeline", "token_sharded_mtp")),
         ("v32", "dense prefill"),
         ("v32_mtp", "dense prefill"),
     ],
@@ -340,6 +354,22 @@ def test_two_ranks_match_one(runs, name, other):
 def test_the_runs_take_the_paths_they_are_meant_to(runs, name, path):
     runs[name].result("fresh")
     assert f"ran a {path}" in runs[name].log
+
+
+@pytest.mark.parametrize("name", ["fp8_sm80_spawned", "sm100", "context"])
+def test_other_cards_and_context_parallelism_decode_unfused(runs, name):
+    runs[name].result("fresh")
+    assert "ran a fused step" not in runs[name].log
+
+
+@pytest.mark.parametrize("name", ["block_fp8"])
+def test_block_fp8_weights_give_what_vllms_projections_do_also_after_a_reload(runs, name):
+    fused, unfused = runs[name].result("fresh"), runs[name].result("unfused")
+    moved, reloaded = runs[name].result("reloaded")
+    for first, second, third in zip(fused, unfused, reloaded, strict=True):
+        assert 0 < largest_error(first, second) < TOLERANCE
+        assert largest_error(first, third) == 0
+    assert not moved
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -52,6 +52,12 @@ def rotated_index_queries(positions, index_q, angles, interleaved):
     return torch.cat((front, index_q[..., 64:]), -1).float()
 
 
+def prepared(positions, q_rope, angles, *index, interleaved, in_place=False):
+    rotated = q_rope if in_place else draw(*q_rope.shape, after=512).fill_(math.nan)
+    index += (SOFTMAX_SCALE, HEAD_SCALE, interleaved)
+    return *prepare_queries(positions, q_rope, angles, rotated, *index), rotated
+
+
 def as_bytes(results):
     return [None if result is None else result.view(torch.uint8) for result in results]
 
@@ -87,7 +93,7 @@ def test_matches_fp64_and_the_quantiser_of_training(
         assert scales[0, 1:3].tolist() == [1, 2**-7]
         scaled = weights * scales * SOFTMAX_SCALE * HEAD_SCALE
     rotated = rotate(q_rope.double(), angles[positions], True).float().bfloat16()
-    results = prepare_queries(*arguments, SOFTMAX_SCALE, HEAD_SCALE, interleaved)
+    results = prepared(*arguments, interleaved=interleaved, in_place=angle_type == torch.float32)
     assert_same_bytes(results, (codes, scaled, rotated))
 
 
@@ -102,7 +108,7 @@ def test_writes_the_same_bytes_as_vllm(target, heads, index_heads, interleaved):
     unread = torch.empty(301, heads, 512), torch.ones(1)
     options = {"index_rope_interleave": interleaved, "quantize_mqa": False}
     expected = fused_q(*queries, *unread, weights, SOFTMAX_SCALE, HEAD_SCALE, **options)
-    results = prepare_queries(*queries, weights, SOFTMAX_SCALE, HEAD_SCALE, interleaved)
+    results = prepared(*queries, weights, interleaved=interleaved)
 
     # Just above 448 times a power of two, vLLM's logarithm rounds down and it clips the value.
     exact = rotated_index_queries(queries[0], *queries[3:], interleaved)
@@ -126,6 +132,6 @@ def test_compiles_once_for_any_batch(monkeypatch, capability, index_heads):
         for tokens in (1, 2, 16, 33):
             positions, *rest = inputs(tokens, 16, index_heads)
             shifted = positions.repeat(2)[tokens:]
-            prepare_queries(shifted, *rest, SOFTMAX_SCALE, HEAD_SCALE, False)
+            prepared(shifted, *rest, interleaved=False, in_place=tokens == 2)
     (kernel,) = compiled
     kernel.assert_fits(most_spilled=0)
