@@ -4,17 +4,14 @@ import functools
 import os
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from dsa_backend.vllm.internals import logger
 from dsa_backend.vllm.support import HOPPER, NAME
-from dsa_backend.vllm.warm_up import GroupedLayer, Layer, launch_every_variant, launch_fused
+from dsa_backend.vllm.warm_up import GroupedLayer, Layer, launch_every_variant
 from dsa_kernels import LatentWeights
 from dsa_kernels.portable import gpu
 from dsa_kernels.projection import latent
 from dsa_kernels.runtime import dispatch, workspace
-
-_fused_layers: set[object] = set()
 
 
 def capability(device: torch.device) -> int:
@@ -42,19 +39,13 @@ def fuses(weights: LatentWeights, tokens: int, implementation: str) -> bool:
     return latent.is_tuned(weights, tokens)
 
 
-def load_fused(
-    weights: LatentWeights, k: int, fp8_cache: bool, most_per_request: int, implementation: str
-) -> None:
-    """Load the fused kernels of every step, once for all layers that are alike."""
-    kind = tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype, x.device), weights)
-    if (key := (kind, k, fp8_cache, most_per_request, implementation)) in _fused_layers:
-        return
-    _fused_layers.add(key)
-    sizes = [n for n in range(1, latent.MOST_TOKENS + 1) if fuses(weights, n, implementation)]
-    if implementation != "reference":
-        launch_fused(weights, sizes, k, fp8_cache, most_per_request)
-    if sizes:
-        logger.info("%s fuses the layer in steps of up to %d decoded tokens", NAME, sizes[-1])
+@functools.cache
+def load_fused(device: torch.device, implementation: str) -> None:
+    if implementation == "sm90":
+        from dsa_kernels import catalog
+
+        catalog.preload_layer(device)
+    logger.info("%s fuses the layer in steps of up to %d decoded tokens", NAME, latent.MOST_TOKENS)
 
 
 def reserve_workspace(device: torch.device, implementation: str) -> None:

@@ -21,7 +21,7 @@ from dsa_backend.vllm.internals import (
 )
 from dsa_backend.vllm.metadata import Metadata
 from dsa_backend.vllm.queries import prepare_queries
-from dsa_backend.vllm.support import FP8_PAGES, HOPPER
+from dsa_backend.vllm.support import HOPPER
 from dsa_backend.vllm.weights import read_weights
 from dsa_kernels import LatentWeights, project_latent
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
@@ -31,7 +31,6 @@ class LatentAttention(internals.DeepseekV32Attention):
     def __init__(self, *, vllm_config: Any, config: Any, **options: Any) -> None:
         super().__init__(vllm_config=vllm_config, config=config, **options)
         self.index_interleaved = getattr(config, "indexer_rope_interleave", False)
-        self._decode_tokens = internals.max_decode_query_len(vllm_config)
         self._may_fuse = (
             kernels.can_fuse(self.impl.device, self.impl.implementation)
             and vllm_config.lora_config is None
@@ -47,12 +46,10 @@ class LatentAttention(internals.DeepseekV32Attention):
             return
         if self.W_UK_T.stride(2) != 1:
             self._transpose_up_projections()
-        k, fp8_cache = self.topk_indices_buffer.shape[1], self.kv_cache_dtype == FP8_PAGES
-        for indexer in dict.fromkeys((self.indexer, None)):  # a draft step may skip its indexer
-            if weights := read_weights(self, indexer):
-                kernels.load_fused(
-                    weights, k, fp8_cache, self._decode_tokens, self.impl.implementation
-                )
+        for indexer in (self.indexer, None):  # a draft step may skip its indexer
+            weights = read_weights(self, indexer)
+            if weights and kernels.fuses(weights, 1, self.impl.implementation):
+                kernels.load_fused(self.impl.device, self.impl.implementation)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         step, indexer = get_forward_context(), None if self.skip_topk else self.indexer

@@ -1,4 +1,4 @@
-"""Launches kernels that would otherwise compile or load at their first step."""
+"""Makes Triton compile the portable kernels, which it does only when they are launched."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,10 @@ from torch import Tensor
 
 from dsa_backend.vllm.support import PAGE_SIZE
 from dsa_kernels import (
-    LatentWeights,
     Window,
-    attend_and_project,
     paged_gqa_sparse_attention,
     paged_indexer_topk,
     paged_sparse_attention,
-    project_latent,
 )
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 from dsa_kv_cache import empty_index_pages, empty_latent_pages
@@ -55,26 +52,6 @@ def launch_every_variant(device: torch.device, layer: Layer | GroupedLayer) -> N
             continue
         for page_size in _V4_PAGE_SIZES if layer.window else (PAGE_SIZE,):
             _attend(layer, zeros, page_size)
-
-
-@torch.no_grad()
-def launch_fused(
-    weights: LatentWeights, sizes: list[int], k: int, fp8_cache: bool, most_per_request: int
-) -> None:
-    """Every token is padding."""
-    like, hidden = weights.key, weights.down.weight.shape[1]
-    dtype = torch.float8_e4m3fn if fp8_cache else like.dtype
-    pages = empty_latent_pages(2, PAGE_SIZE, dtype=dtype, device=like.device)
-    index_pages = empty_index_pages(2, PAGE_SIZE, device=like.device)
-    for tokens in sizes:
-        zeros = like.new_zeros(tokens, dtype=torch.int32)
-        x, slots = like.new_zeros(tokens, hidden), zeros.long() - 1
-        keys = (index_pages, slots) if weights.indexer else ()
-        q, _ = project_latent(x, weights, zeros.long(), pages, slots, *keys)
-        inputs = (q, pages, zeros.new_zeros(tokens, k), 1.0, zeros.new_zeros(tokens, 1), zeros)
-        for count in range(1, most_per_request + 1):
-            if tokens % count == 0:
-                attend_and_project(*inputs, weights, lengths=zeros, tokens_per_request=count)
 
 
 def _select(layer: Layer | GroupedLayer, zeros: Tensor) -> None:

@@ -157,9 +157,8 @@ def _without_first(embeddings):
     return torch.cat((torch.zeros_like(embeddings[:1]), embeddings[1:]))
 
 
-def quantise_weights(folder):
-    """Store the linear layers as E4M3 with a scale per 128 x 128 block, like the real models."""
-    weights = load_file(folder / "model.safetensors")
+def block_quantised(weights):
+    """Yield each linear layer's name, E4M3 weight, and scale for each 128 x 128 block."""
     for name, weight in list(weights.items()):
         if weight.ndim != 2 or any(part in name for part in _UNQUANTISED):
             continue
@@ -168,8 +167,23 @@ def quantise_weights(folder):
         blocks = padded.unflatten(1, (-1, _BLOCK)).unflatten(0, (-1, _BLOCK))
         scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil().exp2()
         quantised = (blocks / scales).view_as(padded)[:rows, :columns].contiguous()
-        weights[name] = quantised.to(torch.float8_e4m3fn)
-        weights[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+        yield name, quantised.to(torch.float8_e4m3fn), scales[:, 0, :, 0].contiguous()
+
+
+def round_weights(model):
+    """Give a model the values that `quantise_weights` stores."""
+    weights = model.state_dict()
+    for name, codes, scales in block_quantised(weights):
+        factors = torch.kron(scales, torch.ones(_BLOCK, _BLOCK))[: len(codes), : codes.shape[1]]
+        weights[name].copy_(codes.float() * factors)
+    return model
+
+
+def quantise_weights(folder):
+    """Store the linear layers in block FP8, like the real models."""
+    weights = load_file(folder / "model.safetensors")
+    for name, codes, scales in block_quantised(weights):
+        weights[name], weights[f"{name}_scale_inv"] = codes, scales
     quantisation = {
         "quant_method": "fp8",
         "fmt": "e4m3",

@@ -88,6 +88,22 @@ class Engine:
             "graphs": config.compilation_config.cudagraph_mode.name,
         }
 
+    def decode_profile(self):
+        """What runs in steps that only decode."""
+        engine = self.llm.llm_engine
+        sampling = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+        engine.add_request("decode", {"prompt_token_ids": self.job["prompts"][1]}, sampling)
+        for _ in range(4):
+            engine.step()
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            for _ in range(4):
+                engine.step()
+            torch.cuda.synchronize()
+        while engine.has_unfinished_requests():
+            engine.step()
+        return sorted({event.name for event in profiler.events()})
+
     def compilations(self):
         from dsa_kernels.jit import compile_cache
 

@@ -1,6 +1,7 @@
 """What the GPU tests give their engines, and how they judge the results.
 
-An engine is called MODEL-CACHE, and stock vLLM's beside it MODEL-CACHE-stock.
+An engine is called MODEL-CACHE, and stock vLLM's beside it MODEL-CACHE-stock. A MODEL that ends in
+`_w8` has block-FP8 weights.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch
 
 from tests.backend.vllm import oracle
-from tests.backend.vllm.checkpoints import build_model, random_tokens
+from tests.backend.vllm.checkpoints import build_model, random_tokens, round_weights
 
 SECONDS = float(os.environ.get("DSA_TEST_SECONDS", 900))
 IMPLEMENTATION = os.environ.get("DSA_IMPLEMENTATION") or "sm90"
@@ -75,8 +76,9 @@ def running(start_fleet, request, tmp_path_factory):
 
 @functools.cache
 def reference_model(model):
-    family, config = MODELS[model]
-    return build_model(family, dtype=torch.float32, **config).cuda()
+    family, config = MODELS[model.removesuffix("_w8")]
+    built = build_model(family, dtype=torch.float32, **config)
+    return (round_weights(built) if model.endswith("_w8") else built).cuda()
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The real engine on Hopper with `DSA`, beside stock vLLM and transformers.
 
-All engines start at once, in about 60 GB. Their logs and figures stay in DSA_TEST_LOGS, if that is
+All engines start at once, in about 75 GB. Their logs and figures stay in DSA_TEST_LOGS, if that is
 set, and DSA_TEST_SECONDS limits their time. Use `pytest -s` to see the figures.
 """
 
@@ -9,6 +9,7 @@ import contextlib
 import importlib.util
 import itertools
 import json
+import shutil
 import socket
 import urllib.request
 
@@ -47,9 +48,12 @@ pytestmark = [
 ]
 
 FAMILIES = {"v32": "deepseek_v32", "glm": "glm_moe_dsa"}
-PLAIN = ["v32-bf16", "v32-fp8", "glm-bf16", "glm-fp8"]
+PLAIN = ["v32-bf16", "v32-fp8", "glm-bf16", "glm-fp8", "v32_w8-fp8", "glm_w8-fp8"]
 SPECULATIVE = {"v32-fp8-ngram": NGRAM, "v32-bf16-mtp": MTP, "glm-fp8-mtp": MTP}
 SECOND_START = "v32-fp8-ngram"
+FUSED = {"normalise", "absorb", "value"}
+# DeepGEMM would compile a product for each shape. It still decides how vLLM absorbs the weights.
+CUTLASS = {"linear_backend": "cutlass"}
 
 REAL_LIKE = {
     "first_k_dense_replace": 1,
@@ -78,6 +82,7 @@ class Fleet:
             self._start_server()
         for name, family in FAMILIES.items():
             save_checkpoint(models / name, family)
+            quantise_weights(shutil.copytree(models / name, models / f"{name}_w8"))
             # GLM-5.2's draft steps share one selection; DeepSeek's each make their own.
             Draft(family).add_to(models / name, index_share_for_mtp_iteration=name == "glm")
         if "command" in needed:
@@ -94,7 +99,7 @@ class Fleet:
             "model": self.models / model,
             "attention_backend": backend,
             "kv_cache_dtype": "fp8" if cache == "fp8" else "auto",
-            "kernel_config": jobs.NO_WARM_UP,
+            "kernel_config": jobs.NO_WARM_UP | (CUTLASS if model.endswith("_w8") else {}),
         }
         settings = {"phases": ["fresh", "cached", "profile"]}
         if name in SPECULATIVE:
@@ -103,7 +108,7 @@ class Fleet:
             options["enable_trace_replay"] = True
             settings["continuations"] = CONTINUATIONS
         if backend:
-            settings["phases"] = ["ready", *settings["phases"], "compilations"]
+            settings["phases"] = ["ready", *settings["phases"], "decode_profile", "compilations"]
             settings["phases"] += ["wrong"] * (name in PLAIN)
         if name == SECOND_START and "v32-fp8" in self.engines:
             settings["after"] = self.engines["v32-fp8"].folder / "ready.pt"
@@ -187,6 +192,17 @@ def test_drafts_match_transformers(fleet, name):
 @pytest.mark.parametrize("name", [*PLAIN, *SPECULATIVE])
 def test_only_our_kernels_run_and_none_waits_for_the_gpu(fleet, name):
     check_profile(fleet.engines[name], IMPLEMENTATION)
+
+
+@pytest.mark.parametrize("name", [*PLAIN, *SPECULATIVE])
+def test_decode_steps_run_the_fused_kernels_on_hopper(fleet, name):
+    events = fleet.engines[name].result("decode_profile")
+    fused = {kernel for kernel in FUSED if any(f"dsa_projection_{kernel}" in x for x in events)}
+    separate = [x for x in events if "fused_norm_rope" in x or "dsa_prepare_queries" in x]
+    if IMPLEMENTATION == "sm90":
+        assert fused == FUSED and not separate
+    else:
+        assert separate and not fused
 
 
 @pytest.mark.parametrize("name", PLAIN)
