@@ -32,7 +32,7 @@ from dsa_kernels.projection.call import NORM_EPSILON, IndexInputs, KeyValues
 from dsa_kernels.projection.ops import write_caches
 from dsa_kv_cache import empty_index_pages
 
-# Larger steps fill the GPU anyway and wait for the host, which launches a forked graph node by node.
+# Larger steps leave the GPU less room and wait for the host, to which forks in a graph add work.
 MOST_SIDE_STREAM_TOKENS = 32
 
 
