@@ -31,6 +31,7 @@ class LatentAttention(internals.DeepseekV32Attention):
     def __init__(self, *, vllm_config: Any, config: Any, **options: Any) -> None:
         super().__init__(vllm_config=vllm_config, config=config, **options)
         self.index_interleaved = getattr(config, "indexer_rope_interleave", False)
+        self._compilation = vllm_config.compilation_config  # whose mode is not settled yet
         self._may_fuse = (
             kernels.can_fuse(self.impl.device, self.impl.implementation)
             and vllm_config.lora_config is None
@@ -53,15 +54,21 @@ class LatentAttention(internals.DeepseekV32Attention):
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         step, indexer = get_forward_context(), None if self.skip_topk else self.indexer
-        metadata = step.attn_metadata[self.layer_name] if step.attn_metadata else None
-        # A piecewise graph is captured on decodes, but replayed for any step of its size.
-        is_replayed = step.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
-        tokens = len(positions)
-        if self._may_fuse and metadata and not is_replayed and len(hidden_states) == tokens:
-            weights = read_weights(self, indexer) if metadata.is_decode_of(tokens) else None
+        metadata: Any = step.attn_metadata[self.layer_name] if step.attn_metadata else None
+        mode, tokens = step.cudagraph_runtime_mode, len(positions)
+        is_decode = metadata and metadata.is_decode_of(tokens) and len(hidden_states) == tokens
+        if is_decode and self._may_fuse and self._keeps_decoding(mode):
+            weights = read_weights(self, indexer)
             if weights and kernels.fuses(weights, tokens, self.impl.implementation):
                 return self._decode(positions, hidden_states, weights, metadata, self.layer_name)
+        is_replayed = mode == CUDAGraphMode.PIECEWISE
         return self._run_separately(positions, hidden_states, indexer, metadata, is_replayed)
+
+    def _keeps_decoding(self, mode: Any) -> bool:
+        """A piecewise graph is warmed up and captured on decodes, but replays for any step."""
+        if mode == CUDAGraphMode.NONE:
+            return not self._compilation.cudagraph_mode.has_piecewise_cudagraphs()
+        return bool(mode == CUDAGraphMode.FULL)
 
     @maybe_transfer_kv_layer
     def _decode(

@@ -4,6 +4,7 @@
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 import ctypes
+import dataclasses
 import functools
 import importlib
 import itertools
@@ -66,6 +67,8 @@ class InterpretedWorker(CPUWorker):
             cpu_trace.install()
         if capability := os.environ.get("DSA_TEST_CAPABILITY"):
             _pretend(int(capability))
+        if os.environ.get("DSA_TEST_PIECEWISE"):
+            _pretend_to_capture_pieces()
 
 
 def _pretend(capability):
@@ -79,6 +82,13 @@ def _pretend(capability):
     writers = importlib.import_module("dsa_backend.vllm.fp8_writers")
     for name in ("write_latent", "prepare_queries"):
         setattr(writers, name, _announced(f"{name} of ours", getattr(writers, name)))
+
+
+def _pretend_to_capture_pieces():
+    """Our layer then does what must serve any step that replays the graph."""
+    layer = importlib.import_module("dsa_backend.vllm.layer")
+    step, mode = layer.get_forward_context, layer.CUDAGraphMode.PIECEWISE
+    layer.get_forward_context = lambda: dataclasses.replace(step(), cudagraph_runtime_mode=mode)
 
 
 def _zero_blocks(zeroer, blocks):

@@ -54,6 +54,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1,
 DENSE_DRAFT = {"method": "draft_model", "num_speculative_tokens": 2, **ACCEPT_ALL}
 DENSE_DRAFT["attention_backend"] = "TRITON_ATTN"
 SHARING_MTP = {"speculative_config": MTP | {"index_share_for_mtp_iteration": True}}
+PIECEWISE = {"environment": {"DSA_TEST_PIECEWISE": "1"}}
 TRACED = {"DSA_TEST_TRACE_LATENT": "1"}
 TWO_RANKS = {"tensor_parallel_size": 2}
 CONTEXT_PARALLEL = TWO_RANKS | {"decode_context_parallel_size": 2}
@@ -81,7 +82,7 @@ def pretending(capability, **environment):
 
 RUNS = {
     "v32": V32 | {"phases": ["fresh", "cached"]},
-    "v32_mtp": V32 | {"speculative_config": MTP, "prompts": V32_PROMPTS[1:2]},
+    "v32_mtp": V32 | PIECEWISE | {"speculative_config": MTP, "prompts": V32_PROMPTS[1:2]},
     "glm": {"phases": ["fresh", "wrong", *FAULTS["glm"]]},
     "fp8": FP8 | {"phases": ["fresh", *FAULTS["fp8"]]},
     "fp8_sm80_spawned": FP8
@@ -356,8 +357,8 @@ def test_the_runs_take_the_paths_they_are_meant_to(runs, name, path):
     assert f"ran a {path}" in runs[name].log
 
 
-@pytest.mark.parametrize("name", ["fp8_sm80_spawned", "sm100", "context"])
-def test_other_cards_and_context_parallelism_decode_unfused(runs, name):
+@pytest.mark.parametrize("name", ["fp8_sm80_spawned", "sm100", "context", "v32_mtp"])
+def test_other_cards_context_parallelism_and_piecewise_graphs_decode_unfused(runs, name):
     runs[name].result("fresh")
     assert "ran a fused step" not in runs[name].log
 
