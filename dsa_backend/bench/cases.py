@@ -83,7 +83,7 @@ FAMILIES: dict[type, tuple[type, Callable[[Any], list[Peer]]]] = {
 
 def _shape(name: str) -> Shape:
     def number(field: str) -> int:
-        return int(field[:-1]) * 1024 if field.endswith("k") else int(field.lstrip("hgb"))
+        return int(field[:-1]) * 1024 if field.endswith("k") else int(field.lstrip("hgbt"))
 
     match name.removeprefix("portable/").split("/"):
         case ("index_prefill" | "index_prefill_bf16") as kind, heads, context:
@@ -94,8 +94,8 @@ def _shape(name: str) -> Shape:
         case "attend_decode", cache, heads, batch:
             return AttentionShape(cache, number(heads), (_CONTEXT,) * number(batch), 1, decode=True)
         case "attend_decode", cache, heads, batch, tokens, lists:
-            contexts, count = (_CONTEXT,) * number(batch), int(tokens.removeprefix("t"))
-            return AttentionShape(cache, number(heads), contexts, count, True, cast(Lists, lists))
+            steps = (_CONTEXT,) * number(batch), number(tokens), True, cast(Lists, lists)
+            return AttentionShape(cache, number(heads), *steps)
         case "attend_prefill", cache, heads, lists:
             work = (_CONTEXT,), _PREFILL_TOKENS, False, cast(Lists, lists)
             return AttentionShape(cache, number(heads), *work)
