@@ -72,6 +72,17 @@ def test_latent_attention(target, heads, cache, width):
     assert_same_bits("in training", in_training(target, plain.contiguous()), whole, slice(1, 2))
 
 
+@small
+@pytest.mark.memcheck
+@pytest.mark.only("emulated", "sm90")
+def test_a_list_of_several_passes_has_the_same_bits_when_its_channels_are_split(target):
+    problem = random_latent(1, 7, 2200, cache="fp8")
+    alone = target.attend(problem.paged(), batch_invariant=True)
+    problem.check(alone)
+    many = problem.queries([0] * target.sized(gpu=40, cpu=2))
+    assert_same_bits("alone", alone, target.attend(many.paged(), batch_invariant=True), slice(1))
+
+
 def random_latent(requests, heads, k, **options):
     problem = uneven(AttentionProblem.random(requests, heads, k, pattern="shared", **options))
     problem.sink = torch.randn(heads) + 4

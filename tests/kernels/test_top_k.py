@@ -7,6 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from dsa_kernels import top_k
+from dsa_kernels.jit import driver
 from tests.kernels.compare import assert_same
 from tests.kernels.indexer_problem import sorted_top_k
 from tests.kernels.pools import every_other, int32, misaligned, with_row_stride
@@ -87,6 +88,26 @@ def test_awkward_distributions(target, width):
     wrong = (target.top_k(scores, lengths, K) != expected(scores, lengths, K)).sum(1).tolist()
     wrong_slots = {name: count for name, count in zip(AWKWARD_ROWS, wrong, strict=True) if count}
     assert not wrong_slots, f"wrong slots by row: {wrong_slots}"
+
+
+@pytest.mark.only("emulated", "sm90")
+@pytest.mark.parametrize(
+    ("blocks", "width"),
+    [
+        pytest.param(8, 36000, marks=[small, memcheck]),
+        (8, 131072),
+        (8, 3000),
+        (4, 50000),
+        (2, 9000),
+    ],
+)
+def test_rows_that_a_cluster_shares(target, monkeypatch, blocks, width):
+    makers = [lambda n: (torch.randn(n) * 40).round(), *AWKWARD_ROWS.values()]
+    scores = torch.stack([make(width) for make in makers[: target.sized(gpu=99, cpu=5)]])
+    monkeypatch.setattr(driver, "multiprocessors", lambda device: blocks * len(scores))
+    check(target, scores)
+    lengths = torch.randint(width, (len(scores),)) // 4 ** (torch.arange(len(scores)) % 5)
+    check(target, scores[:1].expand_as(scores), lengths, k=500)
 
 
 @pytest.mark.only("emulated", "sm90")

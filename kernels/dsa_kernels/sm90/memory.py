@@ -75,9 +75,17 @@ def in_block(address: Int32, rank: Int32) -> Int32:
     return emit("mapa.shared::cluster.u32 $0, $1, $2;", "r", "rr", address, rank, pure=True)[0]
 
 
-def load_in_cluster(address: Int32, *, when: Any) -> list[Float32]:
-    text = f"ld.shared::cluster.v4.f32 {operand_list(0, 4)}, [$4];"
-    return emit(text, "ffff", "r", address, when=when, initial=[0] * 4)
+def load_in_cluster(address: Int32, kinds: str = "ffff", *, when: Any = None) -> list[Any]:
+    text = f"ld.shared::cluster{_shape(kinds)} {operand_list(0, len(kinds))}, [${len(kinds)}];"
+    return emit(
+        text, kinds, "r", address, when=when, initial=[] if when is None else [0] * len(kinds)
+    )
+
+
+def store_in_cluster(address: Int32, *values: Float32 | Int32, when: Any = None) -> None:
+    kinds = ("f" if isinstance(values[0], Float32) else "r") * len(values)
+    text = f"st.shared::cluster{_shape(kinds)} [$0], {operand_list(1, len(values))};"
+    emit(text, "", "r" + kinds, address, *values, when=when)
 
 
 def store_byte(address: Int32, value: Int32, *, when: Any = None) -> None:

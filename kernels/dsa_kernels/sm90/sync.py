@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
 from dsa_kernels.sm90.ptx import emit
 
@@ -38,6 +38,11 @@ def warp() -> None:
 def named_barrier_sync(barrier: Int32, threads: int, *, when: Any = None) -> None:
     """Wait until `threads` threads have synchronised or arrived at a named barrier."""
     emit(f"bar.sync $0, {threads};", "", "r", barrier, when=when)
+
+
+def named_barrier_any(barrier: Int32, threads: int, condition: Boolean) -> Boolean:
+    """Synchronise, and say whether `condition` holds in any of the threads."""
+    return emit(f"bar.red.or.pred $0, $1, {threads}, $2;", "b", "rb", barrier, condition)[0]
 
 
 def named_barrier_arrive(barrier: Int32, threads: int, *, when: Any = None) -> None:

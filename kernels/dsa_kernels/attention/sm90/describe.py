@@ -56,6 +56,7 @@ def describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:
         driver.multiprocessors(out.device),
         READ_ONCE if cache.table_rows == len(latent) else READ_AGAIN,
         ceil_div(indices.shape[1], TILE) + ceil_div(size, TILE), None, None,
+        min(call.tokens_per_request or 1, len(latent)), None,
     ))  # fmt: skip
 
 

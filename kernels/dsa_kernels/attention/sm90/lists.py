@@ -24,8 +24,11 @@ def _slot(work: WorkTile, warp: Int32, tile: Int32) -> Int32:
 def read_entry(
     p: Attend, work: WorkTile, queries: int, warp: Int32, tile: Int32, window: bool = False
 ) -> list[Int32]:
-    slot, kinds = _slot(work, warp, tile), "rr" if queries > 1 else "r"
-    leads = window and queries == 1
+    return entry_at(p, work, queries, _slot(work, warp, tile), window)
+
+
+def entry_at(p: Attend, work: WorkTile, queries: int, slot: Int32, window: bool) -> list[Int32]:
+    kinds, leads = "rr" if queries > 1 else "r", window and queries == 1
     if leads:
         slot -= window_slots(p)
     address = p.indices + Int64(work.list) * p.indices_stride + Int64(slot * (4 * len(kinds)))
@@ -44,7 +47,18 @@ def locate(
     tile: Int32,
     window: bool = False,
 ) -> Row:
-    slot = _slot(work, warp, tile)
+    return row_at(p, work, queries, _slot(work, warp, tile), request, entry, window)
+
+
+def row_at(
+    p: Attend,
+    work: WorkTile,
+    queries: int,
+    slot: Int32,
+    request: Int32,
+    entry: list[Int32],
+    window: bool,
+) -> Row:
     first = ptx.choose(slot < work.length, entry[0], -1)
     if queries > 1:
         return Row(first, entry[1])

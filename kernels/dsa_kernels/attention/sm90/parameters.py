@@ -6,6 +6,11 @@ from dsa_kernels.jit.parameters import Float, Int, Long, Pointer
 
 TILE = 64  # keys in a tile, and query rows in a thread block
 UNION_SLOTS = 2048  # the longest lists that an index union takes
+BLOCK_UNION_SLOTS = 4096  # of all the lists that one block unites
+BLOCK_UNION_ROWS = 1 << 27  # its positions and rows lie below this
+HEAD_GROUP = 16  # heads in a block of `split_channels.py`
+CHANNEL_SLICE = 32  # and its channels
+SCORE_BYTES = HEAD_GROUP * TILE * 4
 DEQUANTISED_ROWS = 8  # by one thread block
 PREPROCESS_ROWS = 8  # by one thread block
 HEAD_BLOCKS = 2  # in a unit of the two-step backward pass
@@ -56,6 +61,8 @@ class Attend(NamedTuple):
     split_tiles: Int
     partial_out: Pointer  # null unless the keys are split; see combine.py for the layout
     partial_lse: Pointer
+    tokens_per_request: Int
+    scores: Pointer  # null, or [tokens, groups of heads, tiles] accumulators for split_channels.py
 
 
 class IndexUnion(NamedTuple):

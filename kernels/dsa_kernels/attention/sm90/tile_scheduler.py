@@ -43,12 +43,33 @@ def current_work(
     head_blocks = (p.heads + (TILE - 1)) >> 6 if queries == 1 else 1
     index = block // head_blocks
     head = (block - index * head_blocks) * TILE
-    length = rows.row_length(p, index) if ahead is None else Int32(0)
-    if window and queries == 1:
+    work = WorkTile(index, index * queries, head, split, split * p.split_tiles, Int32(0), Int32(0))
+    return with_split_length(p, work, window and queries == 1) if ahead is None else work
+
+
+def decode_work(p: Attend, queries: int) -> tuple[WorkTile, Int32]:
+    """For a block of up to `queries` of one request's tokens: the first, and how many.
+
+    The list's length is not read.
+    """
+    token, split, _ = (Int32(index) for index in cute.arch.block_idx())
+    count = Int32(1)
+    if queries > 1:
+        groups = (p.tokens_per_request + (queries - 1)) // queries
+        request = token // groups
+        within = (token - request * groups) * queries
+        token = request * p.tokens_per_request + within
+        count = ptx.imin(ptx.imin(p.tokens_per_request - within, p.tokens - token), queries)
+    zero = Int32(0)
+    return WorkTile(token, token, zero, split, split * p.split_tiles, zero, zero), count
+
+
+def with_split_length(p: Attend, work: WorkTile, window: bool = False) -> WorkTile:
+    length = rows.row_length(p, work.list)
+    if window:
         length += window_slots(p)
-    first_tile = split * p.split_tiles
-    tiles = ptx.clamp(((length + (TILE - 1)) >> 6) - first_tile, p.split_tiles)
-    return WorkTile(index, index * queries, head, split, first_tile, tiles, length)
+    tiles = ptx.clamp(((length + (TILE - 1)) >> 6) - work.first_tile, p.split_tiles)
+    return work._replace(tiles=tiles, length=length)
 
 
 def work_of_unit(p: Attend, unit: Int32, head_block: Int32) -> WorkTile:

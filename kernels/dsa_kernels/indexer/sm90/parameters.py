@@ -50,6 +50,7 @@ class Score(NamedTuple):
     block_table: Pointer
     table_stride: Long
     key_policy: Long
+    prefetch_bytes: Int  # by each block of a decode variant
 
 
 class Stage(NamedTuple):

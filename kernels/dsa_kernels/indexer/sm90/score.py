@@ -21,7 +21,7 @@ heads in the same four chains, so a score has the same bits in prefill and in de
 from operator import add
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.indexer.sm90 import schedule
 from dsa_kernels.indexer.sm90.parameters import DEPTH, GROUP, SPAN, Score
@@ -70,6 +70,9 @@ class Kernel:
         first = thread < self.stages
         sync.initialise(shared + self.full_at + thread * 8, 2 * 128, when=first)
         sync.initialise(shared + self.empty_at + thread * 8, 4 * self.warpgroups, when=first)
+        if const_expr(self.decode):
+            if (thread >= self.threads - 32) & (p.block_table != 0):
+                self.prefetch_keys(p)
         sync.griddepcontrol_wait()
         share = schedule.plan(p, shared + self.plan_at, self.threads)
         warp = ptx.warp()
@@ -81,6 +84,28 @@ class Kernel:
             if const_expr(not self.decode):
                 sync.set_registers(REGISTERS[self.warpgroups][0], grow=True)
             self.visit_runs(p, shared, share, warp - 4, self.score_run)
+
+    def prefetch_keys(self, p: Score) -> None:
+        """Fetch each request's first pages into L2 while the kernel before this one still runs.
+
+        That kernel may yet change what is read here, which could only waste the fetch. Tile i is
+        guessed to be request i, so that one round of loads is enough.
+        """
+        block, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
+        tiles, lane = (p.count + p.tile_rows - 1) // p.tile_rows, ptx.lane()
+        tile, page_bytes = block % tiles, Int32(self.lines * DEPTH + 4 * self.fp8) << p.page_shift
+        column = block // tiles + lane * ((blocks - tile + tiles - 1) // tiles)
+        wanted = (tile < p.rows.table_rows) & (column < p.rows.keys >> p.page_shift)
+        entry = p.block_table + Int64(tile) * p.table_stride + Int64(column * 4)
+        wanted &= lane < p.prefetch_bytes // page_bytes
+        row = Int64(tile * p.tile_rows * 4)
+        page, request, end = (
+            _peek(at, wanted) for at in (entry, p.rows.requests + row, p.rows.ends + row)
+        )
+        wanted = (request == tile) & (column << p.page_shift < end)
+        wanted &= (page >= 0) & (page < p.pages)
+        source = p.keys + Int64(page) * p.page_stride
+        memory.prefetch_bulk(source, page_bytes, policy=p.key_policy, when=wanted)
 
     @cute.jit
     def visit_runs(
@@ -311,6 +336,13 @@ class Kernel:
         if wanted & ((key < view.start) | (key + GROUP > view.end)):
             scores = _hidden_outside(view, key, scores)
         store_group(p.rows, pyramid, key - view.origin, scores, wanted)
+
+
+def _peek(address: Int64, when: Boolean) -> Int32:
+    """A load that leaves no copy in the L1 cache, where it could go stale. -1 unless `when`."""
+    return ptx.emit(
+        "ld.relaxed.gpu.global.b32 $0, [$1];", "r", "l", address, when=when, initial=[-1]
+    )[0]
 
 
 def _page_of(p: Score, run: Run, key: Int32) -> Int32:

@@ -5,7 +5,7 @@ then ranked directly. Rounding is monotonic, so the bins never misorder two valu
 is crowded, or the range is tiny or infinite, three radix passes over the bits decide instead.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import cutlass
@@ -36,6 +36,12 @@ class Bin(NamedTuple):
     size: Int32
 
 
+class EvenBins(NamedTuple):
+    slope: Float32
+    offset: Float32
+    usable: Boolean  # unless the range is tiny or infinite
+
+
 class Cut(NamedTuple):
     """Keep what is above `value`, and the first `ties_kept` of the `ties` values equal to it."""
 
@@ -49,8 +55,12 @@ def _ordered(word: Int32) -> Int32:
     return word ^ ((word >> 31) & 0x7FFFFFFF)
 
 
+def bin_at(shared: Int32, number: Int32) -> Int32:
+    return shared + _HISTOGRAM + number * 4
+
+
 def _own_bins(shared: Int32, threads: int) -> Int32:
-    return shared + _HISTOGRAM + ptx.thread() * (BINS // threads * 4)
+    return bin_at(shared, ptx.thread() * (BINS // threads))
 
 
 def clear_histogram(shared: Int32, threads: int) -> None:
@@ -58,28 +68,44 @@ def clear_histogram(shared: Int32, threads: int) -> None:
         memory.store(_own_bins(shared, threads) + at, 0, 0, 0, 0)
 
 
+def widened(low: Float32, high: Float32, values: list[Float32]) -> tuple[Float32, Float32]:
+    for value in values:
+        low, high = ptx.fmin(low, value), ptx.fmax(high, value)
+    return low, high
+
+
 @cute.jit
 def _own_extremes(held: Held) -> tuple[Float32, Float32]:
     low, high = Float32(ptx.INF), Float32(-ptx.INF)
     if held.any:
-        for index in range_constexpr(len(held.values)):
-            low, high = ptx.fmin(low, held.values[index]), ptx.fmax(high, held.values[index])
+        low, high = widened(low, high, held.values)
     return low, high
 
 
-def extremes(held: Held, shared: Int32, threads: int) -> tuple[Float32, Float32]:
-    low, high = _own_extremes(held)
-    lane = ptx.lane()
-    low = ptx.warp_reduce("min", _ordered(ptx.bits(low)))
-    high = ptx.warp_reduce("max", _ordered(ptx.bits(high)))
-    memory.store(shared + _WARP_EXTREMES + (ptx.thread() >> 5) * 8, low, high, when=lane == 0)
-    sync.block()
-    low, high = memory.load_vector(shared + _WARP_EXTREMES + (lane & (threads // 32 - 1)) * 8, "rr")
-    low, high = ptx.warp_reduce("min", low), ptx.warp_reduce("max", high)
+def warp_extremes(low: Float32, high: Float32) -> tuple[Int32, Int32]:
+    """Two words to store for `joined_extremes`."""
+    lowest = ptx.warp_reduce("min", _ordered(ptx.bits(low)))
+    return lowest, ptx.warp_reduce("max", _ordered(ptx.bits(high)))
+
+
+def joined_extremes(table: Int32, warps: int) -> tuple[Float32, Float32]:
+    own = table + (ptx.lane() & (warps - 1)) * 8
+    lows, highs = zip(
+        *(memory.load_vector(own + 8 * at, "rr") for at in range(0, warps, 32)), strict=True
+    )
+    low = ptx.warp_reduce("min", reduce(ptx.imin, lows))
+    high = ptx.warp_reduce("max", reduce(ptx.imax, highs))
     return ptx.from_bits(_ordered(low)), ptx.from_bits(_ordered(high))
 
 
-def _own_sizes(shared: Int32, threads: int) -> list[Int32]:
+def extremes(held: Held, shared: Int32, threads: int) -> tuple[Float32, Float32]:
+    own = shared + _WARP_EXTREMES + (ptx.thread() >> 5) * 8
+    memory.store(own, *warp_extremes(*_own_extremes(held)), when=ptx.lane() == 0)
+    sync.block()
+    return joined_extremes(shared + _WARP_EXTREMES, threads // 32)
+
+
+def own_sizes(shared: Int32, threads: int) -> list[Int32]:
     chunks = [_own_bins(shared, threads) + at for at in range(0, BINS // threads * 4, 16)]
     return [size for chunk in chunks for size in memory.load_vector(chunk, "rrrr")]
 
@@ -100,7 +126,7 @@ def _deciding_bin(wanted: Int32, shared: Int32, threads: Constexpr) -> Bin:
     """
     sync.block()
     per_thread, thread = BINS // threads, ptx.thread()
-    sizes = _own_sizes(shared, threads)
+    sizes = own_sizes(shared, threads)
     clear_histogram(shared, threads)
     earlier, total = scan.sums(sum(sizes), shared + _WARP_TOTALS, threads)
     left = ptx.imin(wanted, total) - earlier
@@ -110,25 +136,35 @@ def _deciding_bin(wanted: Int32, shared: Int32, threads: Constexpr) -> Bin:
     return Bin(*memory.load_vector(shared + _BIN, "rrrr")[:3])
 
 
-def _even_bins(values: list[Float32], slope: Float32, offset: Float32) -> list[Float32]:
+def even_bins(low: Float32, high: Float32) -> EvenBins:
+    spread = high - low
+    slope = ptx.reciprocal(spread) * (4 - BINS)  # two spare bins at each end absorb rounding
+    offset = ptx.fma(-high, slope, _ROUNDER + 2)
+    usable = (spread > 1e-30) & (spread < 1e30) & (offset > 1.0) & (offset < 2 * _ROUNDER)
+    return EvenBins(slope, offset, usable)
+
+
+def rounded(values: list[Float32], bins: EvenBins) -> list[Float32]:
     """_ROUNDER plus each value's bin. Pinned, since recomputing is cheaper than keeping them."""
-    slope = ptx.pinned(slope)
-    return [ptx.fma(value, slope, offset) for value in values]
+    slope = ptx.pinned(bins.slope)
+    return [ptx.fma(value, slope, bins.offset) for value in values]
 
 
-def _count_evenly(values: list[Float32], slope: Float32, offset: Float32, shared: Int32) -> None:
+def as_rounded(number: Int32) -> Float32:
+    return ptx.from_bits(number + _ROUNDER_BITS)
+
+
+def count_evenly(values: list[Float32], bins: EvenBins, shared: Int32) -> None:
     origin = ptx.shuffle(shared + _HISTOGRAM - (_ROUNDER_BITS * 4 & 0x7FFFFFFF), 0)
-    for rounded in _even_bins(values, slope, offset):
-        memory.increment(origin + ptx.bits(ptx.fmin(rounded, _ROUNDER + BINS)) * 4)
+    for value in rounded(values, bins):
+        memory.increment(origin + ptx.bits(ptx.fmin(value, _ROUNDER + BINS)) * 4)
 
 
 @cute.jit
-def _rank_finalists(
-    held: Held, slope: Float32, offset: Float32, deciding: Bin, shared: Int32
-) -> Cut:
+def _rank_finalists(held: Held, bins: EvenBins, deciding: Bin, shared: Int32) -> Cut:
     if held.any:
-        target = ptx.from_bits(deciding.number + _ROUNDER_BITS)
-        inside = holding.positions_where(_even_bins(held.values, slope, offset), "eq", target)
+        target = as_rounded(deciding.number)
+        inside = holding.positions_where(rounded(held.values, bins), "eq", target)
         while inside != 0:
             value = holding.reread(held.source, ptx.count_bits(~inside & (inside - 1)))
             slot = memory.atomic("add.u32", shared + _BIN + 12, 1)
@@ -196,11 +232,11 @@ def find_cut(
     at the edge of a bin, which keeps a few less than `aim`.
     """
     spread, deciding = high - low, Bin(Int32(0), Int32(0), Int32(0))
-    slope = ptx.reciprocal(spread) * (4 - BINS)  # two spare bins at each end absorb rounding
-    offset = ptx.fma(-high, slope, _ROUNDER + 2)
-    if (spread > 1e-30) & (spread < 1e30) & (offset > 1.0) & (offset < 2 * _ROUNDER):
+    bins = even_bins(low, high)
+    slope, offset = bins.slope, bins.offset
+    if bins.usable:
         if held.any:
-            _count_evenly(held.values, slope, offset, shared)
+            count_evenly(held.values, bins, shared)
         deciding = _deciding_bin(aim, shared, threads)
     edge = (_ROUNDER - offset + (Float32(deciding.number) - 0.75)) * (spread * (1 / (4 - BINS)))
     is_above_bin = ptx.bits(ptx.fma(edge, slope, offset)) < _ROUNDER_BITS + deciding.number
@@ -208,7 +244,7 @@ def find_cut(
     if roughly & (deciding.size > 0) & (deciding.size <= ROUGHNESS) & is_above_bin:
         cut = Cut(edge, Int32(0), Int32(0))
     elif (deciding.size > 0) & (deciding.size <= FINALISTS):
-        cut = _rank_finalists(held, slope, offset, deciding, shared)
+        cut = _rank_finalists(held, bins, deciding, shared)
     else:
         cut = _radix_cut(held, low, k, shared, threads)
     return cut

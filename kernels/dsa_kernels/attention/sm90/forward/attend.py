@@ -23,8 +23,15 @@ from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.attention.sm90 import gather, lists, rows
 from dsa_kernels.attention.sm90.forward import epilogue
+from dsa_kernels.attention.sm90.forward.online_softmax import (
+    RESCALE_MARGIN,
+    own_tops,
+    probabilities,
+    raised,
+    row_top,
+)
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Source
-from dsa_kernels.attention.sm90.parameters import TILE, Attend
+from dsa_kernels.attention.sm90.parameters import HEAD_GROUP, SCORE_BYTES, TILE, Attend
 from dsa_kernels.attention.sm90.tile_scheduler import (
     WorkTile,
     current_work,
@@ -47,8 +54,6 @@ MASKS = ROW_SCALES + STAGES * TILE * 4  # a byte for each key of each stage
 TILE_READY = MASKS + STAGES * TILE
 P_READY = TILE_READY + STAGES * 8
 QK_SOFTMAX, PV, QUERIES_READ, FINISHED = 1, 2, 3, 4  # named barriers
-
-RESCALE_MARGIN = 6.0  # a stale maximum is kept while probabilities stay below 2**6
 
 
 class Kernel:
@@ -102,7 +107,10 @@ class Kernel:
             else:
                 if ~complete:
                     scores = lists.masked(scores, seen, 1)
-            maxima, sums, row_scales = _online_softmax(p, scores, maxima, sums)
+            if const_expr(self.queries == 1 and not self.window):
+                if p.scores != 0:
+                    _store_scores(p, warp, tile, scores)
+            maxima, sums, row_scales = _raise_maxima(p, scores, maxima, sums)
             _store_scales(shared + ROW_SCALES + stage * (TILE * 4), warp, row_scales)
             sums = _write_p(p, scores, maxima, sums, shared + stage * TILE_BYTES, warp)
             previous = stage
@@ -265,30 +273,26 @@ class Kernel:
                 sync.arrive(shared + TILE_READY + stage * 8, when=ptx.lane() == 0)
 
 
+def _store_scores(p: Attend, warp: Int32, tile: Int32, scores: list[Float32]) -> None:
+    block, split, _ = (Int32(index) for index in cute.arch.block_idx())
+    first = ((4 * block + warp) * Int32(cute.arch.grid_dim()[1]) + split) * p.split_tiles
+    target = p.scores + Int64((first + tile) * SCORE_BYTES + ptx.lane() * 16)
+    for at in range(0, len(scores), 4):
+        memory.store(target + at * 128, *scores[at:][:4], when=warp * HEAD_GROUP < p.heads)
+
+
 @cute.jit
-def _online_softmax(
+def _raise_maxima(
     p: Attend, scores: list[Float32], maxima: list[Float32], sums: list[Float32]
 ) -> tuple[list[Float32], list[Float32], list[Float32]]:
-    """The new maxima and sums, and the factors by which earlier sums shrink. Mostly ones.
-
-    Each row decides alone, so its bits do not depend on the other heads of the block.
-    """
-    tops = [ptx.largest(wgmma.row_of(scores, half)) * p.scale_log2 for half in range(2)]
-    row_scales = [Float32(1), Float32(1)]
+    """The new maxima and sums, and the factors by which earlier sums shrink. Mostly ones."""
+    tops, row_scales = own_tops(scores, p.scale_log2), [Float32(1), Float32(1)]
     rises = (tops[0] > maxima[0] + RESCALE_MARGIN) | (tops[1] > maxima[1] + RESCALE_MARGIN)
     if ptx.ballot(rises) != 0:
-        raised = [raised_maximum(maxima[half], _row_maximum(tops[half])) for half in range(2)]
-        row_scales = [ptx.exp2(maxima[half] - raised[half]) for half in range(2)]
-        maxima, sums = raised, [sums[half] * row_scales[half] for half in range(2)]
+        new = [raised(maxima[half], row_top(tops[half])) for half in range(2)]
+        row_scales = [ptx.exp2(maxima[half] - new[half]) for half in range(2)]
+        maxima, sums = new, [ptx.multiply(sums[half], row_scales[half]) for half in range(2)]
     return maxima, sums, row_scales
-
-
-def raised_maximum(maximum: Float32, top: Float32) -> Float32:
-    return ptx.choose(top > maximum + RESCALE_MARGIN, top, maximum, "f")
-
-
-def _row_maximum(value: Float32) -> Float32:
-    return ptx.across_lanes(ptx.fmax, value, (1, 2))
 
 
 def _write_p(
@@ -300,19 +304,11 @@ def _write_p(
     warp: Int32,
 ) -> list[Float32]:
     """Returns the new sums."""
-    lane, sums = ptx.lane(), list(sums)
+    lane, (fragments, added) = ptx.lane(), probabilities(scores, p.scale_log2, maxima)
     target = tile + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
     for step in range(4):
-        pairs = []
-        for first in range(8 * step, 8 * step + 8, 2):
-            half = first >> 1 & 1
-            low, high = (
-                ptx.exp2(ptx.fma(s, p.scale_log2, -maxima[half])) for s in scores[first:][:2]
-            )
-            sums[half] += low + high
-            pairs.append(ptx.pack_bf16(low, high))
-        memory.store_matrices((target ^ (step << 5)) + ROPE_BLOCK, pairs)
-    return sums
+        memory.store_matrices((target ^ (step << 5)) + ROPE_BLOCK, fragments[4 * step :][:4])
+    return [sums[half] + added[half] for half in range(2)]
 
 
 def _own_scales(table: Int32, warp: Int32) -> Int32:

@@ -1,6 +1,7 @@
 """Choose the forward pass's kernels by shape and launch them."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,11 @@ from dsa_kernels.attention.sm90 import grouping
 from dsa_kernels.attention.sm90.describe import can_read, describe
 from dsa_kernels.attention.sm90.forward import split_kv
 from dsa_kernels.attention.sm90.parameters import (
+    BLOCK_UNION_ROWS,
+    CHANNEL_SLICE,
     DEQUANTISED_ROWS,
+    HEAD_GROUP,
+    SCORE_BYTES,
     TILE,
     Attend,
     Cache,
@@ -24,14 +29,21 @@ from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div
+from dsa_kernels.sm90.policies import READ_ONCE
 from dsa_kernels.verdict import Unsupported, Verdict
 
 SWAP_AB_HEADS = 16
-SWAP_AB_TILES = 12  # with fewer, its slower start costs more than it saves
+SWAP_AB_COLUMNS = 32  # the most that its registers hold
+SPECULATION_TILES = 6  # for each multiprocessor; with fewer, latency counts and not the rows
+SPLIT_CHANNEL_WAVES = 4
+SPLIT_CHANNEL_TILES = range(5, 129)  # fewer are quick anyway, and more take too much memory
 MAX_WINDOW = 1 << 16  # the union of eight windows must fit the workspace many times
 
 _COMBINE = {
     n: Variant.of("attention.sm90.forward.combine", splits=n) for n in (4, 8, split_kv.MOST_SPLITS)
+}
+_SPLIT_CHANNELS = {
+    fp8: Variant.of("attention.sm90.forward.split_channels", fp8=fp8) for fp8 in (False, True)
 }
 _DEQUANTISE = {
     planar: Variant.of("attention.sm90.forward.dequantise", planar=planar)
@@ -54,9 +66,14 @@ def variants(heads: int, rows: Format) -> list[Variant]:
         found.append(_redo_variant(rows))
     if rows.fp8 and heads > SWAP_AB_HEADS:
         found += [_DEQUANTISE[rows.window], _attend_variant(rows._replace(fp8=False), 1)]
-    elif rows.fp8 and not rows.window:
-        found.append(_swap_ab_variant(rows.rope, ceil_div(heads, 8) * 8))
-    return found
+    elif _can_swap(rows, heads):
+        padded = ceil_div(heads, 8) * 8
+        found.append(_few_heads_variant(rows, padded))
+        if not rows.window:
+            found += [
+                _swapped_variant(rows.rope, padded, n) for n in {2, SWAP_AB_COLUMNS // padded}
+            ]
+    return found if rows.window else [*found, _SPLIT_CHANNELS[rows.fp8]]
 
 
 def can_implement(call: AttentionCall) -> Verdict:
@@ -96,9 +113,9 @@ def attend_before_combine(call: AttentionCall, out: Tensor, lse: Tensor) -> Comb
         # The workspace is taken, so the keys cannot be split.
         _attend_singly(_dequantised(p, rows), rows._replace(fp8=False), splits=1)
     elif call.batch_invariant:
-        driver.run(
-            _attend_variant(rows, 1), out.device, (p.tokens * ceil_div(p.heads, TILE), 1, 1), p
-        )
+        _attend_invariantly(p, rows)
+    elif speculation := _speculation(p, rows):
+        return _launch(*speculation)
     else:
         for first, size, splits in split_kv.plan(
             p.tokens, p.heads, p.split_tiles, p.multiprocessors
@@ -110,17 +127,58 @@ def attend_before_combine(call: AttentionCall, out: Tensor, lse: Tensor) -> Comb
     return None
 
 
+def _can_swap(rows: Format, heads: int) -> bool:
+    return rows.fp8 and heads <= SWAP_AB_HEADS
+
+
 def _attend_singly(p: Attend, rows: Format, splits: int) -> Combine | None:
-    device, blocks = p.out.device, p.tokens * ceil_div(p.heads, TILE)
-    padded_heads = ceil_div(p.heads, 8) * 8
-    tiles = ceil_div(p.split_tiles, splits)
-    swaps = rows.fp8 and not rows.window and p.heads <= SWAP_AB_HEADS and tiles >= SWAP_AB_TILES
-    variant = _swap_ab_variant(rows.rope, padded_heads) if swaps else _attend_variant(rows, 1)
+    variant = _attend_variant(rows, 1)
+    if _can_swap(rows, p.heads):
+        variant = _few_heads_variant(rows, ceil_div(p.heads, 8) * 8)
+    return _launch(p, variant, p.tokens * ceil_div(p.heads, TILE), splits)
+
+
+def _speculation(p: Attend, rows: Format) -> tuple[Attend, Variant, int, int] | None:
+    """The launch in which a request's tokens share rows, if that pays."""
+    cache, heads, each = p.cache, ceil_div(p.heads, 8) * 8, p.tokens_per_request
+    if each == 1 or rows.window or not _can_swap(rows, heads):
+        return None
+    if p.tokens * p.split_tiles < SPECULATION_TILES * p.multiprocessors:
+        return None
+    if max(cache.pages, cache.table_width) << cache.page_shift >= BLOCK_UNION_ROWS:
+        return None
+    queries = 2 if each == 2 else SWAP_AB_COLUMNS // heads
+    blocks = p.tokens // each * ceil_div(each, queries) + ceil_div(p.tokens % each, queries)
+    splits = split_kv.splits_of_unions(blocks, queries, heads, p.split_tiles, p.multiprocessors)
+    if splits is None:
+        return None
+    p = p._replace(kv_policy=READ_ONCE if each <= queries else p.kv_policy)
+    return p, _swapped_variant(rows.rope, heads, queries), blocks, splits
+
+
+def _attend_invariantly(p: Attend, rows: Format) -> None:
+    """Only `attend` without split-KV, or what has its bits."""
+    variant, blocks = _attend_variant(rows, 1), p.tokens * ceil_div(p.heads, TILE)
+    grid = LATENT_DIM // CHANNEL_SLICE, ceil_div(p.heads, HEAD_GROUP), p.tokens
+    is_small = math.prod(grid) <= SPLIT_CHANNEL_WAVES * p.multiprocessors
+    if rows.window or not is_small or p.split_tiles not in SPLIT_CHANNEL_TILES:
+        _launch(p, variant, blocks, 1)
+        return
+    splits = min(p.multiprocessors // blocks, p.split_tiles, split_kv.MOST_SPLITS)
+    tiles = ceil_div(p.split_tiles, splits) * splits
+    size = blocks * (TILE // HEAD_GROUP) * tiles * SCORE_BYTES
+    p = p._replace(scores=workspace.allocate((size,), torch.uint8, p.out.device))
+    _launch(p, variant, blocks, splits)  # for its scores alone
+    driver.run(_SPLIT_CHANNELS[rows.fp8], p.out.device, grid, p._replace(split_tiles=tiles))
+
+
+def _launch(p: Attend, variant: Variant, blocks: int, splits: int) -> Combine | None:
+    device = p.out.device
     if splits == 1:
         driver.run(variant, device, (blocks, 1, 1), p)
         return None
-    scratch = workspace.borrow(device)
-    lses = scratch.data_ptr() + p.tokens * splits * padded_heads * LATENT_DIM * 4
+    scratch, tiles = workspace.borrow(device), ceil_div(p.split_tiles, splits)
+    lses = scratch.data_ptr() + p.tokens * splits * ceil_div(p.heads, 8) * 8 * LATENT_DIM * 4
     p = p._replace(split_tiles=tiles, partial_out=scratch, partial_lse=lses)
     driver.run(variant, device, (blocks, splits, 1), p)
     return Combine(scratch, lses, splits, p.heads, p.sink, p.out, p.lse)
@@ -180,5 +238,12 @@ def _redo_variant(rows: Format) -> Variant:
 
 
 @functools.cache
-def _swap_ab_variant(rope: bool, heads: int) -> Variant:
-    return Variant.of("attention.sm90.forward.swap_ab", rope=rope, heads=heads)
+def _few_heads_variant(rows: Format, heads: int) -> Variant:
+    options = {"rope": rows.rope, "planar": rows.window, "heads": heads}
+    return Variant.of("attention.sm90.forward.few_heads", **options)
+
+
+@functools.cache
+def _swapped_variant(rope: bool, heads: int, queries: int, consumers: int = 2) -> Variant:
+    options = {"heads": heads, "queries": queries, "consumers": consumers}
+    return Variant.of("attention.sm90.forward.swapped", rope=rope, **options)

@@ -6,7 +6,7 @@ Times are estimates in units of one tile's time, fitted on an H200.
 import functools
 from typing import NamedTuple
 
-from dsa_kernels.attention.sm90.parameters import TILE
+from dsa_kernels.attention.sm90.parameters import BLOCK_UNION_SLOTS, TILE
 from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div
@@ -37,9 +37,25 @@ def plan(tokens: int, heads: int, tiles: int, multiprocessors: int) -> tuple[Lau
     return (Launch(0, tokens, splits),)
 
 
+@functools.lru_cache(maxsize=4096)
+def splits_of_unions(
+    blocks: int, queries: int, heads: int, tiles: int, multiprocessors: int
+) -> int | None:
+    """For blocks that each unite `queries` lists. None if no number of splits lets them fit."""
+    fewest = ceil_div(tiles, BLOCK_UNION_SLOTS // TILE // queries)
+    times = _times(blocks, blocks * queries * heads, tiles, multiprocessors)[fewest - 1 :]
+    return min(times)[1] if times else None
+
+
 def _fastest(tokens: int, heads: int, tiles: int, multiprocessors: int) -> tuple[float, int]:
-    """The least time of one launch, and its number of splits."""
     blocks, partial_rows = tokens * ceil_div(heads, TILE), tokens * ceil_div(heads, 8) * 8
+    return min(_times(blocks, partial_rows, tiles, multiprocessors))
+
+
+def _times(
+    blocks: int, partial_rows: int, tiles: int, multiprocessors: int
+) -> list[tuple[float, int]]:
+    """The time of one launch, with each possible number of splits from 1."""
 
     def time(splits: int) -> float:
         waves = ceil_div(blocks * splits, multiprocessors)
@@ -47,4 +63,4 @@ def _fastest(tokens: int, heads: int, tiles: int, multiprocessors: int) -> tuple
         return waves * (ceil_div(tiles, splits) + _START_UP) + combine
 
     fitting = workspace.BYTES // (partial_rows * (LATENT_DIM + 1) * 4)
-    return min((time(n), n) for n in range(1, max(min(fitting, tiles, MOST_SPLITS), 1) + 1))
+    return [(time(n), n) for n in range(1, max(min(fitting, tiles, MOST_SPLITS), 1) + 1)]

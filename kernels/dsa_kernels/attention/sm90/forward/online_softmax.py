@@ -1,0 +1,35 @@
+"""The arithmetic that `attend.py` and `split_channels.py` must share to give the same bits.
+
+A thread holds two rows of a tile's scores. Each row decides alone when to raise its maximum, so its
+bits do not depend on the other heads.
+"""
+
+from functools import reduce
+from operator import add
+
+from cutlass import Float32, Int32
+
+from dsa_kernels.sm90 import ptx, softmax, wgmma
+
+RESCALE_MARGIN = 6.0  # a stale maximum is kept while probabilities stay below 2**6
+
+
+def own_tops(scores: list[Float32], scale_log2: Float32) -> list[Float32]:
+    return [ptx.multiply(ptx.largest(wgmma.row_of(scores, half)), scale_log2) for half in range(2)]
+
+
+def row_top(own: Float32) -> Float32:
+    return ptx.across_lanes(ptx.fmax, own, (1, 2))
+
+
+def raised(maximum: Float32, top: Float32) -> Float32:
+    return ptx.choose(top > maximum + RESCALE_MARGIN, top, maximum, "f")
+
+
+def probabilities(
+    scores: list[Float32], scale_log2: Float32, maxima: list[Float32]
+) -> tuple[list[Int32], list[Float32]]:
+    """P as the fragments of four steps, and this thread's share of each row's sum."""
+    weights = softmax.exponentials(scores, scale_log2, maxima)
+    pairs = [low + high for low, high in zip(weights[::2], weights[1::2], strict=True)]
+    return softmax.fragments(weights), [reduce(add, pairs[half::2]) for half in range(2)]

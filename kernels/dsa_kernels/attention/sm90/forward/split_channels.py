@@ -1,0 +1,200 @@
+"""The softmax and PV of a small batch, with the bits that one block of `attend.py` would give.
+
+Split-KV changes the order of the sums, so batch invariance cannot use it for them. But a score
+depends on no other key, and an output channel on no other channel. So `attend.py` splits the keys
+and stores its scores, and here a block takes 16 heads and 32 channels through every key in order.
+`mma.sync` rounds as `wgmma` does.
+
+All warps gather the values, while the scores are still being computed, and turn scores into P. Four
+then run the chain of products, whose latency is the limit.
+"""
+
+from operator import add
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from dsa_kernels.attention.sm90 import gather, rows
+from dsa_kernels.attention.sm90.forward import epilogue, online_softmax
+from dsa_kernels.attention.sm90.parameters import (
+    CHANNEL_SLICE,
+    HEAD_GROUP,
+    SCORE_BYTES,
+    TILE,
+    Attend,
+)
+from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, dense_row, query_of
+from dsa_kernels.formats import FP8_SCALES_OFFSET, GROUP_SIZE, LATENT_DIM
+from dsa_kernels.sm90 import e4m3, memory, mma, ptx, sync, wgmma
+
+THREADS = 512
+PASS_TILES = 32  # two for each warp
+SLICE_BYTES = 2 * CHANNEL_SLICE
+
+VALUES = 0  # BF16 [key, channel]
+P = VALUES + PASS_TILES * TILE * SLICE_BYTES  # fragments: [tile, step, lane]
+UPDATES = P + PASS_TILES * 2048  # [tile, lane]: its two sums, and the factors of earlier ones
+TOPS = UPDATES + PASS_TILES * 512  # [tile, head]
+MAXIMA = TOPS + PASS_TILES * HEAD_GROUP * 4  # before each tile, and after the last
+
+
+class Kernel:
+    """The grid is (slices of channels, groups of heads, tokens)."""
+
+    Parameters = Attend
+    threads = THREADS
+    resident_blocks = 1
+    shared_bytes = MAXIMA + (PASS_TILES + 1) * HEAD_GROUP * 4
+
+    def __init__(self, fp8: bool) -> None:
+        self.fp8 = fp8
+
+    @cute.kernel
+    def run(self, p: Attend) -> None:
+        shared, warp, work = memory.shared_base(), ptx.warp(), _current_work(p)
+        maximum = Float32(ptx.NO_MAXIMUM)  # of head `lane % 16`
+        sums, total = [Float32(0)] * 2, [Float32(0)] * 4
+        for first in cutlass.range(0, ptx.imax(work.tiles, 1), PASS_TILES, unroll=1):
+            # Safe already: `attend.py` waited for the lists and rows before this started.
+            self.gather_values(p, work, shared, first)
+            sync.griddepcontrol_wait()
+            scores = _read_scores(p, work, shared, first, warp)
+            sync.block()
+            if warp < 4:
+                maximum = _running_maxima(shared, warp, maximum)
+            sync.block()
+            _store_p(p, shared, warp, scores)
+            sync.block()
+            if warp < 4:
+                for tile in cutlass.range(ptx.imin(work.tiles - first, PASS_TILES), unroll=4):
+                    sums, total = _add_tile(shared, warp, tile, sums, total)
+            sync.block()
+        if warp < 4:
+            _write_results(p, work, warp, maximum, sums, total)
+
+    def gather_values(self, p: Attend, work: WorkTile, shared: Int32, first: Int32) -> None:
+        keys = [ptx.thread() + at for at in range(0, PASS_TILES * TILE, THREADS)]
+        slots, request = [first * TILE + key for key in keys], rows.table_row(p, work.token)
+        own = p.indices + Int64(work.list) * p.indices_stride
+        indices = [
+            memory.load(own + Int64(s * 4), when=s < work.length, otherwise=-1) for s in slots
+        ]
+        located = [rows.locate(p.cache, request, index) for index in indices]
+        for key, stored in zip(keys, [self.read_slice(p, row) for row in located], strict=True):
+            pairs = stored
+            if self.fp8:
+                factor, rest = gather.dequantising_factors(ptx.from_bits(stored[-1]))
+                pairs = [pair for word in stored[:-1] for pair in e4m3.dequantise(word, factor)]
+                pairs = gather.scaled(pairs, rest)
+            for chunk in range(4):
+                memory.store(_chunk_at(shared, key, chunk), *pairs[4 * chunk :][:4])
+
+    def read_slice(self, p: Attend, row: rows.Row) -> list[Int32]:
+        """Zeros for a missing row. FP8 codes are followed by their scale."""
+        start, exists = rows.address_of(p.cache, row), rows.exists(p.cache, row)
+        size, part = CHANNEL_SLICE if self.fp8 else SLICE_BYTES, Int32(cute.arch.block_idx()[0])
+        chunks = [start + Int64(part * size) + at for at in range(0, size, 16)]
+        words = [word for at in chunks for word in memory.load_vector(at, "rrrr", when=exists)]
+        if self.fp8:
+            scale_at = FP8_SCALES_OFFSET + part // (GROUP_SIZE // CHANNEL_SLICE) * 4
+            words.append(memory.load(start + Int64(scale_at), when=exists))
+        return words
+
+
+def _current_work(p: Attend) -> WorkTile:
+    _, group, token = (Int32(index) for index in cute.arch.block_idx())
+    length, zero = rows.row_length(p, token), Int32(0)
+    return WorkTile(
+        token, token, group * HEAD_GROUP, zero, zero, (length + (TILE - 1)) >> 6, length
+    )
+
+
+def _chunk_at(shared: Int32, key: Int32, chunk: Int32) -> Int32:
+    return shared + VALUES + key * SLICE_BYTES + ((key >> 1 & 3 ^ chunk) << 4)
+
+
+def _cell(table: Int32, tile: Int32, half: int) -> Int32:
+    """For one of the two heads that a thread holds."""
+    return table + (tile * HEAD_GROUP + 8 * half + (ptx.lane() >> 2)) * 4
+
+
+def _read_scores(
+    p: Attend, work: WorkTile, shared: Int32, first: Int32, warp: Int32
+) -> list[list[Float32]]:
+    """Those of the warp's two tiles. Stores their tops."""
+    groups = (p.heads + (TILE - 1)) // TILE * (TILE // HEAD_GROUP)
+    own = (work.token * groups + work.head // HEAD_GROUP) * p.split_tiles + first
+    scores = []
+    for tile in (2 * warp, 2 * warp + 1):
+        at, used = p.scores + Int64((own + tile) * SCORE_BYTES + ptx.lane() * 16), first + tile
+        vectors = [
+            memory.load_vector(at + offset, "ffff", when=used < work.tiles, otherwise=-ptx.INF)
+            for offset in range(0, SCORE_BYTES, 512)
+        ]
+        scores.append([score for vector in vectors for score in vector])
+    for index, tile_scores in enumerate(scores):
+        for half, top in enumerate(online_softmax.own_tops(tile_scores, p.scale_log2)):
+            cell, top = _cell(shared + TOPS, 2 * warp + index, half), online_softmax.row_top(top)
+            memory.store(cell, top, when=ptx.lane() & 3 == 0)
+    return scores
+
+
+def _running_maxima(shared: Int32, warp: Int32, maximum: Float32) -> Float32:
+    own, maxima = shared + (ptx.lane() & (HEAD_GROUP - 1)) * 4, [maximum]
+    for tile in range(PASS_TILES):
+        top = memory.load(own + TOPS + tile * HEAD_GROUP * 4, "f")
+        maxima.append(online_softmax.raised(maxima[-1], top))
+    for tile, value in enumerate(maxima):
+        memory.store(own + MAXIMA + tile * HEAD_GROUP * 4, value, when=ptx.thread() < HEAD_GROUP)
+    return maxima[-1]
+
+
+def _store_p(p: Attend, shared: Int32, warp: Int32, scores: list[list[Float32]]) -> None:
+    own = shared + ptx.lane() * 16
+    for index, tile_scores in enumerate(scores):
+        tile = 2 * warp + index
+        before, maxima = (
+            [memory.load(_cell(shared + MAXIMA, at, half), "f") for half in range(2)]
+            for at in (tile, tile + 1)
+        )
+        fragments, sums = online_softmax.probabilities(tile_scores, p.scale_log2, maxima)
+        for step in range(4):
+            memory.store(own + P + tile * 2048 + step * 512, *fragments[4 * step :][:4])
+        factors = [ptx.exp2(old - new) for old, new in zip(before, maxima, strict=True)]
+        memory.store(own + UPDATES + tile * 512, *sums, *factors)
+
+
+def _add_tile(
+    shared: Int32, warp: Int32, tile: Int32, sums: list[Float32], total: list[Float32]
+) -> tuple[list[Float32], list[Float32]]:
+    """A warp has 8 of the channels."""
+    own, first = shared + ptx.lane() * 16, _chunk_at(shared, ptx.lane(), warp)
+    update = memory.load_vector(own + UPDATES + tile * 512, "ffff")
+    halves = [first + (tile * TILE + key) * SLICE_BYTES for key in (0, 32)]
+    values = [word for at in halves for word in memory.load_matrices(at, transpose=True)]
+    weights = [memory.load_vector(own + P + tile * 2048 + step * 512, "rrrr") for step in range(4)]
+    total = wgmma.rows_scaled(total, update[2:])
+    for step, fragment in enumerate(weights):
+        total = mma.multiply(total, fragment, values[2 * step :][:2])
+    return [ptx.multiply(sums[half], update[2 + half]) + update[half] for half in range(2)], total
+
+
+def _write_results(
+    p: Attend,
+    work: WorkTile,
+    warp: Int32,
+    maximum: Float32,
+    sums: list[Float32],
+    total: list[Float32],
+) -> None:
+    lane = ptx.lane()
+    channel = Int32(cute.arch.block_idx()[0]) * CHANNEL_SLICE + 8 * warp + 2 * (lane & 3)
+    for half in range(2):
+        row = 8 * half + (lane >> 2)
+        token, head, real = query = query_of(p, work, 1, row)
+        own, whole = ptx.shuffle(maximum, row, "f"), ptx.across_lanes(add, sums[half], (1, 2))
+        factor = epilogue.finish_row(p, work, query, own, whole, channel == 0)
+        pair = ptx.pack_bf16(*(value * factor for value in total[2 * half :][:2]))
+        memory.store(
+            p.out + (dense_row(p, token, head) * LATENT_DIM + Int64(channel)) * 2, pair, when=real
+        )
