@@ -195,7 +195,7 @@ def _store_inverse(at: Int32, scratch: Int32) -> None:
     for pivot in range(CHUNK - 2, 0, -1):
         for column, value in enumerate(read_row(scratch + pivot * _ROW_BYTES, pivot)[:pivot]):
             row[column] = ptx.fma(-row[pivot], value, row[column])
-    half = [ptx.choose(lane < 16, *row[i : i + 2], "f") for i in range(0, CHUNK, 2)]
+    half = [ptx.choose(lane < 16, row[i], row[i + 1], "f") for i in range(0, CHUNK, 2)]
     words = [ptx.pack_bf16(*half[i : i + 2]) for i in range(0, 8, 2)]
     memory.store(at + stage.INVERSE + _half_row_offset(), *words)
 
