@@ -126,6 +126,7 @@ def test_repeated_keys_without_decay(target, scan, distinct, beta, tolerance):
     inputs["k"] = inputs["k"][torch.randint(distinct, (length,))]
     inputs["q"] = inputs["k"].roll(1, 0)
     inputs["gate"].zero_()
+    inputs["initial_state"].zero_()  # or its rounding would swamp the mean of many values
     inputs["beta"].fill_(beta)
     check(scan, inputs, tolerance)
 
