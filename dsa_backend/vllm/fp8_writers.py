@@ -28,8 +28,8 @@ def replace_in_mistral() -> None:
 
 def normalise_then_write(positions: Tensor, *inputs: Any, **options: Any) -> Tensor:
     """V3.2's `fused_norm_rope` hands over the rows for FP8 pages in FP32, to be rounded once."""
-    key_pages, pages = options.get("indexer_k_cache"), options.get("mla_kv_cache")
-    tokens = len(positions)
+    key_pages, tokens = options.get("indexer_k_cache"), len(positions)
+    pages: Any = options.get("mla_kv_cache")
     latent_out, rope_out = options["kv_c_out"], options["k_pe_out"]
     writes_latent = pages is not None and options["mla_kv_cache_dtype"] == FP8_PAGES
     if key_pages is not None:

@@ -71,12 +71,12 @@ class KdaInputs:
         self.bounds = torch.arange(sequences + 1, device=device).int() * (shape.tokens // sequences)
 
     def ours(self, implementation: str | None) -> Call:
-        options = self.options | {"implementation": implementation}
+        options: dict[str, Any] = self.options | {"implementation": implementation}
         if self.shape.step == "decode":
             states, out = self.states.clone(), torch.full_like(self.tokens[2], torch.nan)
             return lambda: kda_decode(*self.tokens, states, self.slots, out=out, **options)
         return self.call_of(
-            lambda *x: kda(*x, self.bounds, initial_state=self.states, **options)[0]
+            lambda *x: kda(*(*x, self.bounds), initial_state=self.states, **options)[0]
         )
 
     def call_of(self, forward: Callable[..., Tensor]) -> Call:
@@ -92,7 +92,8 @@ class KdaInputs:
         workload.check_finite("the result", result)
         heads, backward = workload.sample_rows(self.shape.heads), self.shape.step == "backward"
         q, k, v, gate, beta = (x[:, heads].double() for x in self.tokens)
-        options = {name: x[heads] if torch.is_tensor(x) else x for name, x in self.options.items()}
+        options = self.options.copy()
+        options.update((name, x[heads]) for name, x in self.options.items() if torch.is_tensor(x))
         expected, _ = kda(
             *(q, k.requires_grad_(backward), v, gate, beta),
             self.bounds,
