@@ -8,6 +8,7 @@ ranks. The limit is the latency of those steps.
 A row that is too long, or that one histogram cannot decide, falls to the first block's `select.py`.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cutlass
@@ -191,7 +192,7 @@ def _column(share: Share, turn: Int32) -> Int32:
     return share.first + turn * (32 * GROUP)
 
 
-def _totals(counts: list[Int32], rank: Int32) -> tuple[Int32, Int32]:
+def _totals(counts: Sequence[Int32], rank: Int32) -> tuple[Int32, Int32]:
     """Over all the blocks, and over those before this one."""
     return sum(counts), sum(ptx.choose(block < rank, x, 0) for block, x in enumerate(counts))
 
