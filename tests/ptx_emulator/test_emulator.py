@@ -284,3 +284,18 @@ def test_the_blocks_of_a_cluster_write_each_other_s_shared_memory():
         run(SEND, cluster=2)
     with pytest.raises(EmulationError, match="has no block 1"):
         run(CLUSTER_SYNC + SEND)
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_an_asynchronous_store_lands_when_its_barrier_is_awaited(waits):
+    body = f"""
+    setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared.b64 [smem+512], 1; {CLUSTER_SYNC}
+    @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [smem+512], 256;
+    mov.u32 %r2, %cluster_ctarank; xor.b32 %r3, %r2, 1; mad.lo.u32 %own, %t, 4, %own;
+    mapa.shared::cluster.u32 %r4, %own, %r3;
+    mov.u32 %r5, smem; mapa.shared::cluster.u32 %r5, %r5, %r3;
+    st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%r4], {{%r1, %r2}}, [%r5+512];
+    {CLUSTER_SYNC} {"mbarrier.try_wait.parity.shared.b64 %p1, [smem+512], 0;" * waits}
+    ld.shared.v2.b32 {{%r0, %r6}}, [%own]; sub.u32 %r6, %r6, %r3; add.u32 %r0, %r0, %r6;
+    """
+    assert torch.equal(run(body, cluster=2), LANES) == waits

@@ -82,10 +82,13 @@ def load_in_cluster(address: Int32, kinds: str = "ffff", *, when: Any = None) ->
     )
 
 
-def store_in_cluster(address: Int32, *values: Float32 | Int32, when: Any = None) -> None:
-    kinds = ("f" if isinstance(values[0], Float32) else "r") * len(values)
-    text = f"st.shared::cluster{_shape(kinds)} [$0], {operand_list(1, len(values))};"
-    emit(text, "", "r" + kinds, address, *values, when=when)
+def send(address: Int32, barrier: Int32, rank: Int32, *pair: Int32, when: Any = None) -> None:
+    """Start storing two words in a block of the cluster, and report them to its `barrier`.
+
+    This needs no fence, whereas a cluster barrier's waits for the L2 cache.
+    """
+    text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [$0], {$2, $3}, [$1];"
+    emit(text, "", "rrrr", in_block(address, rank), in_block(barrier, rank), *pair, when=when)
 
 
 def store_byte(address: Int32, value: Int32, *, when: Any = None) -> None:

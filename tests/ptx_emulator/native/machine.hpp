@@ -128,8 +128,9 @@ struct CopyQueue : AsyncProgress {
 
 struct BulkCopy {
   u8* target;
-  const u8* source;
+  const u8* source;  // null for `st.async`, which carries its `value`
   u32 bytes;
+  u64 value = 0;
 };
 
 struct Mbarrier {

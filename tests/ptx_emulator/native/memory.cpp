@@ -227,6 +227,7 @@ Handler decode_memory(Decoder& op) {
     else if (op.take("mbarrier")) op.name = "cp.async.mbarrier";
     else return decode_async_copy(op);
   }
+  if (op.is("st") && op.take("async")) op.name = "st.async";
   bool atomic = op.is("atom") || op.is("red");
   if (!atomic && !op.is("ld") && !op.is("ldu") && !op.is("st")) return {};
   op.ignore_ordering();

@@ -179,8 +179,9 @@ Handler decode_barrier(Decoder& op) {
 constexpr u64 MBARRIER_MARK = POISON - 0xba;
 
 Mbarrier& find_mbarrier(Warp& warp, int lane, const Address& address) {
-  Block& block = *warp.block;
   const u8* place = address.at(warp, lane, 8);
+  u32 tag = address.space == Space::CLUSTER ? u32(warp[address.base][lane]) >> RANK_SHIFT : 0;
+  Block& block = tag ? (*warp.block->cluster)[tag - 1] : *warp.block;
   auto found = block.mbarriers.find(place - block.shared.data());
   if (found == block.mbarriers.end()) throw Fault{lane, "the mbarrier is not initialised"};
   if (std::memcmp(place, &MBARRIER_MARK, 8)) throw Fault{lane, "the mbarrier was overwritten"};
@@ -218,7 +219,7 @@ void land_copies(Warp& warp, int lane, Mbarrier& barrier, u64 phase) {
       if (barrier.bulk_copies.empty()) return;
       BulkCopy copy = barrier.bulk_copies.front();
       barrier.bulk_copies.pop_front();
-      std::memcpy(copy.target, copy.source, copy.bytes);
+      std::memcpy(copy.target, copy.source ? copy.source : (const u8*)&copy.value, copy.bytes);
       barrier.pending_bytes -= copy.bytes;
       advance_if_complete(*warp.block, barrier);
     }
@@ -242,6 +243,20 @@ Handler decode_bulk_copy(Decoder& op) {
       std::memcpy(copy.target + i, &POISON, sizeof POISON);
     find_mbarrier(warp, lane, signal).bulk_copies.push_back(copy);
     warp.block->stalls = 0;
+  });
+}
+
+// Two words for a block of the cluster, which land as a bulk copy does.
+Handler decode_async_store(Decoder& op) {
+  require(op.take("shared::cluster") && op.take("mbarrier::complete_tx::bytes"));
+  require(op.take("v2") && op.take("b32"));
+  Address target(op, 0, Space::CLUSTER), signal(op, 2, Space::CLUSTER);
+  return each_lane([=, low = op.slot(1, 0), high = op.slot(1, 1)](Warp& warp, int lane) {
+    u64 value = u32(warp[low][lane]) | warp[high][lane] << 32;
+    BulkCopy copy{target.at(warp, lane, 8), nullptr, 8, value};
+    std::memcpy(copy.target, &POISON, 8);
+    find_mbarrier(warp, lane, signal).bulk_copies.push_back(copy);
+    for (Block& block : *warp.block->cluster) block.stalls = 0;
   });
 }
 
@@ -327,6 +342,7 @@ Handler decode_synchronisation(Decoder& op) {
   if (op.is("bar") || op.is("barrier")) return decode_barrier(op);
   if (op.is("mbarrier") || op.is("cp.async.mbarrier")) return decode_mbarrier(op);
   if (op.is("cp.async.bulk")) return decode_bulk_copy(op);
+  if (op.is("st.async")) return decode_async_store(op);
   if (op.is("activemask") && op.take("b32"))
     return [target = op.slot(0)](Warp& warp, Mask lanes) {
       for_lanes(lanes, [&](int lane) { warp[target][lane] = lanes; });

@@ -29,6 +29,7 @@ RIVALS = COARSE + MOST_BLOCKS * 32 * 4  # each finalist's score and column
 DECISION = RIVALS + FINALISTS * 8
 NEXT_SLOT = DECISION + 24  # in RIVALS
 LAST_KEPT = DECISION + 32
+GOT_EXTREMES, GOT_COARSE, GOT_RIVALS = (LAST_KEPT + at for at in (8, 16, 24))  # mbarriers
 
 
 class Share(NamedTuple):
@@ -50,7 +51,7 @@ class Decision(NamedTuple):
 
 
 class Kernel(select.Kernel):
-    shared_bytes = LAST_KEPT + 8
+    shared_bytes = GOT_RIVALS + 8
 
     def __init__(self, blocks: int) -> None:
         super().__init__(THREADS)
@@ -61,7 +62,9 @@ class Kernel(select.Kernel):
         shared, block = memory.shared_base(), Int32(cute.arch.block_idx()[0])
         row, rank = block // self.cluster, block & (self.cluster - 1)
         threshold.clear_histogram(shared, THREADS)
-        sync.cluster_arrive(release=False)
+        sync.initialise(shared + GOT_EXTREMES + ptx.thread() * 8, 1, when=ptx.thread() < 3)
+        sync.warp()
+        sync.cluster_arrive(release=True)
         view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
         scores, count = pyramid_of(p.rows, row), view.spans * SPAN
         turns = (count + (self.cluster * THREADS * GROUP - 1)) // (self.cluster * THREADS * GROUP)
@@ -73,24 +76,27 @@ class Kernel(select.Kernel):
             bins = self.count_values(share, shared, rank)
             decision = self.decide(p.k, shared, rank)
             done = (decision.size > 0) & (decision.size <= FINALISTS)
+            sync.cluster_arrive(release=False)
             if done:
                 self.announce_finalists(share, bins, decision.bin, shared)
-            _synchronise()
-            if done:
+                _receive(shared + GOT_RIVALS, decision.size)
                 indices = p.indices + Int64(row) * p.indices_stride
                 _write_kept(share, decision, shared, indices, view.origin)
                 first = decision.kept + rank * THREADS + ptx.thread()
                 for slot in cutlass.range(first, p.k, self.cluster * THREADS, unroll=1):
                     memory.store(indices + Int64(slot * 4), -1)
+            sync.warp()
+            sync.cluster_wait()  # no block still reads this one's histogram
         if ~done & (rank == 0):
             threshold.clear_histogram(shared, THREADS)
             kept = self.descend(p, shared, scores, count)
             self.write_indices(p, row, shared + select.KEPT, kept, view.origin)
 
-    def broadcast(self, address: Int32, *words: Int32) -> None:
-        """A warp stores the same words in every block."""
-        target = memory.in_block(address, ptx.lane() & (self.cluster - 1))
-        memory.store_in_cluster(target, *words, when=ptx.lane() < self.cluster)
+    def all_gather(self, table: Int32, barrier: Int32, rank: Int32, *pair: Int32) -> None:
+        """Every warp of the cluster puts two words in each block's table."""
+        own, lane = table + (rank * WARPS + (ptx.thread() >> 5)) * 8, ptx.lane()
+        memory.send(own, barrier, lane & (self.cluster - 1), *pair, when=lane < self.cluster)
+        _receive(barrier, self.cluster * WARPS)
 
     @cute.jit
     def count_values(self, share: Share, shared: Int32, rank: Int32) -> EvenBins:
@@ -99,9 +105,8 @@ class Kernel(select.Kernel):
         for turn in range_constexpr(TURNS):
             if turn < share.turns:
                 low, high = threshold.widened(low, high, share.values[turn])
-        own = shared + EXTREMES + (rank * WARPS + (ptx.thread() >> 5)) * 8
-        self.broadcast(own, *threshold.warp_extremes(low, high))
-        _synchronise()
+        own = threshold.warp_extremes(low, high)
+        self.all_gather(shared + EXTREMES, shared + GOT_EXTREMES, rank, *own)
         bins = threshold.even_bins(
             *threshold.joined_extremes(shared + EXTREMES, self.cluster * WARPS)
         )
@@ -116,8 +121,7 @@ class Kernel(select.Kernel):
         """Blocks exchange coarse histograms, and then read 64 bins of each other's fine ones."""
         own, lower = sum(threshold.own_sizes(shared, THREADS)), ptx.lane() < 16
         halves = [ptx.warp_reduce("add", ptx.choose(mine, own, 0)) for mine in (lower, ~lower)]
-        self.broadcast(shared + COARSE + rank * 128 + (ptx.thread() >> 5) * 8, *halves)
-        _synchronise()
+        self.all_gather(shared + COARSE, shared + GOT_COARSE, rank, *halves)
         if ptx.warp() == 0:
             self.find_bin(k, shared, rank)
         sync.block()
@@ -167,14 +171,14 @@ class Kernel(select.Kernel):
             score = memory.load(share.scores + Int64(column) * 4)
             place = shared + RIVALS + memory.atomic("add.u32", shared + NEXT_SLOT, 1) * 8
             for block in range_constexpr(self.cluster):
-                memory.store_in_cluster(memory.in_block(place, block), score, column)
+                memory.send(place, shared + GOT_RIVALS, block, score, column)
             inside &= inside - 1
 
 
-def _synchronise() -> None:
-    sync.warp()
-    sync.cluster_arrive(release=True)
-    sync.cluster_wait()
+def _receive(barrier: Int32, pairs: Int32) -> None:
+    sync.warp()  # no lane spins while another has yet to send
+    sync.arrive_expecting(barrier, pairs * 8, when=ptx.thread() == 0)
+    sync.wait(barrier, 0)
 
 
 def _read(scores: Int64, count: Int32, rank: Int32, turns: Int32) -> Share:
