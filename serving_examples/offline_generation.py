@@ -4,13 +4,14 @@ Without MODEL it uses the bundled tiny model, which only recalls pass keys, and 
 """
 
 import argparse
+import math
 
 from dsa_backend.offline import Generator, Sampling
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", help="a checkpoint folder or Hugging Face id")
+    parser.add_argument("model", nargs="?", help="a checkpoint, LoRA folder or Hugging Face id")
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     arguments = parser.parse_args()
 
@@ -23,12 +24,14 @@ def main() -> None:
         completions = generator.generate(
             [
                 "The pass key is 40721. Room 93518 is cold. The pass key is",
-                {"prompt": "The cat code is 11209. The pass key is 86354. The pass key is"},
+                # A dictionary may carry an id, and options of its own.
+                {"prompt": "The pass key is 86354. The pass key is", "id": "short", "stop": "."},
             ],
-            Sampling(max_tokens=24),
+            Sampling(max_tokens=24, logprobs=0),
         )
     for completion in completions:
         print(f"{completion.prompt!r} -> {completion.text!r} ({completion.finish_reason})")
+        print(f"  probability {math.exp(sum(completion.logprobs)):.3f}")
 
 
 # vLLM's workers import this file, so the guard is needed.

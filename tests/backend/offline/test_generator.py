@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -182,6 +183,20 @@ def test_a_file_of_the_first_release_resumes(tmp_path):
         assert output.read_bytes().startswith(b"".join(kept))
     with pytest.raises(InputError, match="line 3 was made with other settings: max_tokens"):
         generate(None, DATA / "prompts.jsonl", Sampling(max_tokens=9), output)
+
+
+def test_a_file_with_settings_but_no_ids_resumes_with_the_same_samples(tmp_path):
+    """It was written when lines had no ids or options of their own, but for `tools`."""
+    lines = (DATA / "results_with_settings.jsonl").read_bytes().splitlines(keepends=True)
+    expected = [Completion(**json.loads(line)) for line in lines]
+    chat = {"messages": expected[1].prompt, "tools": expected[1].settings["tools"]}
+    output = tmp_path / "out.jsonl"
+    output.write_bytes(b"".join(lines[:2]))
+    prompts = [{"prompt": "Room", "id": "first"}, chat, "Room"]
+    results = generate(None, prompts, Sampling(max_tokens=4, temperature=9.0, top_p=0.9), output)
+    assert results[:2] == [replace(expected[0], id="first"), expected[1]]
+    assert results[2].token_ids == expected[2].token_ids
+    assert output.read_bytes().startswith(b"".join(lines[:2]))
 
 
 def test_a_full_standard_output_is_named(folder, tmp_path, capfd):
