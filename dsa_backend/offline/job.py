@@ -10,7 +10,7 @@ from dsa_backend.offline.encoding import check_length, check_lengths, check_samp
 from dsa_backend.offline.engine import Engine, Sampling
 from dsa_backend.offline.errors import InputError, raise_if_any
 from dsa_backend.offline.line_options import Options, sampling_of
-from dsa_backend.offline.openai_batch import BatchLine
+from dsa_backend.offline.openai_batch import CHECKPOINT_OPTIONS, BatchLine
 from dsa_backend.offline.prompts import Prompt
 from dsa_backend.offline.results import BatchResult, Results, completion_of
 from dsa_backend.offline.samples import Sample, seeds
@@ -35,7 +35,10 @@ class Job:
         self.settings: list[Settings] = []
         self.keys: list[tuple[int, int]] = []  # of every result: its line and its sample
         known: dict[str, tuple[Sampling, Settings]] = {}  # most lines have the same options
-        problems, shared = [], identity | as_stored(defaults)
+        problems, shared = [], dict(identity)
+        for name, value in defaults.items():
+            if name in CHECKPOINT_OPTIONS or value != getattr(Sampling, name):
+                shared |= as_stored({name: value})
         for index, prompt in enumerate(prompts):
             if prompt.url is not None:
                 self.settings.append(shared | {"request": _digest([prompt.url, prompt.content])})

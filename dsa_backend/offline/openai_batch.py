@@ -22,7 +22,7 @@ _IGNORED = {
     *("cache_salt", "metadata", "priority", "prompt_cache_key", "prompt_cache_retention"),
     *("request_id", "safety_identifier", "service_tier", "session_id", "store", "user"),
 }
-_CHECKPOINT_OPTIONS = {
+CHECKPOINT_OPTIONS = {
     *("temperature", "top_p", "top_k", "min_p", "max_tokens", "skip_special_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 }
@@ -82,7 +82,7 @@ class BatchLine:
         saved = self._engine.sampling_defaults.items()
         layers = [
             {"temperature": 1.0, "max_tokens": _WHOLE_CONTEXT},
-            {name: value for name, value in saved if name in _CHECKPOINT_OPTIONS},
+            {name: value for name, value in saved if name in CHECKPOINT_OPTIONS},
             {} if self._is_chat else {"max_tokens": _TEXT_TOKENS},
             defaults,
             options,
