@@ -6,7 +6,7 @@ from typing import Any
 
 from dsa_backend.offline import chat
 from dsa_backend.offline.engine import Engine, Sampling
-from dsa_backend.offline.errors import InputError, raise_if_any
+from dsa_backend.offline.errors import InputError, noting, raise_if_any
 from dsa_backend.offline.line_options import sampling_of
 from dsa_backend.offline.prompts import Prompt
 
@@ -17,27 +17,23 @@ _PIECE = 1 << 18
 
 def encode_prompts(engine: Engine, prompts: Sequence[Prompt]) -> list[list[int]]:
     """Return each prompt's tokens, or raise with every prompt that the model cannot take."""
-    encoded, problems = [], []
+    encoded, problems = [], list[str]()
     for prompt in prompts:
-        try:
+        with noting(problems, prompt.origin):
             if prompt.url is not None:
                 raise InputError("only `generate` takes OpenAI's batch format")
             encoded.append(encode(engine, prompt.content, sampling_of(prompt.options)))
-        except InputError as error:
-            problems.append(f"{prompt.origin}: {error}")
     raise_if_any(problems)
     return encoded
 
 
 def check_lengths(engine: Engine, encoded: Mapping[str, list[int]]) -> None:
     """Check tokens, by origin, once the engine has started: a small cache lowers its limit."""
-    raise_if_any(
-        [
-            f"{origin}: {_too_long(engine, len(token_ids))}"
-            for origin, token_ids in encoded.items()
-            if len(token_ids) >= engine.max_length
-        ]
-    )
+    problems: list[str] = []
+    for origin, token_ids in encoded.items():
+        with noting(problems, origin):
+            check_length(engine, len(token_ids))
+    raise_if_any(problems)
 
 
 def check_sampling(engine: Engine, sampling: Sampling) -> None:

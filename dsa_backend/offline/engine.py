@@ -27,7 +27,8 @@ def _integer(low: int, high: int = 2**63 - 1) -> _Rule:
 
 def _number(words: str, accepts: Callable[[Any], bool]) -> _Rule:
     def is_finite(value: Any) -> bool:  # in FP32
-        return isinstance(value, Real) and type(value) is not bool and abs(value) < 1e38
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        return is_number and abs(value) < 1e38
 
     return words, lambda v: is_finite(v) and accepts(v)
 

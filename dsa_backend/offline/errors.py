@@ -21,6 +21,15 @@ def raise_if_any(problems: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
+def noting(problems: list[str], origin: str) -> Iterator[None]:
+    """Keep a line's problem for `raise_if_any`, and go on."""
+    try:
+        yield
+    except InputError as error:
+        problems.append(f"{origin}: {error}")
+
+
+@contextlib.contextmanager
 def naming(file: object) -> Iterator[None]:
     """A failed write, such as one to a full disk, does not say which file it was."""
     try:

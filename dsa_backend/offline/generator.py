@@ -85,7 +85,6 @@ class Generator:
         self._asked_engine = engine
         self._engine: Engine | None = None
         self._identity: Settings = {}
-        self._resources = contextlib.ExitStack()
 
     def __enter__(self) -> "Generator":
         return self
@@ -95,8 +94,9 @@ class Generator:
 
     def close(self) -> None:
         """Free the model and its cache."""
-        self._engine = None
-        self._resources.close()
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.close()
 
     def generate(
         self,
@@ -172,5 +172,4 @@ class Generator:
                     "recalls pass keys, from prompts like those in serving_examples/prompts.txt"
                 )
             self._engine = open_engine(name, locate_model(self._model), self._options)
-            self._resources.callback(self._engine.close)
         return self._engine

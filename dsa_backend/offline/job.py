@@ -8,7 +8,7 @@ from typing import Any
 
 from dsa_backend.offline.encoding import check_length, check_lengths, check_sampling, encode
 from dsa_backend.offline.engine import Engine, Sampling
-from dsa_backend.offline.errors import InputError, raise_if_any
+from dsa_backend.offline.errors import InputError, noting, raise_if_any
 from dsa_backend.offline.line_options import Options, sampling_of
 from dsa_backend.offline.openai_batch import CHECKPOINT_OPTIONS, BatchLine
 from dsa_backend.offline.prompts import Prompt
@@ -35,7 +35,7 @@ class Job:
         self.settings: list[Settings] = []
         self.keys: list[tuple[int, int]] = []  # of every result: its line and its sample
         known: dict[str, tuple[Sampling, Settings]] = {}  # most lines have the same options
-        problems, shared = [], dict(identity)
+        problems, shared = list[str](), dict(identity)
         for name, value in defaults.items():
             if name in CHECKPOINT_OPTIONS or value != getattr(Sampling, name):
                 shared |= as_stored({name: value})
@@ -44,16 +44,13 @@ class Job:
                 self.settings.append(shared | {"request": _digest([prompt.url, prompt.content])})
                 self.keys.append((index, 0))
                 continue
-            try:
+            with noting(problems, prompt.origin):
                 if (key := repr(prompt.options)) not in known:
                     sampling = sampling_of(defaults, prompt.options)
                     known[key] = sampling, with_sampling(identity, sampling, prompt.options)
-            except InputError as error:
-                problems.append(f"{prompt.origin}: {error}")
-                continue
-            self._samplings[index], settings = known[key]
-            self.settings.append(settings)
-            self.keys += [(index, number) for number in range(self._samplings[index].n)]
+                self._samplings[index], settings = known[key]
+                self.settings.append(settings)
+                self.keys += [(index, number) for number in range(self._samplings[index].n)]
         raise_if_any(problems)
 
     def prepare(self, engine: Engine, results: Results) -> list[Sample]:
@@ -94,18 +91,16 @@ class Job:
             results.add_row(index, row)
 
     def _own_samples(self, engine: Engine, results: Results) -> list[Sample]:
-        samples, problems = [], []
+        samples, problems = [], list[str]()
         for index, sampling in self._samplings.items():
             prompt = self._prompts[index]
             own = enumerate(seeds(sampling, None if "seed" in prompt.options else index))
             if missing := [(n, seed) for n, seed in own if (index, n) not in results.finished]:
-                try:
+                with noting(problems, prompt.origin):
                     check_sampling(engine, sampling)
                     results.check(sampling)
                     ids = encode(engine, prompt.content, sampling)
                     samples += [Sample(index, n, ids, sampling, seed) for n, seed in missing]
-                except InputError as error:
-                    problems.append(f"{prompt.origin}: {error}")
         raise_if_any(problems)
         return samples
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsa_backend.offline import chat, line_options
-from dsa_backend.offline.errors import InputError, raise_if_any
+from dsa_backend.offline.errors import InputError, noting, raise_if_any
 from dsa_backend.offline.prompt_files import (
     FIELDS,
     MAX_DEPTH,
@@ -54,19 +54,15 @@ def as_prompts(items: Iterable[Any]) -> list[Prompt]:
 
 
 def _check_all(records: Records) -> list[Prompt]:
-    prompts, problems = [], []
+    prompts, problems = [], list[str]()
     ignored: set[str] = set()
     taken: dict[str, str] = {}
     for origin, record in records:
-        try:
+        with noting(problems, origin):
             if _is_batch_line(record):
                 prompts.append(_check_batch_line(record, origin, taken))
                 continue
-            prompt = _check(record, origin)
-        except InputError as error:
-            problems.append(f"{origin}: {error}")
-        else:
-            prompts.append(prompt)
+            prompts.append(_check(record, origin))
             ignored.update(str(f) for f in record if f not in _USED and record[f] is not None)
     raise_if_any(problems)
     if ignored:

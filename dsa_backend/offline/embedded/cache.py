@@ -1,6 +1,6 @@
 """What the runner keeps of each request between steps: pages, and a slot for states."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -34,17 +34,14 @@ class Cache(PageAllocator):
         self.paged: list[Tensor] = []  # every layer's pages
         self.fixed: list[Tensor] = []  # its states and windows, which do not grow with the pages
 
-    def new_latent_pages(self, *, ratio: int = 1, **layout: Any) -> Tensor:
-        return self._new_pages(dsa_kv_cache.empty_latent_pages, ratio, self.dtype, layout)
-
-    def new_grouped_pages(self, heads: int, width: int) -> Tensor:
-        """For keys, or for values."""
-        shape = (self.num_pages, self.page_size, heads, width)
-        self.paged.append(torch.empty(shape, dtype=self.dtype, device=self.device))
+    def new_pages(self, empty: Callable[..., Tensor], ratio: int = 1, **layout: Any) -> Tensor:
+        """`empty` is one of `dsa_kv_cache`'s. A row stands for `ratio` tokens."""
+        layout = {"dtype": self.dtype, "device": self.device} | layout
+        self.paged.append(empty(self.num_pages, self.page_size // ratio, **layout))
         return self.paged[-1]
 
-    def new_index_pages(self, *, ratio: int = 1) -> Tensor:
-        return self._new_pages(dsa_kv_cache.empty_index_pages, ratio, self.index_dtype, {})
+    def new_index_pages(self, ratio: int = 1) -> Tensor:
+        return self.new_pages(dsa_kv_cache.empty_index_pages, ratio, dtype=self.index_dtype)
 
     def new_window_pages(self, count: int, size: int, **layout: Any) -> Tensor:
         empty = dsa_kv_cache.empty_latent_pages
@@ -69,10 +66,3 @@ class Cache(PageAllocator):
     def release_all(self) -> None:
         for request in list(self._owned):
             self.release(request)
-
-    def _new_pages(
-        self, empty: Any, ratio: int, dtype: torch.dtype, layout: dict[str, Any]
-    ) -> Tensor:
-        rows = self.page_size // ratio
-        self.paged.append(empty(self.num_pages, rows, dtype=dtype, device=self.device, **layout))
-        return self.paged[-1]

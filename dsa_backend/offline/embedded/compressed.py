@@ -91,10 +91,10 @@ class _Attention:
         self._pages, self._ratio = self._window_pages, 1  # never read without a compressor
         if description.compression is not None:
             self._ratio = description.compression
-            self._pages = cache.new_latent_pages(ratio=self._ratio, **layout)
+            self._pages = cache.new_pages(dsa_kv_cache.empty_latent_pages, self._ratio, **layout)
             self._compressor = _Compressor(module.compressor, cache)
         if self._indexer is not None:
-            self._index_pages = cache.new_index_pages(ratio=self._ratio)
+            self._index_pages = cache.new_index_pages(self._ratio)
             self._index_compressor = _Compressor(self._indexer, cache)
 
     def __call__(self, hidden_states: Tensor, step: _Step) -> Tensor:

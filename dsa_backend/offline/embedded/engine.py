@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from dsa_backend import models
+from dsa_backend.models import support
 from dsa_backend.offline.embedded import loading
 from dsa_backend.offline.embedded.batch import build_batch
 from dsa_backend.offline.embedded.generation import Generation
 from dsa_backend.offline.embedded.memory import build_cache
-from dsa_backend.offline.embedded.model import Logits, PagedModel, check_config, page_size
+from dsa_backend.offline.embedded.model import STACKS, Logits, PagedModel, page_size
 from dsa_backend.offline.embedded.options import Options
 from dsa_backend.offline.embedded.recorder import Recorder
 from dsa_backend.offline.engine import Request, Sampling, Steps, with_samplings
@@ -25,12 +26,12 @@ class EmbeddedEngine:
         self._name = model
         self._options = Options.of(options)
         self._device = loading.default_device()
+        self.config = config = loading.load_config(model, self._options)
         try:
             self._choice = dispatch.explain(self._device)
+            support.describe(config, "the embedded runner", list(STACKS))
         except (dispatch.UnavailableError, ValueError) as error:
             raise InputError(str(error)) from error
-        self.config = config = loading.load_config(model, self._options)
-        check_config(config)
         self._page_size = page_size(config, self._options.block_size)
         self.tokenizer = loading.load_tokenizer(model, self._options)
         self.sampling_defaults = loading.load_sampling_defaults(model, self._options)
@@ -42,22 +43,18 @@ class EmbeddedEngine:
                 f"{config.max_position_embeddings} positions"
             )
         self._model: PagedModel | None = None
-        self._end_tokens: set[int] = set()
+        ends = self.sampling_defaults.get("eos_token_id", [])
+        self._end_tokens = {ends} if isinstance(ends, int) else set(ends)
+        self._end_tokens.add(getattr(self.tokenizer, "eos_token_id", -1))
 
     def start(self) -> None:
         if self._model is not None:
             return
-        options = self._options
-        model = loading.load_model(self._name, options, self._device)
-        cache = build_cache(model, options, self._page_size, self.max_length)
+        model = loading.load_model(self._name, self._options, self._device)
+        cache = build_cache(model, self._options, self._page_size, self.max_length)
         capacity = cache.num_pages * cache.page_size
         self.max_length = min(self.max_length, capacity)
         self._model = PagedModel(model, cache)
-        for ids in (
-            model.generation_config.eos_token_id,
-            getattr(self.tokenizer, "eos_token_id", None),
-        ):
-            self._end_tokens.update([ids] if isinstance(ids, int) else ids or [])
         logger.info("Operators: %s, because %s", *self._choice)
         logger.info("Cache: %d tokens of %s on %s", capacity, cache.dtype, self._device)
 
@@ -97,19 +94,14 @@ class EmbeddedEngine:
                 recorder.end_step(batch)
             if not logits.isfinite().all():
                 raise RuntimeError("the model produced logits that are not finite")
-            updates, ready = [], []
+            updates = []
             for id, own in zip(scored, logits.split(list(map(len, scored.values()))), strict=True):
-                generation = generations[id]
-                if (update := generation.score_prompt(own, scored[id])).prompt_logprobs:
-                    updates.append(update)
-                if generation.cached == len(generation.token_ids):
-                    ready.append((generation, generation.draw(own[-1]), own[-1]))
-            for generation, token, row in ready:
-                updates.append(generation.append(int(token), row, self._end_tokens))
-                if updates[-1].finish_reason is not None:
-                    scheduler.finish(generation)
-                    taken = recorder and recorder.take(generation.id, generation.token_ids)
-                    updates[-1] = updates[-1]._replace(selections=taken)
+                update = generations[id].advance(own, scored[id].start, self._end_tokens)
+                if update.finish_reason is not None:
+                    scheduler.finish(generations[id])
+                    taken = recorder and recorder.take(id, generations[id].token_ids)
+                    update = update._replace(selections=taken)
+                updates.append(update)
             yield updates
 
     def replay(self, texts: Sequence[list[int]], prompt_lengths: Sequence[int]) -> Logits:

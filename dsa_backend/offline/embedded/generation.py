@@ -26,25 +26,20 @@ class Generation(Sequence):
         first = len(self.token_ids) - 1 if self._sampling.prompt_logprobs is None else 0
         return range(max(start, first), stop)
 
-    def draw(self, logits: Tensor) -> Tensor:
-        logits = penalize(logits, self._sampling, self.token_ids, self._prompt_length)
-        return sample(
-            logits, self._sampling, Random(f"{self._seed} {len(self.token_ids)}").random()
-        )
-
-    def score_prompt(self, logits: Tensor, positions: range) -> Update:
-        count = self._sampling.prompt_logprobs or 0
-        targets = range(positions.start + 1, self._prompt_length)
-        scores = [self._score(row, at, count) for row, at in zip(logits, targets, strict=False)]
-        return Update(self.id, [], None, prompt_logprobs=scores)
-
-    def append(self, token: int, logits: Tensor, end_tokens: set[int]) -> Update:
+    def advance(self, logits: Tensor, first: int, end_tokens: set[int]) -> Update:
+        """Take a step's logits, which begin at the position `first`."""
         sampling, start = self._sampling, self._prompt_length
+        pairs = zip(logits, range(first + 1, start), strict=False)
+        prompt = [self._score(row, at, sampling.prompt_logprobs or 0) for row, at in pairs]
+        if self.cached < len(self.token_ids):
+            return Update(self.id, [], None, prompt_logprobs=prompt)
+        draw = Random(f"{self._seed} {len(self.token_ids)}").random()
+        token = int(sample(penalize(logits[-1], sampling, self.token_ids, start), sampling, draw))
         self.token_ids.append(token)
         length = len(self.token_ids)
         scores = []
         if sampling.logprobs is not None:
-            scores.append(self._score(logits, length - 1, sampling.logprobs))
+            scores.append(self._score(logits[-1], length - 1, sampling.logprobs))
         cause: str | int | None = token if token in sampling.stop_token_ids else None
         is_end = cause is not None or (token in end_tokens and not sampling.ignore_eos)
         reason = "stop" if is_end else "length" if length == self.max_length else None
@@ -55,7 +50,7 @@ class Generation(Sequence):
         if found := [stop for stop in sampling.stop if stop in text]:
             cause = min(found, key=lambda stop: text.index(stop) + len(stop))
             reason, text = "stop", text[: text.index(cause)]
-        return Update(self.id, [token], reason, text if reason else "", scores, (), cause)
+        return Update(self.id, [token], reason, text if reason else "", scores, prompt, cause)
 
     def _score(self, logits: Tensor, position: int, count: int) -> Logprobs:
         logprobs, token = logits.log_softmax(-1), self.token_ids[position]

@@ -32,9 +32,11 @@ def rotary_angles(rotary: Any, hidden: Tensor, batch: Batch) -> Angles:
 
 class GroupedAttention:
     def __init__(self, module: Any, description: models.Layer, cache: Cache) -> None:
+        def empty(*pages: int, **options: Any) -> Tensor:
+            return torch.empty(*pages, description.kv_heads, description.key_width, **options)
+
         self._module, self._indexer = module, description.indexer
-        row = (description.kv_heads, description.key_width)
-        self._pages = (cache.new_grouped_pages(*row), cache.new_grouped_pages(*row))
+        self._pages = (cache.new_pages(empty), cache.new_pages(empty))
         # vLLM's default too, for a checkpoint that has no scales.
         is_fp8 = cache.dtype == torch.float8_e4m3fn
         self._scale = torch.ones(1, device=cache.device) if is_fp8 else None

@@ -21,7 +21,7 @@ class LatentAttention:
     def __init__(self, module: Any, description: models.Layer, cache: Cache) -> None:
         self._module, self._description = module, description
         self._key_up, self._value_up = projections.up_projections(module, module.kv_b_proj.weight)
-        self._pages = cache.new_latent_pages()
+        self._pages = cache.new_pages(dsa_kv_cache.empty_latent_pages)
         if description.indexer is not None:
             self._index_pages = cache.new_index_pages()
 

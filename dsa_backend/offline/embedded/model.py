@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor
 
 from dsa_backend import models
-from dsa_backend.models import support
 from dsa_backend.offline.embedded.batch import Batch, build_batch
 from dsa_backend.offline.embedded.cache import Cache
 from dsa_backend.offline.embedded.compressed import CompressedLayers
@@ -19,17 +18,11 @@ from dsa_backend.offline.embedded.layers import ATTENTIONS, PlainLayers
 from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
 from dsa_backend.offline.errors import InputError
 
+STACKS: dict[str, Any] = dict.fromkeys(ATTENTIONS, PlainLayers) | {"compressed": CompressedLayers}
 _PAGE_ROWS = 64
 
 # For each chunk: its text's number, its first position, and the logits that follow its tokens.
 Logits = abc.Iterator[tuple[int, int, Tensor]]
-
-
-def check_config(config: Any) -> None:
-    try:
-        support.describe(config, "the embedded runner", [*ATTENTIONS, "compressed"])
-    except ValueError as error:
-        raise InputError(str(error)) from error
 
 
 def page_size(config: Any, asked: int | None) -> int:
@@ -45,8 +38,7 @@ class PagedModel:
     def __init__(self, model: Any, cache: Cache) -> None:
         self.cache = cache
         layers = models.describe(model.config)
-        stack = PlainLayers if layers[0].kind in ATTENTIONS else CompressedLayers
-        self._layers = stack(model.model, layers, cache)
+        self._layers = STACKS[layers[0].kind](model.model, layers, cache)
         self._decoder, self._head = model.model, model.lm_head
 
     def logits(self, batch: Batch, rows: list[int]) -> Tensor:

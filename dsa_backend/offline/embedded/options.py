@@ -1,7 +1,7 @@
 """The embedded runner's options: some of vLLM's, under the same names, and `fp8_indexer`."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,17 +11,8 @@ _CHOICES = {
     "dtype": ("auto", "bfloat16", "float32"),
     "kv_cache_dtype": ("auto", "bfloat16", "fp8", "fp8_ds_mla"),
 }
-_COUNTS = (
-    "block_size",
-    "kv_cache_memory_bytes",
-    "max_logprobs",
-    "max_model_len",
-    "max_num_batched_tokens",
-    "max_num_seqs",
-    "tensor_parallel_size",
-)
 _MOST = {"block_size": 65536, "max_num_seqs": 65536}
-_SWITCHES = ("fp8_indexer", "skip_tokenizer_init")
+_COUNT_TYPES = (int, int | None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,18 +32,19 @@ class Options:
     tensor_parallel_size: int = 1
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        for name in _COUNTS:
-            value = getattr(self, name)
-            if value is not getattr(Options, name) and (type(value) is not int or value < 1):
-                raise InputError(f"{name} must be a positive integer, not {value!r}")
-            if name in _MOST and (value or 0) > _MOST[name]:
-                raise InputError(f"{name} must be at most {_MOST[name]}, not {value}")
-        for name in _SWITCHES:
-            if type(value := getattr(self, name)) is not bool:
+        for option in fields(self):
+            name, value = option.name, getattr(self, option.name)
+            if name in _CHOICES and value not in _CHOICES[name]:
+                raise InputError(
+                    f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}"
+                )
+            if option.type is bool and type(value) is not bool:
                 raise InputError(f"{name} must be True or False, not {value!r}")
+            if option.type in _COUNT_TYPES and value is not option.default:
+                if type(value) is not int or value < 1:
+                    raise InputError(f"{name} must be a positive integer, not {value!r}")
+                if value > _MOST.get(name, value):
+                    raise InputError(f"{name} must be at most {_MOST[name]}, not {value}")
         if self.tensor_parallel_size != 1:
             raise InputError("tensor_parallel_size above 1 needs vLLM and GPUs")
         if (self.dtype, self.kv_cache_dtype) == ("float32", "bfloat16"):
@@ -60,35 +52,28 @@ class Options:
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Options":
-        _refuse(sorted(options.keys() - _NAMES), _NAMES)
+        _refuse(sorted(options.keys() - cls.__annotations__), cls.__annotations__)
         return cls(**options)
-
-
-_NAMES = [field.name for field in fields(Options)]
 
 
 def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
     """Turn flags into checked keyword arguments."""
-    parser = argparse.ArgumentParser(
-        prog="dsa-backend generate",
-        usage="%(prog)s --help",
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
-    )
-    flags = [f"--{name.replace('_', '-')}" for name in _NAMES]
-    for name, flag in zip(_NAMES, flags, strict=True):
-        if name in _SWITCHES:
+    parser = argparse.ArgumentParser("dsa-backend generate", "%(prog)s --help", allow_abbrev=False)
+    flags = {f"--{option.name.replace('_', '-')}": option.type for option in fields(Options)}
+    for flag, kind in flags.items():
+        if kind is bool:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction)
         else:
-            short = ["-tp"] if name == "tensor_parallel_size" else []
-            parser.add_argument(flag, *short, type=int if name in _COUNTS else str)
-    given, unknown = parser.parse_known_args(arguments)
+            short = ["-tp"] if flag == "--tensor-parallel-size" else []
+            parser.add_argument(flag, *short, type=int if kind in _COUNT_TYPES else str)
+    parsed, unknown = parser.parse_known_args(arguments)
     _refuse(unknown, flags)
-    Options.of(vars(given))
-    return vars(given)
+    given = {name: value for name, value in vars(parsed).items() if value is not None}
+    Options.of(given)
+    return given
 
 
-def _refuse(unknown: Sequence[str], known: Sequence[str]) -> None:
+def _refuse(unknown: Sequence[str], known: Iterable[str]) -> None:
     if unknown:
         raise InputError(
             f"the embedded runner does not take {' '.join(unknown)}. "
