@@ -23,7 +23,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.mistral import is_mistral_tokenizer
 
-from dsa_backend.offline import lora
+from dsa_backend.offline import lora, watchdog
 from dsa_backend.offline.chat import Messages
 from dsa_backend.offline.embedded import loading
 from dsa_backend.offline.embedded.options import Options
@@ -69,6 +69,7 @@ class VllmEngine:
         base, revision = lora.base_of(model, options.get("revision"))
         self._arguments |= {"model": base, "revision": revision}
         self.llm: Any = None
+        self._watchdog = contextlib.ExitStack()
         try:
             config = EngineArgs(**copy.deepcopy(self._arguments)).create_model_config()
             self.tokenizer = cached_tokenizer_from_config(config)
@@ -118,6 +119,7 @@ class VllmEngine:
             return
         # As in `vllm serve`: a fork of a process that has used PyTorch can hang, or lose the GPU.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        self._watchdog.enter_context(watchdog.watching())
         with self._checkpoint() as model, _refusals("vLLM refused to start: "):
             self.llm = LLM(**self._arguments | {"model": model})
         self.max_length = self.llm.model_config.max_model_len
@@ -177,6 +179,7 @@ class VllmEngine:
         if self.llm is not None:
             self.llm.llm_engine.engine_core.shutdown()
             self.llm = None
+        self._watchdog.close()
 
     @contextlib.contextmanager
     def _checkpoint(self) -> Iterator[str]:
