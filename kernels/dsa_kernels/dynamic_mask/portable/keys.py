@@ -34,12 +34,10 @@ def dsa_mask_backward_dkv(
     entry = key_head * keys + key
     starts, ends = tl.load(plan[3] + entry, exists, 0), tl.load(plan[4] + entry, exists, 0)
     is_used = starts < ends
-    if not DENSE:
-        offsets = tl.load(bias + entry, is_used, NO_KEYS)
-        is_used &= offsets != NO_KEYS
-        offsets, ends = offsets[:, None], tl.where(is_used, ends, 0)
     key_rows = common.load_rows(common.locate(k, key, key_head), is_used, WIDTH, PADDED)
     values = common.load_rows(common.locate(v, key, key_head), is_used, WIDTH, PADDED)
+    if not DENSE:
+        offsets = tl.load(bias + entry, is_used, NO_KEYS)[:, None]
 
     key_sum = tl.zeros([KEYS, PADDED], tl.float32)
     value_sum = tl.zeros([KEYS, PADDED], tl.float32)

@@ -37,6 +37,7 @@ def make_plan(call: MaskCall) -> Plan:
     position = torch.arange(tokens, device=importance.device)
     sequence = torch.searchsorted(starts[1:], position, right=True)
     spans, order = _spans(starts, ends, tokens), _best_first(importance, sequence, len(starts))
+    weightless = importance == -math.inf
     if call.causal:
         lists = spans.new_empty((key_heads, tokens // SPAN * keep + tokens))
         walks = starts.new_zeros((key_heads, len(spans), 3))
@@ -45,13 +46,15 @@ def make_plan(call: MaskCall) -> Plan:
             importance, order.int(), tokens, keep, spans, lists, lists.stride(0), walks, run_ends,
             SPAN=SPAN, SCAN=_SCAN, num_warps=8,
         )  # fmt: skip
+        run_ends.masked_fill_(weightless, 0)
         return Plan(spans, walks, lists, position.int().repeat(key_heads, 1), run_ends)
 
     start, end = starts[sequence], ends[sequence]
     ranked_ends = end.where(position - start < keep, start).int().expand_as(order)
     run_ends = spans.new_empty(order.shape).scatter_(1, order, ranked_ends)
+    run_ends.masked_fill_(weightless, 0)
     offsets = spans[:, 2] + tokens * torch.arange(key_heads, device=order.device)[:, None]
-    weighty = torch.nn.functional.pad((importance != -math.inf).cumsum(1), (1, 0))
+    weighty = torch.nn.functional.pad((~weightless).cumsum(1), (1, 0))
     counts = (weighty[:, spans[:, 3]] - weighty[:, spans[:, 2]]).clamp(max=keep)
     walks = torch.stack([offsets, counts, counts], 2)
     return Plan(spans, walks, order.int(), start.int().repeat(key_heads, 1), run_ends)

@@ -149,5 +149,5 @@ def _score(
     elif MASKED:
         starts, ends = tl.load(plan[3] + entry, listed, 0), tl.load(plan[4] + entry, listed, 0)
         kept = (starts[None, :] <= token[:, None]) & (token[:, None] < ends[None, :])
-        logits = tl.where(kept & (offsets != NO_KEYS), logits, NO_KEYS)
+        logits = tl.where(kept, logits, NO_KEYS)
     return key, key_rows, values, logits, slope
