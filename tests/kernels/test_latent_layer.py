@@ -57,9 +57,9 @@ class Step:
         caches = pages, self.slots, index_pages, self.index_slots
         out = call(project_latent, self.x, weights, self.positions, *caches)
         found = {"absorbed": out.q[0], "rotated": out.q[1], "rows": read(pages, self.slots)}
-        if out.index is not None:
+        if out.indexer is not None:
             found["keys"] = read(index_pages, self.index_slots)
-            found["weighted"] = out.index.q.float() * out.index.weights[..., None]
+            found["weighted"] = out.indexer.q.float() * out.indexer.weights[..., None]
         return found, (pages, index_pages)
 
 
@@ -204,7 +204,7 @@ def test_the_gemm_is_exact_on_integers_in_rows_longer_than_its_rings(target, tok
     inputs = Activations(values, x.to(torch.float8_e4m3fn), x_scales, tokens, width)
     expected = torch.cat([layer_problem.apply(layer, values) for layer in layers], 1)
     assert_same("whole", linear.multiply(layers, inputs), expected.bfloat16())
-    partials, splits = linear.multiply_split(layers, inputs, layers[0])
+    partials, splits = linear.multiply_split(layers, inputs)
     parts = zip(partials.split([rows, 40], 2), splits, strict=True)
     assert_same("split", torch.cat([x[:n].sum(0) for x, n in parts], 1).double(), expected)
 

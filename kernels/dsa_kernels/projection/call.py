@@ -48,7 +48,7 @@ class LatentQueries(NamedTuple):
     """What `project_latent` returns."""
 
     q: tuple[Tensor, Tensor]  # absorbed [T, H, 512] and rotated [T, H, 64]
-    index: IndexQueries | None  # None without an indexer
+    indexer: IndexQueries | None
 
 
 class Destination(NamedTuple):

@@ -31,7 +31,7 @@ def project(
     out.q[0].copy_(torch.einsum("thp,hpl->thl", q[..., :-ROPE_DIM].double(), weights.key.double()))
     out.q[1].copy_(rotate(q[..., -ROPE_DIM:], angles[:, None], interleaved=True))
 
-    if (indexer := weights.indexer) is None or keys is None or out.index is None:
+    if (indexer := weights.indexer) is None or keys is None or out.indexer is None:
         return
     key, head_weights = _linear(x, indexer.key).tensor_split([INDEX_DIM], 1)
     key = rotate(_norm(key, indexer.key_norm), angles, indexer.interleaved)
@@ -41,8 +41,8 @@ def project(
     q = _linear(q_latent, indexer.query).unflatten(1, (-1, INDEX_DIM))
     q = rotate(q, angles[:, None], indexer.interleaved)
     codes, scales = formats.quantize(q, formats.MIN_INDEX_SCALE)
-    out.index.q.copy_(codes)
-    out.index.weights.copy_(head_weights * scales * (indexer.heads * INDEX_DIM) ** -0.5)
+    out.indexer.q.copy_(codes)
+    out.indexer.weights.copy_(head_weights * scales * (indexer.heads * INDEX_DIM) ** -0.5)
 
 
 def project_output(attended: Tensor, weights: LatentWeights) -> Tensor:

@@ -2,11 +2,12 @@
 
 A multiprocessor's share of any one matrix of a rank is about 130 KB: 4 us of memory bandwidth, and
 0.6 us of products. So a block starts copying its weights before `griddepcontrol.wait`, and after it
-needs only the activations. Teams of warpgroups take the stages of a row in turn, each with a ring
-of its own, which hides the wait that ends every block of scales.
+needs only the activations. Warpgroups take the stages of a row in turn, each with a ring of its
+own, which hides the wait that ends every block of scales.
 
 Loads queue in order, so a burst of weights holds up the kernel that is still running by as long as
-it takes to arrive. Hence the pacing.
+it takes to arrive. Hence the pacing. Tiles of 128 rows, and prefetching whole matrices into the L2
+cache, were both slower.
 """
 
 from typing import NamedTuple
@@ -14,14 +15,16 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dsa_kernels.projection.sm90 import prefetch, vectors
+from dsa_kernels.projection.sm90 import vectors
 from dsa_kernels.projection.sm90.parameters import STAGE_BYTES, TILE, Gemm, Matrix
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
+SUM_BYTES = 4 * (TILE + 4)  # of a token, padded against bank conflicts
+
 
 class WorkTile(NamedTuple):
-    """A team's steps through a tile of rows."""
+    """A warpgroup's steps through a tile of rows."""
 
     matrix: Matrix
     is_fp8: Boolean
@@ -30,9 +33,8 @@ class WorkTile(NamedTuple):
     first_token: Int32
     first_stage: Int32
     steps: Int32
-    team: Int32
-    tile: Int32  # of the team's rows, which this warpgroup multiplies
-    thread: Int32  # within the team
+    warpgroup: Int32
+    thread: Int32  # within the warpgroup
     ring: Int32
     scales: Int32
 
@@ -42,20 +44,17 @@ class Kernel:
 
     Parameters = Gemm
 
-    def __init__(self, tokens: int, tiles: int, teams: int, depth: int) -> None:
-        self.tokens, self.tiles, self.teams, self.depth = tokens, tiles, teams, depth
-        self.team_threads = 128 * tiles
-        self.threads = teams * self.team_threads
-        self.stage_bytes = tiles * BLOCK_BYTES + tokens * ROW_BYTES
+    def __init__(self, tokens: int, warpgroups: int, depth: int) -> None:
+        self.tokens, self.warpgroups, self.depth = tokens, warpgroups, depth
+        self.threads = warpgroups * 128
+        self.stage_bytes = BLOCK_BYTES + tokens * ROW_BYTES
         self.ring_bytes = depth * self.stage_bytes
         self.scale_bytes = 4 * tokens + 8  # of a stage: each token's, then the weights'
-        self.shared_bytes = teams * (self.ring_bytes + depth * self.scale_bytes)
+        self.shared_bytes = warpgroups * (self.ring_bytes + depth * self.scale_bytes)
         self.resident_blocks = 2 if self.shared_bytes <= 113 * 1024 else 1
-        self.pitch = 4 * (TILE * tiles + 4)  # of a token's sums
 
     @cute.kernel
     def run(self, p: Gemm) -> None:
-        sync.griddepcontrol_launch_dependents(when=p.triggers_early != 0)
         work = self.work_tile(p)
         for slot in cutlass.range_constexpr(self.depth):
             memory.wait_for_copies(when=p.is_paced != 0)
@@ -64,7 +63,6 @@ class Kernel:
         sync.griddepcontrol_wait()
         for slot in cutlass.range_constexpr(self.depth):
             self.copy_tokens(p, work, slot, slot)
-        prefetch.start(p.prefetch)
         total = [Float32(0)] * (self.tokens // 2)
         if work.is_fp8:
             total = self.main_loop(p, work, total, True)
@@ -79,10 +77,10 @@ class Kernel:
         slot = Int32(0)
         for step in cutlass.range(work.steps, unroll=1):
             memory.wait_for_copies(self.depth - 1)
-            self.sync_team(work)
+            self.sync_warpgroup(work)
             total = self.add_stage(work, total, slot, fp8)
             if step + self.depth < work.steps:
-                self.sync_team(work)
+                self.sync_warpgroup(work)
                 self.copy_weights(p, work, step + self.depth, slot)
                 self.copy_tokens(p, work, step + self.depth, slot)
             else:
@@ -95,33 +93,33 @@ class Kernel:
         is_first, warp = block < p.first_blocks, ptx.warp()
         matrix = Matrix(*ptx.choose_each(is_first, p.first, p.second))
         block = ptx.choose(is_first, block, block - p.first_blocks)
-        row_tile, team = block // matrix.splits, warp // (4 * self.tiles)
+        row_tile, warpgroup = block // matrix.splits, warp >> 2
         split = block - row_tile * matrix.splits
-        first_stage = split * matrix.split_stages + team
+        first_stage = split * matrix.split_stages + warpgroup
         end = ptx.imin((split + 1) * matrix.split_stages, matrix.stages)
-        scales = memory.shared_base() + self.teams * self.ring_bytes
+        scales = memory.shared_base() + self.warpgroups * self.ring_bytes
         return WorkTile(
             matrix,
             is_fp8=matrix.scales != 0,
             split=split,
-            first_row=row_tile * (TILE * self.tiles),
+            first_row=row_tile * TILE,
             first_token=token_tile * self.tokens,
             first_stage=first_stage,
-            steps=(end - first_stage + self.teams - 1) // self.teams,
-            team=team,
-            tile=(warp >> 2) % self.tiles,
-            thread=ptx.thread() % self.team_threads,
-            ring=memory.shared_base() + team * self.ring_bytes,
-            scales=scales + team * (self.depth * self.scale_bytes),
+            steps=(end - first_stage + self.warpgroups - 1) // self.warpgroups,
+            warpgroup=warpgroup,
+            thread=ptx.thread() % 128,
+            ring=memory.shared_base() + warpgroup * self.ring_bytes,
+            scales=scales + warpgroup * (self.depth * self.scale_bytes),
         )
 
-    def sync_team(self, work: WorkTile) -> None:
-        sync.named_barrier_sync(work.team + 1, self.team_threads)
+    def sync_warpgroup(self, work: WorkTile) -> None:
+        sync.named_barrier_sync(work.warpgroup + 1, 128)
 
     def copy_weights(self, p: Gemm, work: WorkTile, step: Int32, slot: Int32) -> None:
         m, wanted = work.matrix, step < work.steps
-        stage, target = work.first_stage + step * self.teams, work.ring + slot * self.stage_bytes
-        rows = TILE * self.tiles, work.first_row, ptx.choose(wanted, m.rows, 0)
+        stage = work.first_stage + step * self.warpgroups
+        target = work.ring + slot * self.stage_bytes
+        rows = TILE, work.first_row, ptx.choose(wanted, m.rows, 0)
         self.copy_rows(work, target, m.weight, stage, *rows, policy=p.policy)
         source = m.scales + Int64((work.first_row >> 7) * m.stages + stage) * 4
         target = work.scales + slot * self.scale_bytes + 4 * self.tokens
@@ -130,16 +128,15 @@ class Kernel:
     def copy_tokens(self, p: Gemm, work: WorkTile, step: Int32, slot: Int32) -> None:
         """Ends a group of copies, even an empty one."""
         m = work.matrix
-        stage = work.first_stage + step * self.teams
-        target = work.ring + slot * self.stage_bytes + self.tiles * BLOCK_BYTES
+        stage = work.first_stage + step * self.warpgroups
+        target = work.ring + slot * self.stage_bytes + BLOCK_BYTES
         end = ptx.choose(step < work.steps, p.tokens, 0)
         self.copy_rows(work, target, m.x, stage, self.tokens, work.first_token, end)
         token = work.first_token + work.thread
         source = m.x_scales + Int64(stage * p.tokens + token) * 4
         wanted = work.is_fp8 & (work.thread < self.tokens) & (token < end)
-        memory.copy_word(
-            work.scales + slot * self.scale_bytes + 4 * work.thread, source, when=wanted
-        )
+        target = work.scales + slot * self.scale_bytes + 4 * work.thread
+        memory.copy_word(target, source, when=wanted)
         memory.commit_copies()
 
     def copy_rows(
@@ -157,7 +154,7 @@ class Kernel:
         row, chunk, stages = work.thread >> 3, work.thread & 7, Int64(work.matrix.stages)
         source = start + (Int64(first + row) * stages + Int64(stage)) * STAGE_BYTES
         target, left = memory.chunk_address(block, row, chunk), ptx.imin(end - first, count)
-        for skipped in range(0, count, self.team_threads // 8):
+        for skipped in range(0, count, 16):
             at = source + Int64(chunk * 16) + stages * (skipped * STAGE_BYTES)
             wanted = row + skipped < left
             memory.copy_chunk(target + skipped * ROW_BYTES, at, policy=policy, when=wanted)
@@ -165,8 +162,8 @@ class Kernel:
     def add_stage(
         self, work: WorkTile, total: list[Float32], slot: Int32, fp8: bool
     ) -> list[Float32]:
-        stage = work.ring + slot * self.stage_bytes
-        weights, tokens = stage + work.tile * BLOCK_BYTES, stage + self.tiles * BLOCK_BYTES
+        weights = work.ring + slot * self.stage_bytes
+        tokens = weights + BLOCK_BYTES
         product: list[Float32] | int = self.tokens
         wgmma.begin()
         for offset in range(0, STAGE_BYTES, wgmma.STEP_BYTES):
@@ -184,28 +181,26 @@ class Kernel:
         return [ptx.fma(x, factors[i // 4][i % 2], total[i]) for i, x in enumerate(product)]
 
     def epilogue(self, p: Gemm, work: WorkTile, total: list[Float32]) -> None:
-        """Sum the teams' results, which each leaves over its own ring, and store them by token."""
+        """Each warpgroup leaves its sums over its own ring. Add them, and store them by token."""
         lane = ptx.lane()
-        self.sync_team(work)
+        self.sync_warpgroup(work)
         row = 16 * (work.thread >> 5) + (lane >> 2)
-        own = work.ring + 2 * (lane & 3) * self.pitch + 4 * row
+        own = work.ring + 2 * (lane & 3) * SUM_BYTES + 4 * row
         for i, value in enumerate(total):
-            memory.store(own + (i // 4 * 8 + i % 2) * self.pitch + 32 * (i >> 1 & 1), value)
+            memory.store(own + (i // 4 * 8 + i % 2) * SUM_BYTES + 32 * (i >> 1 & 1), value)
         sync.block()
 
-        per_token = TILE * self.tiles // 4
+        per_token = TILE // 4
         row = ptx.thread() % per_token * 4
         for skipped in range(0, self.tokens, self.threads // per_token):
             within = skipped + ptx.thread() // per_token
-            token, source = (
-                work.first_token + within,
-                memory.shared_base() + within * self.pitch + 4 * row,
-            )
+            token = work.first_token + within
+            source = memory.shared_base() + within * SUM_BYTES + 4 * row
             real = (within < self.tokens) & (token < p.tokens)
             real &= work.first_row + row < work.matrix.rows
             parts = [
-                memory.load_vector(source + team * self.ring_bytes, "ffff", when=real)
-                for team in range(self.teams)
+                memory.load_vector(source + warpgroup * self.ring_bytes, "ffff", when=real)
+                for warpgroup in range(self.warpgroups)
             ]
             sums = [sum(terms[1:], terms[0]) for terms in zip(*parts, strict=True)]
             at = Int64(work.split * p.tokens + token) * Int64(p.columns)

@@ -21,6 +21,7 @@ from dsa_kernels.projection.sm90.parameters import (
     Absorb,
     Activations,
     Floats,
+    Gains,
     HeadWeights,
     Normalise,
     Pages,
@@ -36,7 +37,13 @@ from dsa_kernels.verdict import Unsupported, Verdict
 _QUANTISE = Variant.of("projection.sm90.quantise")
 _NORMALISE = Variant.of("projection.sm90.normalise")
 _ABSORB = {n: Variant.of("projection.sm90.absorb", width=n) for n in (128, 192)}
-_VALUE = {n: Variant.of("projection.sm90.value", splits=n) for n in (1, 2, 4, 8, 16, 32)}
+_VALUE = {
+    (splits, spread): Variant.of("projection.sm90.value", splits=splits, spread=spread)
+    for splits in (1, 2, 4, 8, 16, 32)
+    for spread in (True, False)
+    if spread or splits <= 4
+}
+_PREFETCHED = 4 << 20  # more delays the launch that it is for
 
 
 def variants() -> list[Variant]:
@@ -98,7 +105,7 @@ def project(
         (0, False) if indexer is None else (indexer.heads, indexer.interleaved)
     )
     key_norm = weights.kv_norm if indexer is None else indexer.key_norm
-    index_q, head_weights = out.index or (None, None)
+    index_q, head_weights = out.indexer or (None, None)
 
     # Kernels after the first read these before their wait, so any copies come before it.
     rotary = Rotary(_floats(weights.angles), len(weights.angles), _longs(positions), interleaved)
@@ -109,16 +116,30 @@ def project(
 
     inputs, blocks = _activations(x), driver.multiprocessors(device)
     blocks = max(blocks, min(ceil_div(x.numel(), GROUP_SIZE * QUANTISED_GROUPS), 4 * blocks))
-    prefetch = linear.prefetch(weights.down, blocks * QUANTISED_GROUPS // 2)
-    driver.run(_QUANTISE, device, (blocks, 1, 1), Quantise(inputs, prefetch))
-    partials, splits = linear.multiply_split(downs, inputs, weights.query)
+    size = min(weights.down.weight.nbytes, _PREFETCHED)
+    share = ceil_div(size, 128 * blocks * QUANTISED_GROUPS // 2) * 128
+    driver.run(
+        _QUANTISE, device, (blocks, 1, 1), Quantise(inputs, weights.down.weight, size, share)
+    )
+    partials, splits = linear.multiply_split(downs, inputs)
 
     q_latent = _activations(_new(x, tokens, weights.rank))
     normalise = Normalise(
-        *(partials, partials.shape[2], splits[0], splits[-1], q_latent),
-        *(*_norm(weights.q_norm), *_norm(weights.kv_norm)),
-        *(_floats(key_norm.weight), key_norm.bias, key_norm.epsilon, rotary),
-        *(row_pages, rows.pages.dtype == torch.uint8, key_pages, index_heads, head_weights),
+        partials=partials,
+        columns=partials.shape[2],
+        splits=splits[0],
+        index_splits=splits[-1],
+        q=q_latent,
+        q_norm=_gains(weights.q_norm),
+        kv_norm=_gains(weights.kv_norm),
+        key_norm=_gains(key_norm),
+        key_bias=key_norm.bias,
+        rotary=rotary,
+        rows=row_pages,
+        rows_are_fp8=rows.pages.dtype == torch.uint8,
+        keys=key_pages,
+        index_heads=index_heads,
+        head_weights=head_weights,
     )
     driver.run(_NORMALISE, device, (tokens, 1, 1), normalise)
     projected = linear.multiply(ups, q_latent)
@@ -127,8 +148,18 @@ def project(
     absorbing = ceil_div(tokens, TILE) * heads * SLICES
     per_token = ceil_div(index_heads, INDEX_ROWS)
     absorb = Absorb(
-        *(projected, projected.shape[1], tokens, _heads(weights.key), absorbing, rotary),
-        *(*out.q, index_heads, index_q, head_weights, max(index_heads * INDEX_DIM, 1) ** -0.5),
+        projected=projected,
+        columns=projected.shape[1],
+        tokens=tokens,
+        key=_heads(weights.key),
+        absorbing_blocks=absorbing,
+        rotary=rotary,
+        absorbed=out.q[0],
+        rotated=out.q[1],
+        index_heads=index_heads,
+        index_q=index_q,
+        head_weights=head_weights,
+        head_scale=max(index_heads * INDEX_DIM, 1) ** -0.5,
     )
     driver.run(_ABSORB[width], device, (absorbing + tokens * per_token, 1, 1), absorb)
 
@@ -139,13 +170,15 @@ def attend_and_project(call: AttentionCall, weights: LatentWeights) -> Tensor:
     lse = _new(attended, tokens, heads, dtype=torch.float32)
     partials = attention.attend_before_combine(call, attended, lse)
     source = (attended, None, 1) if partials is None else partials[:3]
-    splits = next(most for most in _VALUE if source[2] <= most)
+    splits = next(most for most, _ in _VALUE if source[2] <= most)
     values = _activations(_new(attended, tokens, heads * groups * GROUP_SIZE))
     grid = heads * groups * SLICES, ceil_div(tokens, min(COMBINED_PARTIALS // splits, TILE)), 1
-    # With many splits attention leaves room, so the output's weights can arrive while it runs.
-    value = Value(*source, _heads(weights.value), groups, values, triggers_early=splits >= 16)
-    driver.run(_VALUE[splits], attended.device, grid, value)
-    return linear.multiply([weights.output], values)
+    spread = splits > 4 or grid[0] * grid[1] <= 2 * driver.multiprocessors(attended.device)
+    value = Value(source[0], source[1], source[2], _heads(weights.value), groups, values)
+    driver.run(_VALUE[splits, spread], attended.device, grid, value)
+    # Shallow rings fit beside the value kernel, which pays if the weights are few.
+    is_small = weights.output.weight.nbytes <= linear.SMALL_BYTES
+    return linear.multiply([weights.output], values, shallow=is_small and tokens <= 32)
 
 
 def _new(like: Tensor, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -163,8 +196,8 @@ def _floats(values: Tensor) -> Floats:
     return Floats(values, values.dtype == torch.float32)
 
 
-def _norm(norm: Norm) -> tuple[Floats, float]:
-    return _floats(norm.weight), norm.epsilon
+def _gains(norm: Norm) -> Gains:
+    return Gains(_floats(norm.weight), norm.epsilon)
 
 
 def _longs(values: Tensor) -> Tensor:
@@ -174,8 +207,10 @@ def _longs(values: Tensor) -> Tensor:
 def _pages(destination: Destination) -> Pages:
     pages, slots = destination
     count, size, _ = pages.shape
-    return Pages(pages, _longs(slots), count * size, size, *strides(pages, 2))
+    page_stride, row_stride = strides(pages, 2)
+    return Pages(pages, _longs(slots), count * size, size, page_stride, row_stride)
 
 
 def _heads(weights: Tensor) -> HeadWeights:
-    return HeadWeights(weights, *strides(weights, 2), len(weights))
+    head_stride, row_stride = strides(weights, 2)
+    return HeadWeights(weights, head_stride, row_stride, len(weights))

@@ -16,21 +16,18 @@ from dsa_kernels.projection.sm90.parameters import (
     Activations,
     Gemm,
     Matrix,
-    Prefetch,
 )
 from dsa_kernels.projection.weights import Linear
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div
 from dsa_kernels.sm90 import policies
 
-_PREFETCHED = 4 << 20  # more delays the launch that it is for
-_SHALLOW_TOKENS = 16  # up to which neighbouring GEMMs gain by sharing a multiprocessor
+SMALL_BYTES = 40 << 20  # of weights, above which the time to start no longer matters
 
 
 class Tiling(NamedTuple):
     tokens: int
-    tiles: int
-    teams: int
+    warpgroups: int
     depth: int
 
     @property
@@ -40,10 +37,10 @@ class Tiling(NamedTuple):
 
 # By tokens: with shallow rings, of which two blocks fit a multiprocessor, and with deep ones.
 TILINGS = {
-    8: (Tiling(8, 1, 4, 3), Tiling(8, 1, 4, 4)),
-    16: (Tiling(16, 1, 2, 5), Tiling(16, 1, 4, 4)),
-    32: (Tiling(32, 1, 2, 4), Tiling(32, 1, 4, 4)),
-    64: (Tiling(64, 1, 2, 3), Tiling(64, 1, 4, 3)),
+    8: (Tiling(8, 4, 3), Tiling(8, 4, 4)),
+    16: (Tiling(16, 2, 5), Tiling(16, 4, 4)),
+    32: (Tiling(32, 2, 4), Tiling(32, 4, 4)),
+    64: (Tiling(64, 2, 3), Tiling(64, 4, 3)),
 }
 
 
@@ -51,37 +48,29 @@ def variants() -> list[Variant]:
     return [tiling.variant for pair in TILINGS.values() for tiling in pair]
 
 
-def multiply(layers: Sequence[Linear], x: Activations) -> Tensor:
+def multiply(layers: Sequence[Linear], x: Activations, *, shallow: bool = False) -> Tensor:
     """BF16 [tokens, the layers' outputs side by side]."""
     device, rows = x.values.device, [len(layer.weight) for layer in layers]
     blocks = sum(ceil_div(count, TILE) for count in rows) * ceil_div(x.tokens, TILE)
-    is_deep = blocks <= driver.multiprocessors(device) and (
-        x.tokens > _SHALLOW_TOKENS or _stages(layers[0]) > 32
-    )
+    is_deep = not shallow and blocks <= driver.multiprocessors(device)
     out = workspace.allocate((x.tokens, sum(rows)), torch.bfloat16, device)
     matrices = _matrices(layers, x, max(map(_stages, layers)))
-    _launch(_tilings(x.tokens)[is_deep], matrices, x, out, None)
+    is_small = sum(layer.weight.nbytes for layer in layers) <= SMALL_BYTES
+    _launch(_tilings(x.tokens)[is_deep], matrices, x, out, is_paced=is_small)
     return out
 
 
-def multiply_split(
-    layers: Sequence[Linear], x: Activations, upcoming: Linear
-) -> tuple[Tensor, list[int]]:
+def multiply_split(layers: Sequence[Linear], x: Activations) -> tuple[Tensor, list[int]]:
     """As `multiply` for few outputs: FP32 partial sums, and how many of them each layer has."""
     device, tiling = x.values.device, _tilings(x.tokens)[x.tokens > 32]
-    shapes = tuple((ceil_div(len(n.weight), TILE * tiling.tiles), _stages(n)) for n in layers)
+    shapes = tuple((ceil_div(len(n.weight), TILE), _stages(n)) for n in layers)
     places = driver.multiprocessors(device) // ceil_div(x.tokens, TILE)
     matrices = _matrices(layers, x, _split_stages(shapes, places))
     splits = [matrix.splits for matrix in matrices]
     shape = max(splits), x.tokens, sum(matrix.rows for matrix in matrices)
     out = workspace.allocate(shape, torch.float32, device)
-    _launch(tiling, matrices, x, out, upcoming)
+    _launch(tiling, matrices, x, out, is_paced=False)
     return out, splits
-
-
-def prefetch(layer: Linear, warps: int) -> Prefetch:
-    size = min(layer.weight.nbytes, _PREFETCHED)
-    return Prefetch(layer.weight, size, ceil_div(size, STAGE_BYTES * warps) * STAGE_BYTES)
 
 
 def _tilings(tokens: int) -> tuple[Tiling, Tiling]:
@@ -108,31 +97,29 @@ def _matrices(layers: Sequence[Linear], x: Activations, span: int) -> list[Matri
     for layer in layers:
         stages, rows = _stages(layer), len(layer.weight)
         own = ceil_div(stages, min(ceil_div(stages, span), MOST_SPLITS))
-        inputs = (x.values, None) if layer.scales is None else (x.codes, x.scales)
-        matrices.append(Matrix(*layer, *inputs, rows, stages, ceil_div(stages, own), own, column))
+        values, scales = (x.values, None) if layer.scales is None else (x.codes, x.scales)
+        splits = ceil_div(stages, own)
+        matrices.append(Matrix(*layer, values, scales, rows, stages, splits, own, column))
         column += rows
     return matrices
 
 
 def _launch(
-    tiling: Tiling,
-    matrices: list[Matrix],
-    x: Activations,
-    out: Tensor,
-    upcoming: Linear | None,
+    tiling: Tiling, matrices: list[Matrix], x: Activations, out: Tensor, is_paced: bool
 ) -> None:
-    blocks = [ceil_div(m.rows, TILE * tiling.tiles) * m.splits for m in matrices]
+    blocks = [ceil_div(m.rows, TILE) * m.splits for m in matrices]
     grid = sum(blocks), ceil_div(x.tokens, tiling.tokens), 1
     policy = policies.READ_ONCE if grid[1] == 1 else policies.READ_AGAIN
-    is_first = upcoming is not None
-    warps = grid[0] * 4 * tiling.tiles * tiling.teams
     gemm = Gemm(
-        *(matrices[0], matrices[-1], blocks[0], x.tokens, out, out.shape[-1]),
+        first=matrices[0],
+        second=matrices[-1],
+        first_blocks=blocks[0],
+        tokens=x.tokens,
+        out=out,
+        columns=out.shape[-1],
         is_partial=out.dtype == torch.float32,
         policy=policy,
-        is_paced=not is_first and x.tokens <= _SHALLOW_TOKENS,
-        triggers_early=is_first,
-        prefetch=Prefetch() if upcoming is None else prefetch(upcoming, warps),
+        is_paced=is_paced,
     )
     driver.run(tiling.variant, out.device, grid, gemm)
 

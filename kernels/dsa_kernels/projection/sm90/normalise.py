@@ -49,18 +49,18 @@ class Kernel:
 def _query_latent(p: Normalise, token: Int32) -> None:
     column = 8 * ptx.thread()
     real = column < p.q.width
-    gains = _load_eight(p.q_gains, column, real)
+    gains = _load_eight(p.q_norm.values, column, real)
     values = _summed(p, token, column, ptx.choose(real, p.splits, 0))
-    values = _rms_norm(values, gains, p.q_epsilon, p.q.width, range(Q_WARPS))
+    values = _rms_norm(values, gains, p.q_norm.epsilon, p.q.width, range(Q_WARPS))
     vectors.store_both(p.q, token, column, values, real)
 
 
 def _cached_latent(p: Normalise, token: Int32) -> None:
     column, place = 8 * ptx.thread() - MOST_RANK, _place(p.rows, token)
-    gains = _load_eight(p.kv_gains, column, place.exists)
+    gains = _load_eight(p.kv_norm.values, column, place.exists)
     values = _summed(p, token, p.q.width + column, p.splits)
     warps = range(Q_WARPS, Q_WARPS + KV_WARPS)
-    values = _rms_norm(values, gains, p.kv_epsilon, Int32(LATENT_DIM), warps)
+    values = _rms_norm(values, gains, p.kv_norm.epsilon, Int32(LATENT_DIM), warps)
     row = place.page + Int64(place.row) * Int64(p.rows.row_stride)
     as_fp8, as_bf16 = place.exists & (p.rows_are_fp8 != 0), place.exists & (p.rows_are_fp8 == 0)
     memory.store(row + Int64(2 * column), *vectors.packed(values), when=as_bf16)
@@ -78,8 +78,8 @@ def _keys(p: Normalise, token: Int32) -> None:
         8 * lane - INDEX_DIM,
     )
     is_weight = (head >= 0) & (head < p.index_heads)
-    gains = _load_eight(p.key_gains, 8 * lane, is_key)
-    biases = _load_eight(Floats(p.key_bias, p.key_gains.is_fp32), 8 * lane, is_key)
+    gains = _load_eight(p.key_norm.values, 8 * lane, is_key)
+    biases = _load_eight(Floats(p.key_bias, p.key_norm.values.is_fp32), 8 * lane, is_key)
     interleaved = is_rope | (p.rotary.index_interleaved != 0)
     turn = vectors.turn(p.rotary, token, interleaved, is_rope | (lane < 8))
     row_place, key_place = _place(p.rows, token), _place(p.keys, token)
@@ -94,7 +94,7 @@ def _keys(p: Normalise, token: Int32) -> None:
     mean = ptx.across_lanes(add, sum(values), HALF_WARP) * (1 / INDEX_DIM)
     centred = [value - mean for value in values]
     variance = ptx.across_lanes(add, sum(x * x for x in centred), HALF_WARP) * (1 / INDEX_DIM)
-    factor = ptx.rsqrt(variance + p.key_epsilon)
+    factor = ptx.rsqrt(variance + p.key_norm.epsilon)
     normed = [ptx.fma(x * factor, g, b) for x, g, b in zip(centred, gains, biases, strict=True)]
     values = turn([ptx.choose(is_key, *both, "f") for both in zip(normed, values, strict=True)])
 

@@ -15,14 +15,6 @@ SLICES = 8  # of the latent channels, each with its own thread block
 COMBINED_PARTIALS = 128  # by a thread block, over its tokens and their splits
 
 
-class Prefetch(NamedTuple):
-    """The start of a later kernel's weights, of which each warp brings a share into the L2."""
-
-    start: Pointer = None
-    size: Int = 0
-    share: Int = 0
-
-
 class Activations(NamedTuple):
     """A GEMM's input in both formats, since each matrix has its own."""
 
@@ -36,6 +28,11 @@ class Activations(NamedTuple):
 class Floats(NamedTuple):
     start: Pointer
     is_fp32: Int  # or else BF16
+
+
+class Gains(NamedTuple):
+    values: Floats
+    epsilon: Float
 
 
 class Rotary(NamedTuple):
@@ -56,7 +53,9 @@ class Pages(NamedTuple):
 
 class Quantise(NamedTuple):
     x: Activations
-    prefetch: Prefetch
+    weights: Pointer  # of the first GEMM
+    prefetched: Int
+    warp_share: Int
 
 
 class Matrix(NamedTuple):
@@ -80,9 +79,7 @@ class Gemm(NamedTuple):
     columns: Int
     is_partial: Int
     policy: Long
-    is_paced: Int  # whether a team has one stage in flight at a time before the wait
-    triggers_early: Int
-    prefetch: Prefetch
+    is_paced: Int  # whether a warpgroup has one stage in flight at a time before the wait
 
 
 class Normalise(NamedTuple):
@@ -91,13 +88,10 @@ class Normalise(NamedTuple):
     splits: Int
     index_splits: Int
     q: Activations
-    q_gains: Floats
-    q_epsilon: Float
-    kv_gains: Floats
-    kv_epsilon: Float
-    key_gains: Floats
+    q_norm: Gains
+    kv_norm: Gains
+    key_norm: Gains
     key_bias: Pointer
-    key_epsilon: Float
     rotary: Rotary
     rows: Pages
     rows_are_fp8: Int
@@ -135,4 +129,3 @@ class Value(NamedTuple):
     value: HeadWeights
     groups: Int  # of 128 channels in a head's value
     out: Activations
-    triggers_early: Int

@@ -1,11 +1,15 @@
-"""Quantises the layer's input, in the time that the first GEMM's weights take to arrive."""
+"""Quantises the layer's input.
+
+The first GEMM takes 2 us from its launch to its first load, so this kernel also brings the start of
+its weights into the L2 cache.
+"""
 
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from dsa_kernels.projection.sm90 import prefetch, vectors
+from dsa_kernels.projection.sm90 import vectors
 from dsa_kernels.projection.sm90.parameters import QUANTISED_GROUPS, Quantise
-from dsa_kernels.sm90 import ptx, sync
+from dsa_kernels.sm90 import memory, policies, ptx, sync
 
 
 class Kernel:
@@ -16,11 +20,14 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Quantise) -> None:
-        prefetch.start(p.prefetch)
+        block, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
+        at = (ptx.warp() * blocks + block) * p.warp_share
+        size = ptx.imin(p.prefetched - at, p.warp_share)
+        wanted = (size > 0) & (ptx.lane() == 0)
+        memory.prefetch_bulk(p.weights + Int64(at), size, policy=policies.READ_ONCE, when=wanted)
         sync.griddepcontrol_wait()
-        x, step = p.x, Int32(cute.arch.grid_dim()[0]) * self.threads
-        first, count = Int32(cute.arch.block_idx()[0]) * self.threads, x.tokens * (x.width >> 3)
-        for start in cutlass.range(first, count, step, unroll=1):
+        x, count = p.x, p.x.tokens * (p.x.width >> 3)
+        for start in cutlass.range(block * self.threads, count, blocks * self.threads, unroll=1):
             index = start + ptx.thread()
             token = index // (x.width >> 3)
             values = vectors.load_bf16(x.values + Int64(index) * 16, index < count)

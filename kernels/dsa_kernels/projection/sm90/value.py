@@ -27,18 +27,18 @@ class Kernel:
     threads = 256
     resident_blocks = 2
     cluster = SLICES
-    # More than it needs: or else four blocks crowd each multiprocessor that attention frees first.
-    shared_bytes = 76 * 1024
 
-    def __init__(self, splits: int) -> None:
+    def __init__(self, splits: int, spread: bool) -> None:
         self.splits, self.tokens = splits, min(COMBINED_PARTIALS // splits, TILE)
+        # A small grid would crowd the multiprocessors that attention frees first. This allows two.
+        self.shared_bytes = 76 * 1024 if spread else SUMS_AT + self.tokens * SUM_BYTES
 
     @cute.kernel
     def run(self, p: Value) -> None:
         self.project(p)
 
     def project(self, p: Value) -> None:
-        sync.griddepcontrol_launch_dependents(when=p.triggers_early != 0)
+        sync.griddepcontrol_launch_dependents()
         block, tile, _ = (Int32(index) for index in cute.arch.block_idx())
         unit, rank, first_token = block // SLICES, block % SLICES, tile * self.tokens
         head, shared = unit // p.groups, memory.shared_base()
