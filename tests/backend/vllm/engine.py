@@ -129,6 +129,19 @@ class Engine:
         (after,) = self.llm.apply_model(_places)
         return [name for name in before if before[name] != after[name]], self.fresh()
 
+    def connected(self):
+        """What a KV connector is asked to do, and for which layer, in a prefill and a decode."""
+        connector = mock.Mock()
+        with mock.patch.multiple(
+            "vllm.model_executor.layers.attention.kv_transfer_utils",
+            has_kv_transfer_group=lambda: True,
+            is_v1_kv_transfer_group=lambda: True,
+            get_kv_transfer_group=lambda: connector,
+        ):
+            sampling = SamplingParams(max_tokens=2, ignore_eos=True)
+            self.llm.generate({"prompt_token_ids": [40, 41, 42]}, sampling, use_tqdm=False)
+        return [(name, arguments[0]) for name, arguments, _ in connector.method_calls if arguments]
+
     def without_sinks(self):
         """`fresh`, with sinks that take no share."""
         self.llm.apply_model(_drop_sinks)

@@ -163,7 +163,7 @@ REFUSED = {
 }
 # transformers has no such rounding, so this run is compared with itself.
 BLOCK_FP8 = FP8 | {"model": "glm_fp8", "prompts": random_tokens((9, 20), seed=4)}
-BLOCK_FP8["phases"] = ["fresh", "unfused", "reloaded"]
+BLOCK_FP8["phases"] = ["fresh", "unfused", "reloaded", "connected"]
 OPTIONS = RUNS | {"block_fp8": BLOCK_FP8}
 OPTIONS |= {name: options for name, (options, _) in REFUSED.items()}
 
@@ -371,6 +371,13 @@ def test_block_fp8_weights_give_what_vllms_projections_do_also_after_a_reload(ru
         assert 0 < largest_error(first, second) < TOLERANCE
         assert largest_error(first, third) == 0
     assert not moved
+
+
+@pytest.mark.parametrize("name", ["block_fp8"])
+def test_a_kv_connector_loads_and_saves_each_layer_fused_or_not(runs, name):
+    layers = [f"model.layers.{number}.self_attn.attn" for number in range(2)]
+    step = [(hook, layer) for layer in layers for hook in ("wait_for_layer_load", "save_kv_layer")]
+    assert runs[name].result("connected") == 2 * step
 
 
 @pytest.mark.parametrize("name", REFUSED)
