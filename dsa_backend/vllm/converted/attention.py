@@ -5,7 +5,7 @@
     dsa_attend   cache writes, selection, attention  between the pieces, like vLLM's attention
 
 A full graph captures both. There `dsa_begin` also selects, on a stream of its own, because in a
-small decode step neither that chain of small kernels nor the one beside it fills the GPU.
+decode step neither that chain of small kernels nor the one beside it fills the GPU.
 """
 
 import functools
@@ -32,8 +32,8 @@ from dsa_kernels.projection.call import NORM_EPSILON, IndexInputs, KeyValues
 from dsa_kernels.projection.ops import write_caches
 from dsa_kv_cache import empty_index_pages
 
-# Larger steps leave the GPU less room and wait for the host, to which forks in a graph add work.
-MOST_SIDE_STREAM_TOKENS = 32
+# If false, full graphs run a layer on one stream, as other steps do, with one launch fewer.
+SELECTS_ON_SIDE_STREAM = True
 
 
 class Indexer(nn.Module):
@@ -134,7 +134,7 @@ class Implementation(internals.AttentionImpl):
         self._writer = "reference" if self._kernels == "reference" else "portable"
 
     def begin(self, layer: Any, hidden: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
-        if not _uses_side_stream(len(hidden)):
+        if not _uses_side_stream():
             return nn.functional.linear(hidden, weight)
         side = _side_stream(hidden.device)
         side.wait_stream(torch.cuda.current_stream())
@@ -162,7 +162,7 @@ class Implementation(internals.AttentionImpl):
         kv = _key_values(layer, k, v, layer.kv_cache, metadata.slot_mapping)
         if projected is None:
             write_caches(None, kv, implementation=self._writer)
-        elif _uses_side_stream(len(q)):
+        elif _uses_side_stream():
             write_caches(None, kv, implementation=self._writer)
             torch.cuda.current_stream().wait_stream(_side_stream(q.device))
         else:
@@ -236,9 +236,9 @@ def _key_values(layer: Any, k: Tensor, v: Tensor, pages: Tensor, slots: Tensor) 
     return KeyValues(k[: len(slots)], v[: len(slots)], k_pages, v_pages, slots, *scales)
 
 
-def _uses_side_stream(tokens: int) -> bool:
-    is_full_graph = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.FULL
-    return is_full_graph and tokens <= MOST_SIDE_STREAM_TOKENS
+def _uses_side_stream() -> bool:
+    step = get_forward_context()
+    return SELECTS_ON_SIDE_STREAM and step.cudagraph_runtime_mode == CUDAGraphMode.FULL
 
 
 @functools.cache

@@ -43,10 +43,10 @@ def _mix_experts(block, x):
     return tensor_model_parallel_all_reduce(torch.einsum("tei,ehi->th", hidden, routed.w2_weight))
 
 
-def _pretends_to_capture(tokens, stock=attention._uses_side_stream):
+def _pretends_to_capture(stock=attention._uses_side_stream):
     """With DSA_TEST_SIDE_STREAM, every step does its work in the order of a full graph."""
     if not os.environ.get("DSA_TEST_SIDE_STREAM") or get_forward_context().attn_metadata is None:
-        return stock(tokens)
+        return stock()
     print("ran a side stream")
     attention._side_stream = torch.cuda.current_stream = mock.Mock()
     torch.cuda.stream = contextlib.nullcontext

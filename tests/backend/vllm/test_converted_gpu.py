@@ -31,7 +31,7 @@ PROMPTS = random_tokens((5, 150, 240, 1500, 3000, 9000), seed=0)
 SHORT, LONG = range(2), range(2, len(PROMPTS))
 FLAG = {"attention_backend": "DSA"}
 DRAFT = checks.TWO_DRAFTS | {"method": "draft_model", "synthetic_acceptance_rates": [0.8, 0.5]}
-ONE_STREAM = {"dsa_backend.vllm.converted.attention.MOST_SIDE_STREAM_TOKENS": 0}
+ONE_STREAM = {"dsa_backend.vllm.converted.attention.SELECTS_ON_SIDE_STREAM": False}
 RUNS = {
     "llama": FLAG,
     "mistral": {"patches": ONE_STREAM},
