@@ -23,3 +23,4 @@ class DeepGemmStandIn(Fp8BlockLinearKernel):
 
 linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [DeepGemmStandIn]
 fp8.is_deep_gemm_supported = lambda: True  # which changes the layout of the absorbed weights
+fp8.Fp8Config.get_supported_act_dtypes = classmethod(lambda cls: [torch.bfloat16, torch.float32])

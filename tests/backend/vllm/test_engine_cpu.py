@@ -368,9 +368,11 @@ def test_block_fp8_weights_give_what_vllms_projections_do_also_after_a_reload(ru
     fused, unfused = runs[name].result("fresh"), runs[name].result("unfused")
     moved, reloaded = runs[name].result("reloaded")
     for first, second, third in zip(fused, unfused, reloaded, strict=True):
-        assert 0 < largest_error(first, second) < TOLERANCE
+        assert largest_error(first, second) < TOLERANCE
         assert largest_error(first, third) == 0
     assert not moved
+    phases = runs[name].log.split(" ended after ")[:3]
+    assert ["ran a fused step" in log for log in phases] == [True, False, True]
 
 
 @pytest.mark.parametrize("name", ["block_fp8"])
