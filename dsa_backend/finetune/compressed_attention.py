@@ -142,5 +142,11 @@ class CompressedLayer(Layer):
             indices = torch.cat([indices, entries], 1)
         lengths = None if counts is None else counts + size
         return dsa_kernels.sparse_attention(
-            q, kv, indices, module.scaling, lengths=lengths, sink=module.sinks
+            q,
+            kv,
+            indices,
+            module.scaling,
+            lengths=lengths,
+            sink=module.sinks,
+            batch_invariant=self._invariant,
         )

@@ -41,7 +41,13 @@ class GroupedLayer(Layer):
         rows = slice(None)
         lengths = self._list_lengths(selection.indices, self._tokens, rows)
         out, lse = dsa_kernels.gqa_sparse_attention(
-            q, k, v, selection.indices, module.scaling, lengths=lengths
+            q,
+            k,
+            v,
+            selection.indices,
+            module.scaling,
+            lengths=lengths,
+            batch_invariant=self._invariant,
         )
         losses = [self._loss(rows, index_inputs, selection, q, k, lse)] if self._learns else []
         return self._attach(module.o_proj(out.flatten(1)), losses)

@@ -40,7 +40,9 @@ class LatentLayer(Layer):
             content, rope = projections.queries(module, q_residual[rows], self._angles_of(rows))
             q, indices = (projections.per_head(content, key_up), rope), selection.indices[rows]
             lengths = self._list_lengths(indices, self._tokens, rows)
-            out, lse = dsa_kernels.sparse_attention(q, kv, indices, module.scaling, lengths=lengths)
+            out, lse = dsa_kernels.sparse_attention(
+                q, kv, indices, module.scaling, lengths=lengths, batch_invariant=self._invariant
+            )
             out = module.o_proj((projections.per_head(out, value_up.mT) + value_bias).flatten(1))
             if not self._learns:
                 return out, None

@@ -33,6 +33,7 @@ class Options:
     indexer_loss_weight: float
     fp8_indexer: bool
     accumulation_steps: int | None
+    batch_invariant: bool
 
 
 class Step:
@@ -79,6 +80,7 @@ class Layer(ABC):
         self._tokens = step.layout.tokens.to(device)
         self._learns = module.layer_idx in step.learners
         self._has_graph = torch.is_grad_enabled()
+        self._invariant = step.options.batch_invariant
 
     @classmethod
     def forward(

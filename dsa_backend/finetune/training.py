@@ -45,6 +45,7 @@ def enable(
     indexer_loss_weight: float = 1.0,
     fp8_indexer: bool = True,
     accumulation_steps: int | None = None,
+    batch_invariant: bool = False,
 ) -> "Training":
     """Run a causal model with sparse attention, bare or wrapped by PEFT, on our operators.
 
@@ -58,6 +59,8 @@ def enable(
         fp8_indexer: select with queries and keys rounded to FP8, as serving does.
         accumulation_steps: how many batches a hand-written loop accumulates, if it divides a loss
             of its own by that number. `Trainer` and accelerate are asked instead.
+        batch_invariant: give attention the bits that it has under `VLLM_BATCH_INVARIANT=1`, in any
+            batch. The model's own GEMMs stay PyTorch's.
     """
     if stage not in _STAGES:
         raise ValueError(f"stage must be {' or '.join(map(repr, _STAGES))}, not {stage!r}")
@@ -65,6 +68,8 @@ def enable(
         raise ValueError(f"indexer_loss_weight must be finite and >= 0, not {indexer_loss_weight}")
     if stage == "warmup" and indexer_loss_weight == 0:
         raise ValueError("the warm-up stage would train nothing with indexer_loss_weight=0")
+    if stage == "warmup" and batch_invariant:
+        raise ValueError("batch_invariant needs the sparse stage: the warm-up attends with PyTorch")
     if accumulation_steps is not None and (
         type(accumulation_steps) is not int or accumulation_steps < 1
     ):
@@ -75,7 +80,9 @@ def enable(
         )
     _check_model(causal_model)
 
-    options = Options(stage == "warmup", indexer_loss_weight, fp8_indexer, accumulation_steps)
+    options = Options(
+        stage == "warmup", indexer_loss_weight, fp8_indexer, accumulation_steps, batch_invariant
+    )
     if not hasattr(causal_model, "_dsa_training"):
         causal_model._dsa_training = Training(causal_model, options)
     causal_model._dsa_training._start_stage(options)
@@ -202,7 +209,8 @@ class Training:
         if copy is None or hasattr(copy, "_dsa_training") or _quantization(copy.config):
             return
         if copy.config.model_type == self._model.config.model_type:
-            enable(copy, indexer_loss_weight=0, fp8_indexer=self._options.fp8_indexer)
+            fp8, invariant = self._options.fp8_indexer, self._options.batch_invariant
+            enable(copy, indexer_loss_weight=0, fp8_indexer=fp8, batch_invariant=invariant)
 
     def _learners(self, indexers: dict[int, nn.Module]) -> set[int]:
         if not torch.is_grad_enabled():

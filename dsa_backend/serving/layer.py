@@ -54,6 +54,7 @@ def attend_latent(
     *,
     sink: Tensor | None = None,
     windows: Sequence[Window] | None = None,
+    batch_invariant: bool = False,
     implementation: str | None = None,
 ) -> Tensor:
     """Fill the segments' rows of `out`, and return the LSE.
@@ -79,6 +80,7 @@ def attend_latent(
             sink=sink,
             window=None if windows is None else windows[number],
             tokens_per_request=segment.tokens_per_request,
+            batch_invariant=batch_invariant,
             out=out[rows],
             lse=lse[rows],
             implementation=implementation,
@@ -122,6 +124,7 @@ def attend_grouped(
     *,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    batch_invariant: bool = False,
     implementation: str | None = None,
 ) -> None:
     """Fill the segments' rows of `out` [T, H, D], with the keys that `indices` [T, k] selects."""
@@ -137,6 +140,7 @@ def attend_grouped(
             lengths=segment.lengths,
             k_scale=k_scale,
             v_scale=v_scale,
+            batch_invariant=batch_invariant,
             out=out[segment.rows],
             implementation=implementation,
         )

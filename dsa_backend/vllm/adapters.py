@@ -18,6 +18,7 @@ class Adapter:
     has_triton_writers: bool = False  # which convert to E4M3 themselves
     has_dense_layers: bool = False  # wherever `layer_types` does not say otherwise
     has_context_parallelism: bool = False
+    is_batch_invariant: bool = False  # if asked; see `invariance`
     refused_speculation: tuple[str, ...] = ()
     weight_name: Callable[[str], str] | None = None  # vLLM's, for one that transformers saved
 
@@ -28,9 +29,10 @@ _BY_KIND = {
         has_our_layer=True,
         has_triton_writers=True,
         has_context_parallelism=True,
+        is_batch_invariant=True,
     ),
     "compressed": Adapter(group="v4", weight_name=saved.v4_weight_name),
-    "grouped": Adapter(group="converted"),
+    "grouped": Adapter(group="converted", is_batch_invariant=True),
 }
 _OWN_DRAFTS = ("mtp", "dfly", "dspark")
 _BY_MODEL_TYPE = {

@@ -62,6 +62,10 @@ class AttentionBackend(internals.AttentionBackend):
         return True
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
         return capability.major in GPU_GENERATIONS
 
@@ -96,9 +100,11 @@ class Attention(SparseMLACommonImpl):
         self._is_passed_on = functools.cache(functools.partial(is_passed_on, config))
         self.device = topk_indices_buffer.device
         self.implementation = kernels.implementation(self.device)
+        self.batch_invariant = internals.is_batch_invariant()
         # Elsewhere, vLLM's dense kernels and its routes to them differ from card to card.
         is_hopper = kernels.capability(self.device) == HOPPER
         self.supports_dense_mha_prefill = is_hopper and self.dcp_world_size == 1 and sinks is None
+        self.supports_dense_mha_prefill &= not self.batch_invariant
         self.sinks = self.sinks_of_all_ranks = sinks
         self.index_heads = config.model_config.hf_text_config.index_n_heads
         self.head_counts = {self.num_heads * self.dcp_world_size}
@@ -156,6 +162,7 @@ class Attention(SparseMLACommonImpl):
             self.scale,
             out,
             sink=self.sinks if out.shape[1] == self.num_heads else self.sinks_of_all_ranks,
+            batch_invariant=self.batch_invariant,
             implementation=self.implementation,
         )
         return out, lse

@@ -51,3 +51,7 @@ class IndexerBackend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
         return [PAGE_SIZE]
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True

@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from dsa_backend.vllm import internals
 from dsa_backend.vllm.internals import logger
 from dsa_backend.vllm.support import HOPPER, NAME
 from dsa_backend.vllm.warm_up import GroupedLayer, Layer, launch_every_variant
@@ -60,7 +61,7 @@ def take_over(device: torch.device, implementation: str, layer: Layer | GroupedL
     if implementation == "sm90":
         _preload_hopper_kernels(device, layer)
     elif implementation == "portable":
-        launch_every_variant(device, layer)
+        launch_every_variant(device, layer, internals.is_batch_invariant())
     logger.info(
         "%s took over the indexer (%d heads) and sparse attention (%d heads, %s cache) "
         "with its %s kernels",

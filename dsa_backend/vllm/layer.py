@@ -36,6 +36,7 @@ class LatentAttention(internals.DeepseekV32Attention):
             kernels.can_fuse(self.impl.device, self.impl.implementation)
             and vllm_config.lora_config is None
             and self.impl.dcp_world_size == 1
+            and not self.impl.batch_invariant
             and not self.sequence_parallel_moe
         )
         self._converts_to_fp8 = kernels.capability(self.impl.device) >= HOPPER

@@ -45,6 +45,7 @@ def check_config(config: Any) -> None:
             *_unsupported_options(config),
             *_unsupported_parallelism(config),
             *_unsupported_while_recording(config),
+            *_unsupported_while_invariant(config, family),
             *_unsupported_by_kind(config, family),
         ]
     )
@@ -211,6 +212,15 @@ def _unsupported_while_recording(config: Any) -> Iterator[str]:
     is_launched = parallel.distributed_executor_backend == "external_launcher"
     if is_launched and parallel.pipeline_parallel_size > 1:
         yield "selections with pipeline stages under an external launcher"
+
+
+def _unsupported_while_invariant(config: Any, family: models.Family) -> Iterator[str]:
+    if not internals.is_batch_invariant():
+        return
+    if not adapters.find(family).is_batch_invariant:
+        yield f"VLLM_BATCH_INVARIANT=1 with {family.name}"
+    if config.parallel_config.decode_context_parallel_size > 1:
+        yield "VLLM_BATCH_INVARIANT=1 with --decode-context-parallel-size above 1"
 
 
 def _unsupported_parallelism(config: Any) -> Iterator[str]:

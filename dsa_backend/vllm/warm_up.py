@@ -42,16 +42,18 @@ class GroupedLayer(NamedTuple):
     fp8_cache: bool
 
 
-def launch_every_variant(device: torch.device, layer: Layer | GroupedLayer) -> None:
+def launch_every_variant(
+    device: torch.device, layer: Layer | GroupedLayer, batch_invariant: bool = False
+) -> None:
     """The queries see no keys, so nothing is read."""
     for count in _QUERY_COUNTS:
         zeros = torch.zeros(count, dtype=torch.int32, device=device)
         _select(layer, zeros)
         if isinstance(layer, GroupedLayer):
-            _attend_grouped(layer, zeros)
+            _attend_grouped(layer, zeros, batch_invariant)
             continue
         for page_size in _V4_PAGE_SIZES if layer.window else (PAGE_SIZE,):
-            _attend(layer, zeros, page_size)
+            _attend(layer, zeros, page_size, batch_invariant)
 
 
 def _select(layer: Layer | GroupedLayer, zeros: Tensor) -> None:
@@ -73,7 +75,7 @@ def _select(layer: Layer | GroupedLayer, zeros: Tensor) -> None:
         )
 
 
-def _attend(layer: Layer, zeros: Tensor, page_size: int) -> None:
+def _attend(layer: Layer, zeros: Tensor, page_size: int, batch_invariant: bool) -> None:
     def pages(size: int) -> Tensor:
         dtype = torch.float8_e4m3fn if layer.fp8_cache else torch.bfloat16
         planar = bool(layer.window)
@@ -90,11 +92,12 @@ def _attend(layer: Layer, zeros: Tensor, page_size: int) -> None:
         lengths=zeros,
         sink=zeros.new_zeros(layer.heads, dtype=torch.float32) if layer.has_sink else None,
         window=Window(pages(PAGE_SIZE), table, zeros, layer.window) if layer.window else None,
+        batch_invariant=batch_invariant,
         implementation="portable",
     )
 
 
-def _attend_grouped(layer: GroupedLayer, zeros: Tensor) -> None:
+def _attend_grouped(layer: GroupedLayer, zeros: Tensor, batch_invariant: bool) -> None:
     dtype = torch.float8_e4m3fn if layer.fp8_cache else torch.bfloat16
     pages = zeros.new_empty((2, PAGE_SIZE, layer.kv_heads, 2 * layer.width), dtype=dtype)
     k_pages, v_pages = pages.chunk(2, dim=3)
@@ -111,5 +114,6 @@ def _attend_grouped(layer: GroupedLayer, zeros: Tensor) -> None:
             lengths=zeros,
             k_scale=scale,
             v_scale=scale,
+            batch_invariant=batch_invariant,
             implementation="portable",
         )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dsa_backend.vllm import adapters, support
+from dsa_backend.vllm import adapters, internals, support
 from dsa_backend.vllm.internals import patches
 
 
@@ -22,6 +22,10 @@ def prepare(worker: Any) -> None:
         _prepare_compressed(adapter.group)
     if adapter.weight_name is not None:
         patches.rename_weights(f"{adapter.group}_model", adapter.weight_name)
+    if internals.is_batch_invariant():
+        from dsa_backend.vllm import invariance
+
+        invariance.prepare(worker)
     if support.is_recording(config):
         from dsa_backend.vllm.recorder import Recorder
 

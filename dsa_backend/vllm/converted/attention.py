@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from dsa_backend import models, serving
-from dsa_backend.vllm import internals, kernels, recorder
+from dsa_backend.vllm import internals, invariance, kernels, recorder
 from dsa_backend.vllm.converted.metadata import IndexCache, Metadata, MetadataBuilder
 from dsa_backend.vllm.internals import (
     CUDAGraphMode,
@@ -113,6 +113,10 @@ class Backend(internals.AttentionBackend):
         return [PAGE_SIZE]
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
         return False
 
@@ -132,14 +136,16 @@ class Implementation(internals.AttentionImpl):
         self._indexer, self._index_heads, self._indices = indexer, index_heads, indices
         self._kernels = kernels.implementation(indices.device)
         self._writer = "reference" if self._kernels == "reference" else "portable"
+        self._batch_invariant = internals.is_batch_invariant()
+        self._linear = invariance.linear_on(indices.device)
 
     def begin(self, layer: Any, hidden: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
         if not _uses_side_stream():
-            return nn.functional.linear(hidden, weight)
+            return self._linear(hidden, weight)
         side = _side_stream(hidden.device)
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            projected = nn.functional.linear(hidden, weight)
+            projected = self._linear(hidden, weight)
             self._select(layer, projected, positions, None)
         return projected
 
@@ -177,6 +183,7 @@ class Implementation(internals.AttentionImpl):
             out,
             k_scale=kv.k_scale,
             v_scale=kv.v_scale,
+            batch_invariant=self._batch_invariant,
             implementation=self._kernels,
         )
 
@@ -198,7 +205,7 @@ class Implementation(internals.AttentionImpl):
             write_caches(index, None, implementation=self._writer)
             if weight.is_cuda:  # cuBLAS allocates for each stream, which must not be in a graph
                 with torch.cuda.stream(_side_stream(device)):
-                    nn.functional.linear(weight.new_zeros(16, weight.shape[1]), weight)
+                    self._linear(weight.new_zeros(16, weight.shape[1]), weight)
                 _side_stream(device).synchronize()
         sizes = (self._index_heads, self.num_heads, heads, self.head_size, self._indices.shape[1])
         kernels.take_over(device, self._kernels, GroupedLayer(*sizes, kv.k_scale is not None))

@@ -10,7 +10,15 @@ from typing import Any
 from dsa_backend.vllm.internals.names import PLACES, logger
 from dsa_backend.vllm.internals.release import check_release, checked, verify_all
 
-__all__ = ["cache_scales", "check_release", "logger", "register_models", "verify_all"]
+__all__ = [
+    "avoid_low_latency_gemms",
+    "cache_scales",
+    "check_release",
+    "is_batch_invariant",
+    "logger",
+    "register_models",
+    "verify_all",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -25,6 +33,19 @@ def register_models(module: str, architectures: Iterable[str]) -> None:
 
     for name in set(architectures) - set(ModelRegistry.get_supported_archs()):
         ModelRegistry.register_model(name, f"{module}:{name}")
+
+
+def is_batch_invariant() -> bool:
+    from vllm import envs
+
+    return bool(envs.VLLM_BATCH_INVARIANT)
+
+
+def avoid_low_latency_gemms(model: Any) -> None:
+    """vLLM keeps this one, which it picks by the number of tokens, even under batch invariance."""
+    for module in model.modules():
+        if hasattr(module, "_use_min_latency_gemm"):
+            module._use_min_latency_gemm = False
 
 
 def cache_scales(layer: Any) -> tuple[Any, Any]:

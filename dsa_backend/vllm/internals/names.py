@@ -69,6 +69,7 @@ _CONVERTED_NAMES = {
     "direct_register_custom_op": "vllm.utils.torch_utils",
     "encode_layer_name": "vllm.utils.torch_utils:_encode_layer_name",
     "get_rope": f"{_LAYERS}.rotary_embedding",
+    "linear_batch_invariant": "vllm.model_executor.determinism.batch_invariant",
 }
 _HUNYUAN_NAMES = {
     "hunyuan_indexer_layer": "vllm.models.hy_v4.nvidia.attention:SparseAttnIndexer",

@@ -13,7 +13,8 @@ NEEDED = "vLLM " + " or ".join(_RELEASES)
 # What the backend reads or overrides on vLLM's classes.
 _MEMBERS = {
     "Attention": "process_weights_after_loading",
-    "AttentionBackend": "supports_device_cpu_query_lens_mismatch validate_configuration",
+    "AttentionBackend": "supports_batch_invariance supports_device_cpu_query_lens_mismatch "
+    "validate_configuration",
     "AttentionLayerBase": "bind_kv_cache get_attn_backend get_kv_cache_config",
     "AttentionMetadataBuilder": "build_for_cudagraph_capture get_cudagraph_support "
     "reorder_batch_threshold supports_draft_decode_metadata_update update_draft_decode_metadata",

@@ -1,20 +1,25 @@
 """Selections that one pass records, and that another replays in any layout and trainer."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import (
+    AutoModelForCausalLM,
     DataCollatorForSeq2Seq,
     DataCollatorWithFlattening,
     Trainer,
     TrainingArguments,
 )
 
+import dsa_kernels
 from dsa_backend import finetune
 from dsa_backend.offline.small_model import build_tokenizer
 from dsa_backend.selections import Selections
 from tests.backend.finetune import stock
 from tests.backend.finetune.stock import FAMILIES, tiny_model
 from tests.backend.finetune.trainers import ONE_STEP, QUIET, step_gradients
+from tests.backend.models import tiny
 
 EXAMPLES = stock.examples([33, 5, 26, 30])
 LAYOUTS = {
@@ -111,6 +116,23 @@ def test_what_cannot_be_replayed_or_recorded_is_refused():
         model(ids, dsa_indices=torch.zeros(1, 33, 2, 1, dtype=torch.int32))
     with pytest.raises(TypeError, match="not NoneType"):
         finetune.ReplayCollator()([EXAMPLES[0] | {"dsa_indices": recorded[0]}, EXAMPLES[1]])
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4", "llama"])
+def test_every_attention_call_is_batch_invariant_if_asked(family, tmp_path):
+    if family == "llama":
+        folder = tiny.save_converted(tmp_path / "model", dtype=torch.float32)
+        model, name = AutoModelForCausalLM.from_pretrained(folder), "gqa_sparse_attention"
+    else:
+        model, name = tiny_model(family), "sparse_attention"
+    for asked in (True, False):
+        finetune.enable(model, indexer_loss_weight=0, batch_invariant=asked)
+        with mock.patch.object(dsa_kernels, name, wraps=getattr(dsa_kernels, name)) as attend:
+            model(**stock.padded(EXAMPLES[1:2]))
+        flags = [call.kwargs["batch_invariant"] for call in attend.call_args_list]
+        assert flags == [asked] * model.config.num_hidden_layers
+    with pytest.raises(ValueError, match="batch_invariant needs the sparse stage"):
+        finetune.enable(model, stage="warmup", batch_invariant=True)
 
 
 def padding_collator(side):

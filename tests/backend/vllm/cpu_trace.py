@@ -38,6 +38,8 @@ def install():
         note("selections", unmerged.pop(), group.all_gather(positions, dim=1))
 
     def traced_attend(segments, q, pages, *rest, **options):
+        kind = "invariant" if options.get("batch_invariant") else "dependent"
+        print(f"ran a batch-{kind} attention")
         for segment in segments if pages.dtype == torch.uint8 else ():
             _note_latest_rows(pages, segment.block_table, segment.requests, segment.ends)
         for segment, window in zip(segments, options.get("windows", ()), strict=False):

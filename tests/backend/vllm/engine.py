@@ -27,7 +27,7 @@ from vllm.platforms import current_platform
 
 from dsa_backend.offline.small_model import build_tokenizer
 from dsa_backend.vllm import register
-from tests.backend.vllm import recorded
+from tests.backend.vllm import crowd, recorded
 
 VOCABULARY = len(build_tokenizer())
 
@@ -61,6 +61,9 @@ class Engine:
     def interrupted(self):
         sampling = SamplingParams(n=2, seed=0, max_tokens=12, ignore_eos=True, detokenize=False)
         return recorded.interrupted(self.llm, *self.job["prompts"][:0:-1], sampling)
+
+    def crowded(self):
+        return crowd.run(self.llm, *(self.job[x] for x in ("prompts", "others", "new_tokens")))
 
     def profile(self):
         """What runs, and what waits for the GPU, on a prompt of which no chunk fits in top-k."""

@@ -1,6 +1,7 @@
 """The real engine, with its CUDA model classes, on one and two CPU ranks, against transformers."""
 
 import importlib.util
+import re
 import shutil
 
 import pytest
@@ -55,6 +56,11 @@ DENSE_DRAFT = {"method": "draft_model", "num_speculative_tokens": 2, **ACCEPT_AL
 DENSE_DRAFT["attention_backend"] = "TRITON_ATTN"
 SHARING_MTP = {"speculative_config": MTP | {"index_share_for_mtp_iteration": True}}
 PIECEWISE = {"environment": {"DSA_TEST_PIECEWISE": "1"}}
+# vLLM's own part, which replaces PyTorch's operators, needs a GPU.
+INVARIANT = {"environment": {"VLLM_BATCH_INVARIANT": "1"}}
+INVARIANT["patches"] = {
+    "vllm.model_executor.determinism.batch_invariant._batch_invariant_MODE": True
+}
 TRACED = {"DSA_TEST_TRACE_LATENT": "1"}
 TWO_RANKS = {"tensor_parallel_size": 2}
 CONTEXT_PARALLEL = TWO_RANKS | {"decode_context_parallel_size": 2}
@@ -108,9 +114,10 @@ RUNS = {
     "mistral_sm80": MISTRAL | {"prompts": GLM_PROMPTS[1:2]} | pretending(80),
     "mistral_sm100": MISTRAL | TWO_RANKS | FP8 | pretending(100),
 }
-RUNS["hunyuan_pipeline"] = HUNYUAN | {"prompts": GLM_PROMPTS[1:2], "pipeline_parallel_size": 2}
+RUNS["invariant_pipeline"] = V32 | INVARIANT | {"pipeline_parallel_size": 2}
+RUNS["invariant_pipeline"]["prompts"] = V32_PROMPTS[1:2]
 RECORDED = ["ngram", "v32_mtp", "fp8_sm80_spawned", "v4_mtp", "hunyuan_token_sharded"]
-RECORDED += ["mistral_sm100", "hunyuan_pipeline"]
+RECORDED += ["mistral_sm100", "invariant_pipeline"]
 RUNS |= {name: RUNS[name] | recorded.RECORDING for name in RECORDED}
 REFUSED = {
     "model": (
@@ -155,6 +162,7 @@ REFUSED = {
         "lacks vllm.models.deepseek_v4.nvidia.model._select_dsv4_attn_cls",
     ),
     "hunyuan_context": (HUNYUAN | CONTEXT_PARALLEL, "HYV4ForCausalLM with --decode-context"),
+    "v4_invariant": (V4 | INVARIANT, "does not support VLLM_BATCH_INVARIANT=1 with DeepSeek-V4"),
     "release": ({"patches": {"vllm.__version__": "0.37.1"}}, "vLLM 0.35 or 0.36, but 0.37.1"),
     "internals": (
         {"patches": {"vllm.models.deepseek_v32.attention.sp_all_gather": None}},
@@ -361,6 +369,13 @@ def test_the_runs_take_the_paths_they_are_meant_to(runs, name, path):
 def test_other_cards_context_parallelism_and_piecewise_graphs_decode_unfused(runs, name):
     runs[name].result("fresh")
     assert "ran a fused step" not in runs[name].log
+
+
+@pytest.mark.parametrize("name", ["invariant_pipeline"])
+def test_batch_invariance_leaves_one_path_for_every_step(runs, name):
+    runs[name].result("fresh")
+    paths = set(re.findall(r"ran a (.*)", runs[name].log))
+    assert paths == {"batch-invariant attention"}
 
 
 @pytest.mark.parametrize("name", ["block_fp8"])

@@ -29,6 +29,7 @@ LAYERS = {
     "qwen3": GroupedLayer(8, 32, 8, 128, 2048, fp8_cache=False),
     "smollm2_fp8": GroupedLayer(8, 9, 3, 64, 512, fp8_cache=True),
 }
+MODES = [*((name, False) for name in LAYERS), ("v32", True), ("glm_fp8", True), ("qwen3", True)]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
@@ -48,20 +49,22 @@ def test_our_fp8_writers_compile_for_sm80_and_write_the_same_bytes(tmp_path):
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
-@pytest.mark.parametrize("name", LAYERS)
-def test_no_step_needs_a_kernel_that_the_warm_up_missed(name, capability):
+@pytest.mark.parametrize(("name", "invariant"), MODES)
+def test_no_step_needs_a_kernel_that_the_warm_up_missed(name, invariant, capability):
     draw = random.Random(capability)
     with recorded(capability) as kernels:
-        launch_every_variant(torch.device("cpu"), LAYERS[name])
+        launch_every_variant(torch.device("cpu"), LAYERS[name], invariant)
         warmed = len(kernels)
         for tokens in (1, 2, 16, 3000, *draw.sample(range(3, 600), 6)):
-            serve_a_segment(LAYERS[name], tokens, draw)
+            serve_a_segment(LAYERS[name], tokens, draw, invariant)
     assert warmed >= 4
     assert not [kernel.name for kernel in kernels[warmed:]]
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_the_hopper_kernels_take_the_same_steps_with_what_was_preloaded(monkeypatch, name):
+@pytest.mark.parametrize(("name", "invariant"), MODES)
+def test_the_hopper_kernels_take_the_same_steps_with_what_was_preloaded(
+    monkeypatch, name, invariant
+):
     loaded, launched, draw = set(), set(), random.Random(0)
     monkeypatch.setattr(driver, "can_implement", lambda device: True)
     monkeypatch.setattr(driver, "multiprocessors", lambda device: 132)
@@ -70,12 +73,12 @@ def test_the_hopper_kernels_take_the_same_steps_with_what_was_preloaded(monkeypa
     monkeypatch.setattr(driver, "run", lambda variant, *_: launched.add(variant))
     take_over.__wrapped__(torch.device("cuda:0"), "sm90", LAYERS[name])
     for tokens in (1, 2, 16, 3000, *draw.sample(range(3, 600), 20)):
-        serve_a_segment(LAYERS[name], tokens, draw, "sm90")
+        serve_a_segment(LAYERS[name], tokens, draw, invariant, "sm90")
     assert len(launched) >= 4
     assert launched <= loaded
 
 
-def serve_a_segment(layer, tokens, draw, implementation="portable"):
+def serve_a_segment(layer, tokens, draw, invariant, implementation="portable"):
     """Call the operators as a step does, on slices of buffers and on pages in vLLM's layouts."""
     first, width = draw.randrange(40), draw.choice([1, 16, 37, 512])
 
@@ -111,12 +114,14 @@ def serve_a_segment(layer, tokens, draw, implementation="portable"):
         q = rows(layer.heads + draw.choice([0, 6]), layer.width, dtype=torch.bfloat16)
         scale = torch.empty(()) if layer.fp8_cache else None
         options = {"k_scale": scale, "v_scale": scale, "implementation": implementation}
+        options["batch_invariant"] = invariant
         for lists in (indices, indices[0].expand(tokens, -1)):
             inputs = (q[:, : layer.heads], *cache.chunk(2, dim=3), lists, 0.1, table, rows())
             paged_gqa_sparse_attention(*inputs, lengths=rows(), **options)
         return
     sink = torch.empty(layer.heads) if layer.has_sink else None
     options = {"lengths": rows(), "sink": sink, "implementation": implementation}
+    options["batch_invariant"] = invariant
     if layer.window:
         q = rows(layer.heads, 512, dtype=torch.bfloat16)
         options["window"] = Window(pages(64, 584), table, rows(), layer.window)
