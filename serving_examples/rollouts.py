@@ -24,7 +24,10 @@ def roll_out(engine: Any, samples: int, tokens: int) -> list[Completion]:
     sampling = Sampling(
         n=samples, temperature=1.0, max_tokens=tokens, ignore_eos=True, logprobs=0, selections=True
     )
-    with Generator(DEFAULT_MODEL, engine=engine, max_model_len=1024) as generator:
+    options: dict[str, Any] = {"max_model_len": 1024, "kv_cache_memory_bytes": 128 << 20}
+    if engine == "vllm":
+        options |= {"gpu_memory_utilization": 0.05, "max_num_seqs": 16}
+    with Generator(DEFAULT_MODEL, engine=engine, **options) as generator:
         return generator.generate([line[:384] for line in lines], sampling, progress=False)
 
 
@@ -48,7 +51,7 @@ def log_probabilities(model: Any, rollouts: list[Completion], *, replay: bool) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engine", choices=["auto", "vllm", "embedded"], default="auto")
+    parser.add_argument("--engine", choices=["embedded", "vllm"], default="embedded")
     parser.add_argument("--samples", type=int, default=4, help="for each of four prompts")
     parser.add_argument("--tokens", type=int, default=64, help="in each sample")
     arguments = parser.parse_args()

@@ -64,7 +64,7 @@ def wrong_tokens(model, plain):
                         lambda *call, n=layer: outputs.update({n: call[2][0].clone()})
                     )
                 )
-        model(input_ids=plain["token_ids"][None].long())
+        model.model(input_ids=plain["token_ids"][None].long())
     assert outputs.keys() == plain["indices"].keys()
     wrong = set()
     for layer, expected in outputs.items():
