@@ -115,17 +115,31 @@ def test_nothing_passes_a_closed_gate(scan, domain, closed):
 
 
 @pytest.mark.small
+@pytest.mark.parametrize("size", [1e-3, 1e12])
+def test_gates_at_their_bound_with_keys_of_any_size(scan, size):
+    """Each chunk ends on open gates, so its most decayed keys still count."""
+    inputs = hopper_inputs([48], heads=(1, 1), **FUSED)
+    inputs["gate"].fill_(100)
+    inputs["gate"][[15, 30, 31, 47]] = -100
+    for name in "q", "k":
+        inputs[name] = (inputs[name] + 1) * size
+    check(scan, inputs)
+
+
+@pytest.mark.small
 @pytest.mark.parametrize(
     ("distinct", "beta", "tolerance"),
     [(1, 0.01, TOLERANCE), (1, 1.0, 0.015), (1, 1.5, 0.018), (3, 1.0, 0.011), (3, 1.5, 0.015)],
 )
-def test_repeated_keys_without_decay(target, scan, distinct, beta, tolerance):
+@pytest.mark.parametrize("safe_gate", [False, True])
+def test_repeated_keys_without_decay(target, scan, distinct, beta, tolerance, safe_gate):
     """An output sums a chunk's rounded updates, which cancel. The limits are fla-core's errors."""
     length = target.sized(gpu=3000, cpu=100)
     inputs = hopper_inputs([length], heads=(1, 1), use_qk_l2norm_in_kernel=True)
     inputs["k"] = inputs["k"][torch.randint(distinct, (length,))]
     inputs["q"] = inputs["k"].roll(1, 0)
-    inputs["gate"].zero_()
+    inputs["gate"].fill_(-100 * safe_gate)
+    inputs["safe_gate"] = safe_gate
     inputs["initial_state"].zero_()  # or its rounding would swamp the mean of many values
     inputs["beta"].fill_(beta)
     check(scan, inputs, tolerance)

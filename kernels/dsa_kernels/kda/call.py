@@ -10,6 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 LEAST_LINEAR_GATE = 1e-10
 NORM_EPSILON = 1e-6
 DEFAULT_LOWER_BOUND = -5.0
+LEAST_INVERTIBLE_GATE = -5.0  # below it, inverting the decay of 16 tokens overflows FP32
 
 _copies = WeakTensorKeyDictionary()  # of each `cu_seqlens`, with its version
 
@@ -21,6 +22,10 @@ class Recipe(NamedTuple):
     lower_bound: float | None  # of the safe gate's logarithm; None without a safe gate
     beta_range: int  # beta = beta_range * sigmoid(input); 0 takes the input as it is
     normalise: bool
+
+    @property
+    def is_invertible(self) -> bool:
+        return self.lower_bound is not None and self.lower_bound >= LEAST_INVERTIBLE_GATE
 
 
 @dataclass(frozen=True, slots=True)

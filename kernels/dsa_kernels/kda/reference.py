@@ -64,24 +64,27 @@ def log_of_linear_gate(gate: Tensor) -> Tensor:
     return gate.clamp(min=LEAST_LINEAR_GATE).log()
 
 
-def _prepared(call: KdaCall) -> tuple[Tensor, ...]:
-    """Return scaled q, k, v, the log decay and beta, each [T, heads, width]."""
-    recipe, dtype, heads = call.recipe, checks.statistics_dtype(call.q), call.gate.shape[1]
-    q, k, v, gate, beta = (x.to(dtype) for x in (call.q, call.k, call.v, call.gate, call.beta))
-    if recipe.normalise:
-        q, k = (x * (x.square().sum(2, keepdim=True) + NORM_EPSILON).rsqrt() for x in (q, k))
+def log_decay_of(call: KdaCall) -> Tensor:
+    recipe, gate = call.recipe, call.gate.to(checks.statistics_dtype(call.q))
     if recipe.linear_gate:
         gate = log_of_linear_gate(gate)
     if call.dt_bias is not None:
-        gate = gate + call.dt_bias.to(dtype)
+        gate = gate + call.dt_bias.to(gate.dtype)
     if call.a_log is not None:
-        gate = gate * call.a_log.to(dtype).exp()[:, None]
-    if recipe.lower_bound is not None:
-        gate = recipe.lower_bound * gate.sigmoid()
+        gate = gate * call.a_log.to(gate.dtype).exp()[:, None]
+    return gate if recipe.lower_bound is None else recipe.lower_bound * gate.sigmoid()
+
+
+def _prepared(call: KdaCall) -> tuple[Tensor, ...]:
+    """Return scaled q, k, v, the log decay and beta, each [T, heads, width]."""
+    recipe, dtype, heads = call.recipe, checks.statistics_dtype(call.q), call.gate.shape[1]
+    q, k, v, beta = (x.to(dtype) for x in (call.q, call.k, call.v, call.beta))
+    if recipe.normalise:
+        q, k = (x * (x.square().sum(2, keepdim=True) + NORM_EPSILON).rsqrt() for x in (q, k))
     if recipe.beta_range:
         beta = recipe.beta_range * beta.sigmoid()
     q, k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (q * call.scale, k, v))
-    return q, k, v, gate, beta[:, :, None]
+    return q, k, v, log_decay_of(call), beta[:, :, None]
 
 
 def _advance(

@@ -14,7 +14,6 @@ from dsa_kernels.kda.reference import log_of_linear_gate
 from dsa_kernels.verdict import Unsupported, Verdict
 
 _WIDEST_KEY = 256
-_LEAST_FAST_BOUND = -5.0  # below it, inverting the decay of 16 tokens overflows FP32
 
 
 def can_implement_scan(call: KdaCall) -> Verdict:
@@ -47,7 +46,7 @@ def scan(
         use_beta_sigmoid_in_kernel=recipe.beta_range > 0,
         allow_neg_eigval=recipe.beta_range == 2,
         use_gate_in_kernel=recipe.lower_bound is not None,
-        safe_gate=recipe.lower_bound is not None and recipe.lower_bound >= _LEAST_FAST_BOUND,
+        safe_gate=recipe.is_invertible,
         lower_bound=recipe.lower_bound,
         A_log=call.a_log,
         dt_bias=None if call.dt_bias is None else call.dt_bias.flatten(),

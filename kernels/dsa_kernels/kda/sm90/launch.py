@@ -10,6 +10,7 @@ from torch import Tensor
 from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.kda.call import KdaCall, read_boundaries
+from dsa_kernels.kda.reference import log_decay_of
 from dsa_kernels.kda.sm90.parameters import (
     CHUNK,
     COMBINE_COLUMNS,
@@ -56,6 +57,8 @@ def scan(
     if output_final_state:
         final_state = workspace.allocate((sequences, *call.state_shape), torch.float32, device)
     gate, beta = (x if x.dtype == torch.bfloat16 else x.float() for x in (call.gate, call.beta))
+    if recipe.lower_bound is not None and not recipe.is_invertible:
+        gate = log_decay_of(call)
     q, k, v, gate = map(chunked, (call.q, call.k, call.v, gate))
     p = Prefill(
         q=_rows(q, heads),
@@ -81,7 +84,7 @@ def scan(
         final_states=final_state,
         out=out,
     )
-    kernel = _prefiller(recipe.lower_bound is not None, gate.dtype == torch.float32)
+    kernel = _prefiller(recipe.is_invertible, gate.dtype == torch.float32)
     if cuts.count:
         driver.run(kernel, device, (2 * cuts.count * heads, 1, 1), p._replace(out=None))
     if cuts.count > 1:

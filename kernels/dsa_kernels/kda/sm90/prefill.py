@@ -1,17 +1,18 @@
 """The delta rule over one segment of one head, 16 tokens at a time.
 
 Nothing but the inputs and the output touches global memory. Eight producer warps each take every
-eighth chunk: they load it, prepare it (`intra_chunk.py`), and later store its output. Two consumer
-warpgroups hold the state in registers and take the chunks in order (`recurrence.py`).
+eighth chunk: they load it, prepare it (`products.py`, then `intra_chunk.py`), and later store its
+output. Two consumer warpgroups hold the state in registers and take the chunks in order
+(`recurrence.py`).
 
-Issuing instructions is the limit. A chunk takes a producer about 3,000 and each of the eight
-consumer warps about 220, which is 1,200 cycles; the tensor cores need about 570.
+Scalar instructions are the limit, not the tensor cores. A chunk takes a producer about 3,000, or
+2,500 with a bounded gate, and each of the eight consumer warps 225.
 """
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
-from dsa_kernels.kda.sm90 import gates, intra_chunk, recurrence, stage
+from dsa_kernels.kda.sm90 import gates, intra_chunk, products, recurrence, stage
 from dsa_kernels.kda.sm90.parameters import CHUNK, WIDTH, Prefill
 from dsa_kernels.kda.sm90.tile_scheduler import Segment, find_segment
 from dsa_kernels.sm90 import memory, pipeline, ptx, sync
@@ -31,7 +32,9 @@ class Kernel:
     shared_bytes = _EMPTY + 8 * STAGES
 
     def __init__(self, bounded: bool, fp32_gate: bool) -> None:
+        """A `bounded` gate passes through the sigmoid, and its decays can be inverted."""
         self.bounded, self.fp32_gate = bounded, fp32_gate
+        self.products = products.ByInversion if bounded else products.ByLevels
 
     @cute.kernel
     def run(self, p: Prefill) -> None:
@@ -105,12 +108,12 @@ class Kernel:
         count: Int32,
     ) -> None:
         betas = self.load(p, heads, at, token, count)
-        sums = intra_chunk.no_products()
+        sums = [Float32(0)] * self.products.SUMS
         decays = self.decays(p, activation, at, Int32(0))
         for step in cutlass.range(stage.STEPS, unroll=1):
             # A step ahead, so that the special-function unit works beside the others.
             following = self.decays(p, activation, at, (step + 1) & (stage.STEPS - 1))
-            sums = intra_chunk.add_step(at, step, decays, sums)
+            sums = self.products(sums).add_step(at, step, decays)
             decays = following
         sync.warp()
         values = heads[2] + Int64(token) * p.v.token_stride
@@ -118,7 +121,9 @@ class Kernel:
             at + stage.VALUES, values, p.v.token_stride, ptx.choose(segment.is_transition, 0, count)
         )
         memory.commit_copies()
-        intra_chunk.finish(p, at, scratch, sums, [gates.beta_of(p, word) for word in betas])
+        intra_chunk.finish(
+            p, at, scratch, self.products(sums), [gates.beta_of(p, word) for word in betas]
+        )
         memory.wait_for_copies()
         sync.fence_proxy_async()
 
@@ -149,5 +154,5 @@ class Kernel:
 
     def decays(
         self, p: Prefill, activation: gates.Activation, at: Int32, step: Int32
-    ) -> list[cutlass.Float32]:
+    ) -> list[Float32]:
         return gates.decays(p, activation, gates.read(at, step, self.fp32_gate), step, self.bounded)

@@ -13,6 +13,9 @@ from dsa_kernels.kda.sm90.parameters import WIDTH
 from dsa_kernels.kda.sm90.tile_scheduler import Segment
 from dsa_kernels.sm90 import memory, ptx, wgmma
 
+# Steps of the state that decay during the first products, and the rest during the second. They must
+# be written before the first and after the second, or the assembler waits for the products.
+_EARLY = stage.STEPS // 2
 # Of each entry of a thread's state from its first, along the keys and the values.
 _OFFSETS = [(8 * j + e, 8 * half) for j in range(WIDTH // 8) for half in (0, 1) for e in (0, 1)]
 
@@ -45,8 +48,7 @@ def store_state(segment: Segment, warp: Int32, state: Sequence[Float32]) -> None
 
 def advance(at: Int32, warp: Int32, state: list[Float32]) -> list[Float32]:
     """Take in the chunk of a stage, and leave its output there."""
-    # The assembler overlaps the decay with these products, but only if it is written before them.
-    rounded, state = _rounded(state), _decayed(at, state)
+    rounded, state = _rounded(state), _decayed(at, state, range(_EARLY))
     products = _start_reading(at, rounded)
     lane = ptx.lane()
     row = (lane & 7) + (lane >> 4) * 8
@@ -64,6 +66,7 @@ def advance(at: Int32, warp: Int32, state: list[Float32]) -> list[Float32]:
     wgmma.begin()
     updates = wgmma.multiply(errors, rounded, wgmma.narrow_descriptor(at + stage.INVERSE))
     wgmma.commit()
+    state = _decayed(at, state, range(_EARLY, stage.STEPS))
     out = wgmma.pin([x * s for x, s in zip(products[8:], out_scales, strict=True)])
 
     rounded, state = _rounded(wgmma.wait(updates)), wgmma.pin(state)
@@ -88,11 +91,12 @@ def _start_reading(at: Int32, rounded: Sequence[Int32]) -> list[Float32]:
     return total
 
 
-def _decayed(at: Int32, state: Sequence[Float32]) -> list[Float32]:
-    decayed = []
-    for step in range(stage.STEPS):
+def _decayed(at: Int32, state: Sequence[Float32], steps: range) -> list[Float32]:
+    decayed = list(state)
+    for step in steps:
         decays = memory.load_vector(at + stage.DECAYS + stage.channel_offset(Int32(step)), "ffff")
-        decayed += [state[8 * step + i] * decays[i // 4 * 2 + i % 2] for i in range(8)]
+        for i in range(8):
+            decayed[8 * step + i] *= decays[i // 4 * 2 + i % 2]
     return wgmma.pin(decayed)
 
 
