@@ -4,6 +4,7 @@ from dsa_kernels.attention.call import Window
 from dsa_kernels.attention.ops import paged_sparse_attention, sparse_attention
 from dsa_kernels.dynamic_mask.ops import dense_dynamic_mask_attention, dynamic_mask_attention
 from dsa_kernels.dynamic_mask.paged import paged_dynamic_mask_attention
+from dsa_kernels.gqa.nsa import native_sparse_attention
 from dsa_kernels.gqa.ops import gqa_sparse_attention, paged_gqa_sparse_attention
 from dsa_kernels.indexer.call import Selection
 from dsa_kernels.indexer.ops import indexer_scores, indexer_topk, paged_indexer_topk, top_k
@@ -33,6 +34,7 @@ __all__ = [
     "indexer_topk",
     "kda",
     "kda_decode",
+    "native_sparse_attention",
     "paged_dynamic_mask_attention",
     "paged_gqa_sparse_attention",
     "paged_indexer_topk",
