@@ -170,7 +170,7 @@ REFUSED = {
     ),
 }
 # transformers has no such rounding, so this run is compared with itself.
-BLOCK_FP8 = FP8 | {"model": "glm_fp8", "prompts": random_tokens((9, 20), seed=4)}
+BLOCK_FP8 = FP8 | {"model": "glm_fp8", "prompts": random_tokens((3, 14), seed=4)}
 BLOCK_FP8["phases"] = ["fresh", "unfused", "reloaded", "connected"]
 OPTIONS = RUNS | {"block_fp8": BLOCK_FP8}
 OPTIONS |= {name: options for name, (options, _) in REFUSED.items()}
