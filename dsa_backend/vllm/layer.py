@@ -91,9 +91,9 @@ class LatentAttention(internals.DeepseekV32Attention):
         indices = self.impl.topk_indices_buffer
         if index is not None:
             index_cache.dsa_select(index_cache.kv_cache, *index, indices)
-        inputs = (q, self.kv_cache, indices, self.scale, weights)
+        (decodes,) = metadata.segments
         return serving.attend_and_project(
-            *metadata.segments, *inputs, implementation=implementation
+            decodes, q, self.kv_cache, indices, self.scale, weights, implementation=implementation
         )
 
     def _run_separately(

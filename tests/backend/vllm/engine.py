@@ -95,7 +95,8 @@ class Engine:
         """What runs in steps that only decode."""
         engine = self.llm.llm_engine
         sampling = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
-        engine.add_request("decode", {"prompt_token_ids": self.job["prompts"][1]}, sampling)
+        prompt = {"type": "token", "prompt_token_ids": self.job["prompts"][1]}
+        engine.add_request("decode", prompt, sampling)
         for _ in range(4):
             engine.step()
         torch.cuda.synchronize()
