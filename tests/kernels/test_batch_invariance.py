@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from dsa_kernels.attention.sm90.forward import launch
 from tests.kernels import gqa_problem
 from tests.kernels.attention_problem import AttentionProblem, WindowProblem
 from tests.kernels.compare import assert_same
@@ -75,7 +76,10 @@ def test_latent_attention(target, heads, cache, width):
 @small
 @pytest.mark.memcheck
 @pytest.mark.only("emulated", "sm90")
-def test_a_list_of_several_passes_has_the_same_bits_when_its_channels_are_split(target):
+def test_a_list_of_several_passes_has_the_same_bits_when_its_channels_are_split(
+    target, monkeypatch
+):
+    monkeypatch.setattr(launch, "SPLIT_CHANNEL_WAVES", 8)  # for the emulator's few multiprocessors
     problem = random_latent(1, 7, 2200, cache="fp8")
     alone = target.attend(problem.paged(), batch_invariant=True)
     problem.check(alone)

@@ -46,21 +46,21 @@ def attend(target, monkeypatch):
         (4, 8, 576),
         *(
             pytest.param(*x, marks=pytest.mark.large)
-            for x in ((2, 8, 576), (3, 13, 512), (4, 16, 576), (2, 5, 512), (7, 8, 512))
+            for x in ((2, 8, 576), (5, 13, 512), (4, 16, 576), (2, 5, 512), (7, 8, 512))
         ),
     ],
 )
 @pytest.mark.parametrize("requests", [1, pytest.param(5, marks=pytest.mark.large)])
 def test_overlapping_lists(target, attend, requests, tokens, heads, width):
-    count, k = target.sized(gpu=(16 * requests * tokens, 2048), cpu=(4, 400))
+    count, k = target.sized(gpu=(32 * requests * tokens, 2048), cpu=(8, 400))
     problem = speculating(tokens, count, heads, k, width=width)
     problem.q[:, :, 7] *= 300  # so that the maxima keep rising
     problem.check(attend(problem.paged(), tokens))
 
 
-@for_all(3, data=st.data(), heads=one_of(16, 7), tokens=one_of(3, 4))
+@for_all(3, data=st.data(), heads=one_of(16, 7), tokens=one_of(2, 4, 6))
 def test_untidy_lists_and_a_wrong_hint(target, attend, data, heads, tokens):
-    count, k = target.sized(gpu=(211, 1100), cpu=(11, 150))
+    count, k = target.sized(gpu=(211, 1100), cpu=(17, 150))
     problem = speculating(data.draw(one_of(tokens, 5)), count, heads, k)
     lists, dice, length = problem.indices, torch.rand(count, k), problem.rows.shape[1]
     lists[1::4] = lists[1::4].flip(1)
@@ -76,7 +76,7 @@ def test_untidy_lists_and_a_wrong_hint(target, attend, data, heads, tokens):
 
 @pytest.mark.parametrize(("tokens", "heads"), [(2, 16), (4, 8)])
 def test_a_token_depends_only_on_the_rows_that_it_names(target, attend, tokens, heads):
-    count, k = target.sized(gpu=(200, 500), cpu=(12, 100))
+    count, k = target.sized(gpu=(200, 500), cpu=(24, 100))
     problem = speculating(tokens, count, heads, k)
     problem.stored, harmed = problem.stored.clone(), torch.arange(count) == 3
     problem.q[3, :, 5] = math.nan

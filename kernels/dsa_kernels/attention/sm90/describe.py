@@ -54,7 +54,7 @@ def describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:
         None if call.sink is None else call.sink.float().contiguous(),
         out, lse,
         driver.multiprocessors(out.device),
-        READ_ONCE if cache.table_rows == len(latent) else READ_AGAIN,
+        READ_ONCE if call.tokens_per_request or cache.table_rows == len(latent) else READ_AGAIN,
         ceil_div(indices.shape[1], TILE) + ceil_div(size, TILE), None, None,
         min(call.tokens_per_request or 1, len(latent)), None,
     ))  # fmt: skip

@@ -5,7 +5,8 @@ the scores in registers, so it needs one round, of three exchanges through distr
 memory: the extremes, the histograms, and the values in the deciding bin, which every block then
 ranks. The limit is the latency of those steps.
 
-A row that is too long, or that one histogram cannot decide, falls to the first block's `select.py`.
+A row that is too long, that one block holds at once, or that one histogram cannot decide, falls to
+the first block's `select.py`.
 """
 
 from collections.abc import Sequence
@@ -15,17 +16,17 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 
 from dsa_kernels.indexer.sm90 import select, threshold
-from dsa_kernels.indexer.sm90.parameters import GROUP, PER_THREAD, SPAN, Select
+from dsa_kernels.indexer.sm90.parameters import CLUSTER, GROUP, PER_THREAD, SPAN, Select
 from dsa_kernels.indexer.sm90.rows import pyramid_of, view_of
 from dsa_kernels.indexer.sm90.threshold import FINALISTS, EvenBins
 from dsa_kernels.sm90 import memory, ptx, scan, sync
 
-THREADS, WARPS, MOST_BLOCKS = 512, 16, 8
+THREADS, WARPS = 512, 16
 TURNS = PER_THREAD // GROUP
 
 EXTREMES = select.Kernel.shared_bytes  # [block, warp]
-COARSE = EXTREMES + MOST_BLOCKS * WARPS * 8  # [block, 32]: the sizes of 64 bins together
-RIVALS = COARSE + MOST_BLOCKS * 32 * 4  # each finalist's score and column
+COARSE = EXTREMES + CLUSTER * WARPS * 8  # [block, 32]: the sizes of 64 bins together
+RIVALS = COARSE + CLUSTER * 32 * 4  # each finalist's score and column
 DECISION = RIVALS + FINALISTS * 8
 NEXT_SLOT = DECISION + 24  # in RIVALS
 LAST_KEPT = DECISION + 32
@@ -52,26 +53,26 @@ class Decision(NamedTuple):
 
 class Kernel(select.Kernel):
     shared_bytes = GOT_RIVALS + 8
+    cluster = CLUSTER
 
-    def __init__(self, blocks: int) -> None:
+    def __init__(self) -> None:
         super().__init__(THREADS)
-        self.cluster = blocks
 
     @cute.kernel
     def run(self, p: Select) -> None:
         shared, block = memory.shared_base(), Int32(cute.arch.block_idx()[0])
-        row, rank = block // self.cluster, block & (self.cluster - 1)
+        row, rank = block // CLUSTER, block & (CLUSTER - 1)
         threshold.clear_histogram(shared, THREADS)
         sync.initialise(shared + GOT_EXTREMES + ptx.thread() * 8, 1, when=ptx.thread() < 3)
         sync.warp()
         sync.cluster_arrive(release=True)
         view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
         scores, count = pyramid_of(p.rows, row), view.spans * SPAN
-        turns = (count + (self.cluster * THREADS * GROUP - 1)) // (self.cluster * THREADS * GROUP)
+        turns = (count + (CLUSTER * THREADS * GROUP - 1)) // (CLUSTER * THREADS * GROUP)
         turns, done = ptx.shuffle(turns, 0), Boolean(False)
         sync.cluster_wait()  # every block has started, so its shared memory may be written
         sync.griddepcontrol_wait()
-        if turns <= TURNS:
+        if (count > THREADS * PER_THREAD) & (turns <= TURNS):
             share = _read(scores, count, rank, turns)
             bins = self.count_values(share, shared, rank)
             decision = self.decide(p.k, shared, rank)
@@ -83,7 +84,7 @@ class Kernel(select.Kernel):
                 indices = p.indices + Int64(row) * p.indices_stride
                 _write_kept(share, decision, shared, indices, view.origin)
                 first = decision.kept + rank * THREADS + ptx.thread()
-                for slot in cutlass.range(first, p.k, self.cluster * THREADS, unroll=1):
+                for slot in cutlass.range(first, p.k, CLUSTER * THREADS, unroll=1):
                     memory.store(indices + Int64(slot * 4), -1)
             sync.warp()
             sync.cluster_wait()  # no block still reads this one's histogram
@@ -95,8 +96,8 @@ class Kernel(select.Kernel):
     def all_gather(self, table: Int32, barrier: Int32, rank: Int32, *pair: Int32) -> None:
         """Every warp of the cluster puts two words in each block's table."""
         own, lane = table + (rank * WARPS + (ptx.thread() >> 5)) * 8, ptx.lane()
-        memory.send(own, barrier, lane & (self.cluster - 1), *pair, when=lane < self.cluster)
-        _receive(barrier, self.cluster * WARPS)
+        memory.send(own, barrier, lane & (CLUSTER - 1), *pair, when=lane < CLUSTER)
+        _receive(barrier, CLUSTER * WARPS)
 
     @cute.jit
     def count_values(self, share: Share, shared: Int32, rank: Int32) -> EvenBins:
@@ -107,9 +108,7 @@ class Kernel(select.Kernel):
                 low, high = threshold.widened(low, high, share.values[turn])
         own = threshold.warp_extremes(low, high)
         self.all_gather(shared + EXTREMES, shared + GOT_EXTREMES, rank, *own)
-        bins = threshold.even_bins(
-            *threshold.joined_extremes(shared + EXTREMES, self.cluster * WARPS)
-        )
+        bins = threshold.even_bins(*threshold.joined_extremes(shared + EXTREMES, CLUSTER * WARPS))
         for turn in range_constexpr(TURNS):
             if bins.usable & (turn < share.turns):
                 threshold.count_evenly(share.values[turn], bins, shared)
@@ -129,7 +128,7 @@ class Kernel(select.Kernel):
         return Decision(*words, *memory.load_vector(shared + DECISION + 16, "rr"))
 
     def find_bin(self, k: Int32, shared: Int32, rank: Int32) -> None:
-        lane, blocks = ptx.lane(), range(self.cluster)
+        lane, blocks = ptx.lane(), range(CLUSTER)
         size, ahead = _totals(
             [memory.load(shared + COARSE + b * 128 + lane * 4) for b in blocks], rank
         )
@@ -170,7 +169,7 @@ class Kernel(select.Kernel):
             column = _column(share, bit >> 3) + (bit & 7)
             score = memory.load(share.scores + Int64(column) * 4)
             place = shared + RIVALS + memory.atomic("add.u32", shared + NEXT_SLOT, 1) * 8
-            for block in range_constexpr(self.cluster):
+            for block in range_constexpr(CLUSTER):
                 memory.send(place, shared + GOT_RIVALS, block, score, column)
             inside &= inside - 1
 

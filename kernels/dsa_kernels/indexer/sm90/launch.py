@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dsa_kernels.indexer.call import IndexerCall, Selection
 from dsa_kernels.indexer.sm90.parameters import (
+    CLUSTER,
     DEPTH,
     MAX_K,
     PER_THREAD,
@@ -41,20 +42,19 @@ SMALLEST_PAGE = 16
 _ELEMENTS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _STAGERS = {d: Variant.of("indexer.sm90.stage", element=name) for d, name in _ELEMENTS.items()}
 _SELECTORS = {n: Variant.of("indexer.sm90.select", threads=n) for n in (256, 512)}
-_CLUSTERS = {n: Variant.of("indexer.sm90.cluster_select", blocks=n) for n in (8, 4, 2)}
-_PREFETCH_BYTES = 96 << 10  # of keys for each block: what its stages hold
+_CLUSTER_SELECTOR = Variant.of("indexer.sm90.cluster_select")
 _SUMMARISER = Variant.of("indexer.sm90.summarise")
 
 
 def top_k_variants() -> list[Variant]:
-    return [*_STAGERS.values(), *_SELECTORS.values(), *_CLUSTERS.values()]
+    return [*_STAGERS.values(), *_SELECTORS.values(), _CLUSTER_SELECTOR]
 
 
 def variants(heads: int, fp8: bool) -> list[Variant]:
     if heads > HEAD_CLASSES[-1]:
         return []
     scorers = [_scorer(heads, fp8, tokens)[0] for tokens in (1, 2, 4, None)]
-    return [*scorers, *_SELECTORS.values(), *_CLUSTERS.values(), _SUMMARISER]
+    return [*scorers, *_SELECTORS.values(), _CLUSTER_SELECTOR, _SUMMARISER]
 
 
 def can_implement_top_k(scores: Tensor, k: int) -> Verdict:
@@ -138,9 +138,7 @@ def select(call: IndexerCall, out: Selection) -> None:
         rows = Rows._make((*bounds, table_rows, existing, call.max_keys, scratch, pitch, width))
         queries = from_row(q, first), *strides(q, 2), heads
         weighting = from_row(weights, first), *strides(weights, 1)
-        score = Score._make(
-            (rows, size, tile_rows, *queries, *weighting, *source, policy, _PREFETCH_BYTES)
-        )
+        score = Score._make((rows, size, tile_rows, *queries, *weighting, *source, policy))
         driver.run(scorer, device, grid, score)
         _select_rows(rows, first, size, out)
 
@@ -172,9 +170,10 @@ def _select_rows(rows: Rows, first: int, size: int, out: Selection) -> None:
     indices, grid = out.indices, (size, 1, 1)
     device = indices.device
     select = Select(rows, indices.shape[1], from_row(indices, first), *strides(indices, 1))
-    blocks = next((n for n in _CLUSTERS if n * size <= driver.multiprocessors(device)), 1)
-    alone = _SELECTORS[256 if rows.width <= 256 * PER_THREAD else 512]
-    driver.run(_CLUSTERS.get(blocks, alone), device, (blocks * size, 1, 1), select)
+    if rows.width > 512 * PER_THREAD and 2 * CLUSTER * size <= driver.multiprocessors(device):
+        driver.run(_CLUSTER_SELECTOR, device, (CLUSTER * size, 1, 1), select)
+    else:
+        driver.run(_SELECTORS[256 if rows.width <= 256 * PER_THREAD else 512], device, grid, select)
     if any(tensor is not None for tensor in out[1:]):
         statistics = (from_row(tensor, first) for tensor in out[1:])
         driver.run(_SUMMARISER, device, grid, Summarise._make((*select, *statistics)))

@@ -97,7 +97,7 @@ class Kernel:
         column = block // tiles + lane * ((blocks - tile + tiles - 1) // tiles)
         wanted = (tile < p.rows.table_rows) & (column < p.rows.keys >> p.page_shift)
         entry = p.block_table + Int64(tile) * p.table_stride + Int64(column * 4)
-        wanted &= lane < p.prefetch_bytes // page_bytes
+        wanted &= lane < self.stages * STAGE_BYTES // page_bytes
         row = Int64(tile * p.tile_rows * 4)
         page, request, end = (
             _peek(at, wanted) for at in (entry, p.rows.requests + row, p.rows.ends + row)

@@ -156,15 +156,7 @@ class Kernel:
         owner, row = lane & 24 | turn, shared + stage * TILE_BYTES + key * PITCH
         start, seen = ptx.shuffle_address(sources.address, owner), ptx.shuffle(sources.seen, owner)
         memory.store(shared + SEEN + (stage * TILE + key) * 4, seen)
-        offset = (lane & 7) * 16 - (Int32(start) & 127)
-        source, target = start + Int64(offset), _opaque(row + offset)
-        for line in range(0, self.row_bytes + 112, 128):
-            inside = offset >= 0 if line == 0 else None
-            if line + 112 >= self.row_bytes:
-                inside = offset < self.row_bytes - line
-            memory.copy_or_clear_chunk(
-                target + line, source + line, seen * 16, policy=p.kv_policy, when=inside
-            )
+        transposed.copy_row(p, row, start, self.row_bytes, seen * 16)
         if self.planar:
             scales = start + Int64(ptx.shuffle(sources.scales_at, owner))
             memory.copy_or_clear_pair(row + self.row_bytes, scales, seen * 8, when=lane & 7 == 0)
@@ -281,11 +273,6 @@ class Kernel:
 def _slot(work: WorkTile, first: Int32) -> Int32:
     """Each of a row's eight lanes looks it up for one tile of a round."""
     return (work.first_tile + first + (ptx.thread() & 7)) * TILE + (ptx.thread() >> 3)
-
-
-def _opaque(address: Int32) -> Int32:
-    """See `memory.chunk_address`."""
-    return ptx.emit("and.b32 $0, $1, 0xFFFFFF;", "r", "r", address, pure=True)[0]
 
 
 def _first_channel(warp: Int32) -> Int32:

@@ -29,13 +29,13 @@ from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div
-from dsa_kernels.sm90.policies import READ_ONCE
 from dsa_kernels.verdict import Unsupported, Verdict
 
 SWAP_AB_HEADS = 16
 SWAP_AB_COLUMNS = 32  # the most that its registers hold
-SPECULATION_TILES = 6  # for each multiprocessor; with fewer, latency counts and not the rows
-SPLIT_CHANNEL_WAVES = 4
+FEW_HEADS_TILES = 2  # in a block; with more, throughput counts and not latency
+SPECULATION_TILES = 12  # for each multiprocessor; with fewer, latency counts and not the rows
+SPLIT_CHANNEL_WAVES = 3
 SPLIT_CHANNEL_TILES = range(5, 129)  # fewer are quick anyway, and more take too much memory
 MAX_WINDOW = 1 << 16  # the union of eight windows must fit the workspace many times
 
@@ -71,7 +71,7 @@ def variants(heads: int, rows: Format) -> list[Variant]:
         found.append(_few_heads_variant(rows, padded))
         if not rows.window:
             found += [
-                _swapped_variant(rows.rope, padded, n) for n in {2, SWAP_AB_COLUMNS // padded}
+                _swap_ab_variant(rows.rope, padded, n) for n in {1, 2, SWAP_AB_COLUMNS // padded}
             ]
     return found if rows.window else [*found, _SPLIT_CHANNELS[rows.fp8]]
 
@@ -103,6 +103,8 @@ def attend_before_combine(call: AttentionCall, out: Tensor, lse: Tensor) -> Comb
     p = describe(call, out, lse)
     windowed = call.window is not None or is_planar(call.kv)
     rows = Format(call.kv.dtype == torch.uint8, call.q_rope is not None, windowed)
+    if not call.batch_invariant and (speculation := _speculation(p, rows)):
+        return _launch(*speculation)
     if not call.batch_invariant and (queries := grouping.queries_per_union(p)) > 1:
         for _, grouped in grouping.in_groups(p, queries, windowed, p.tokens):
             grid = ceil_div(grouped.tokens, queries), 1, 1
@@ -114,8 +116,6 @@ def attend_before_combine(call: AttentionCall, out: Tensor, lse: Tensor) -> Comb
         _attend_singly(_dequantised(p, rows), rows._replace(fp8=False), splits=1)
     elif call.batch_invariant:
         _attend_invariantly(p, rows)
-    elif speculation := _speculation(p, rows):
-        return _launch(*speculation)
     else:
         for first, size, splits in split_kv.plan(
             p.tokens, p.heads, p.split_tiles, p.multiprocessors
@@ -134,7 +134,11 @@ def _can_swap(rows: Format, heads: int) -> bool:
 def _attend_singly(p: Attend, rows: Format, splits: int) -> Combine | None:
     variant = _attend_variant(rows, 1)
     if _can_swap(rows, p.heads):
-        variant = _few_heads_variant(rows, ceil_div(p.heads, 8) * 8)
+        heads, is_short = ceil_div(p.heads, 8) * 8, p.split_tiles <= FEW_HEADS_TILES * splits
+        if is_short:
+            variant = _few_heads_variant(rows, heads)
+        elif not rows.window:
+            variant = _swap_ab_variant(rows.rope, heads, 1)
     return _launch(p, variant, p.tokens * ceil_div(p.heads, TILE), splits)
 
 
@@ -148,12 +152,13 @@ def _speculation(p: Attend, rows: Format) -> tuple[Attend, Variant, int, int] | 
     if max(cache.pages, cache.table_width) << cache.page_shift >= BLOCK_UNION_ROWS:
         return None
     queries = 2 if each == 2 else SWAP_AB_COLUMNS // heads
+    if each == queries + 1:  # the last token's block would cost more than the others save
+        return None
     blocks = p.tokens // each * ceil_div(each, queries) + ceil_div(p.tokens % each, queries)
     splits = split_kv.splits_of_unions(blocks, queries, heads, p.split_tiles, p.multiprocessors)
     if splits is None:
         return None
-    p = p._replace(kv_policy=READ_ONCE if each <= queries else p.kv_policy)
-    return p, _swapped_variant(rows.rope, heads, queries), blocks, splits
+    return p, _swap_ab_variant(rows.rope, heads, queries), blocks, splits
 
 
 def _attend_invariantly(p: Attend, rows: Format) -> None:
@@ -244,6 +249,6 @@ def _few_heads_variant(rows: Format, heads: int) -> Variant:
 
 
 @functools.cache
-def _swapped_variant(rope: bool, heads: int, queries: int, consumers: int = 2) -> Variant:
-    options = {"heads": heads, "queries": queries, "consumers": consumers}
-    return Variant.of("attention.sm90.forward.swapped", rope=rope, **options)
+def _swap_ab_variant(rope: bool, heads: int, queries: int) -> Variant:
+    options = {"heads": heads, "queries": queries}
+    return Variant.of("attention.sm90.forward.swap_ab", rope=rope, **options)

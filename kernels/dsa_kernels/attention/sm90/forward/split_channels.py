@@ -2,10 +2,10 @@
 
 Split-KV changes the order of the sums, so batch invariance cannot use it for them. But a score
 depends on no other key, and an output channel on no other channel. So `attend.py` splits the keys
-and stores its scores, and here a block takes 16 heads and 32 channels through every key in order.
+and stores its scores, and here a block takes 16 heads and 16 channels through every key in order.
 `mma.sync` rounds as `wgmma` does.
 
-All warps gather the values, while the scores are still being computed, and turn scores into P. Four
+All warps gather the values, while the scores are still being computed, and turn scores into P. Two
 then run the chain of products, whose latency is the limit.
 """
 
@@ -60,19 +60,20 @@ class Kernel:
             sync.griddepcontrol_wait()
             scores = _read_scores(p, work, shared, first, warp)
             sync.block()
-            if warp < 4:
-                maximum = _running_maxima(shared, warp, maximum)
+            if warp < 2:
+                maximum = _running_maxima(shared, maximum)
             sync.block()
             _store_p(p, shared, warp, scores)
             sync.block()
-            if warp < 4:
+            if warp < 2:
                 for tile in cutlass.range(ptx.imin(work.tiles - first, PASS_TILES), unroll=4):
                     sums, total = _add_tile(shared, warp, tile, sums, total)
             sync.block()
-        if warp < 4:
+        if warp < 2:
             _write_results(p, work, warp, maximum, sums, total)
 
     def gather_values(self, p: Attend, work: WorkTile, shared: Int32, first: Int32) -> None:
+        """FP8 codes and their scales land where their BF16 values then go."""
         keys = [ptx.thread() + at for at in range(0, PASS_TILES * TILE, THREADS)]
         slots, request = [first * TILE + key for key in keys], rows.table_row(p, work.token)
         own = p.indices + Int64(work.list) * p.indices_stride
@@ -80,25 +81,27 @@ class Kernel:
             memory.load(own + Int64(s * 4), when=s < work.length, otherwise=-1) for s in slots
         ]
         located = [rows.locate(p.cache, request, index) for index in indices]
-        for key, stored in zip(keys, [self.read_slice(p, row) for row in located], strict=True):
-            pairs = stored
-            if self.fp8:
-                factor, rest = gather.dequantising_factors(ptx.from_bits(stored[-1]))
-                pairs = [pair for word in stored[:-1] for pair in e4m3.dequantise(word, factor)]
-                pairs = gather.scaled(pairs, rest)
-            for chunk in range(4):
+        part = Int32(cute.arch.block_idx()[0])
+        group = part // (GROUP_SIZE // CHANNEL_SLICE)
+        offsets = (part * 16, FP8_SCALES_OFFSET) if self.fp8 else (part * 32, part * 32 + 16)
+        for key, row in zip(keys, located, strict=True):
+            start, size = (
+                rows.address_of(p.cache, row),
+                ptx.choose(rows.exists(p.cache, row), 16, 0),
+            )
+            for chunk, at in enumerate(offsets):
+                memory.copy_or_clear_chunk(_chunk_at(shared, key, chunk), start + Int64(at), size)
+        memory.commit_copies()
+        memory.wait_for_copies()
+        for key in keys * self.fp8:
+            words = memory.load_vector(_chunk_at(shared, key, 0), "rrrr")
+            scale = memory.load(_chunk_at(shared, key, 1) + group * 4, "f")
+            factor, rest = gather.dequantising_factors(scale)
+            pairs = gather.scaled(
+                [x for word in words for x in e4m3.dequantise(word, factor)], rest
+            )
+            for chunk in range(2):
                 memory.store(_chunk_at(shared, key, chunk), *pairs[4 * chunk :][:4])
-
-    def read_slice(self, p: Attend, row: rows.Row) -> list[Int32]:
-        """Zeros for a missing row. FP8 codes are followed by their scale."""
-        start, exists = rows.address_of(p.cache, row), rows.exists(p.cache, row)
-        size, part = CHANNEL_SLICE if self.fp8 else SLICE_BYTES, Int32(cute.arch.block_idx()[0])
-        chunks = [start + Int64(part * size) + at for at in range(0, size, 16)]
-        words = [word for at in chunks for word in memory.load_vector(at, "rrrr", when=exists)]
-        if self.fp8:
-            scale_at = FP8_SCALES_OFFSET + part // (GROUP_SIZE // CHANNEL_SLICE) * 4
-            words.append(memory.load(start + Int64(scale_at), when=exists))
-        return words
 
 
 def _current_work(p: Attend) -> WorkTile:
@@ -110,7 +113,7 @@ def _current_work(p: Attend) -> WorkTile:
 
 
 def _chunk_at(shared: Int32, key: Int32, chunk: Int32) -> Int32:
-    return shared + VALUES + key * SLICE_BYTES + ((key >> 1 & 3 ^ chunk) << 4)
+    return shared + VALUES + key * SLICE_BYTES + ((key >> 2 & 1 ^ chunk) << 4)
 
 
 def _cell(table: Int32, tile: Int32, half: int) -> Int32:
@@ -139,7 +142,7 @@ def _read_scores(
     return scores
 
 
-def _running_maxima(shared: Int32, warp: Int32, maximum: Float32) -> Float32:
+def _running_maxima(shared: Int32, maximum: Float32) -> Float32:
     own, maxima = shared + (ptx.lane() & (HEAD_GROUP - 1)) * 4, [maximum]
     for tile in range(PASS_TILES):
         top = memory.load(own + TOPS + tile * HEAD_GROUP * 4, "f")

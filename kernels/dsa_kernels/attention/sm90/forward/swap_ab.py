@@ -3,11 +3,13 @@
 That read takes 36 cycles a key on an H200; padding the heads to 64 and dequantising into shared
 memory takes about 70. So here the operands are swapped: keys, and then channels, are the rows of
 the products and heads their columns. The cache rows stay as they arrived, one bulk copy each, and
-are converted in registers on the way to the tensor cores, at three integer instructions a pair.
-The scales, being powers of two, are applied to the scores and the probabilities instead.
+are dequantised in registers on the way to the tensor cores, at four instructions a pair.
 
 A producer warpgroup keeps the pipeline's stages filled. The consumers take tiles in turn, each with
 a softmax of its own, and the epilogue combines their results.
+
+With several `queries`, a request's speculative tokens fill up to 32 columns and share the rows of
+`block_union.py`. A value is finite whatever its row holds, so P = 0 hides it from the other tokens.
 """
 
 from collections.abc import Sequence
@@ -15,341 +17,472 @@ from operator import add
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.attention.sm90 import rows
-from dsa_kernels.attention.sm90.forward import epilogue
+from dsa_kernels.attention.sm90.forward import block_union, epilogue, transposed
+from dsa_kernels.attention.sm90.forward.transposed import BOOST, FACTOR_BYTES, REMAINDER, column_of
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.rows import Row
 from dsa_kernels.attention.sm90.tile_scheduler import (
+    Query,
     WorkTile,
-    current_work,
-    dense_row,
+    decode_work,
     latent_of,
-    query_of,
     rope_of,
     settled,
+    with_split_length,
 )
-from dsa_kernels.formats import FP8_LATENT_BYTES, FP8_ROPE_OFFSET, FP8_SCALES_OFFSET, LATENT_DIM
+from dsa_kernels.formats import FP8_LATENT_BYTES, FP8_ROPE_OFFSET, FP8_SCALES_OFFSET
 from dsa_kernels.sm90 import e4m3, memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
 
 STAGES = 4
-CONSUMERS = 15  # a named barrier; each warpgroup has one too
-SCALES = 4
+UNITED, CONSUMERS = 14, 15  # named barriers; each warpgroup has one too
 PITCH = FP8_LATENT_BYTES  # an odd number of chunks, so eight rows never share a bank
 TILE_BYTES = TILE * PITCH
-OUTPUT_PITCH = 4 * LATENT_DIM + 16
-# Converted values are 2**120 too small. Q and P make up most of that, which keeps
-# the products normal; they overflow only above 2**40.
-BOOST = 2.0**88
-REMAINDER = e4m3.EXPONENT_GAP / BOOST
+RESCALE_MARGIN = 16.0  # a stale maximum is kept while probabilities stay below 2**16
 
 
 class Tile(NamedTuple):
     rows: Int32
     present: Int32  # a bit for each of the warp's 16 rows; the others hold stale bytes
+    entries: Int32  # of the union
     empty: Int32  # the barrier that returns it to the producer
+
+
+class State(NamedTuple):
+    """For the columns that a thread holds. Sums cover its own keys alone."""
+
+    maxima: list[Float32]
+    sums: list[Float32]
+    total: list[Float32]
 
 
 class Kernel:
     Parameters = Attend
     resident_blocks = 1
 
-    def __init__(self, rope: bool, heads: int) -> None:
-        self.rope, self.heads = rope, heads
-        self.consumers = consumers = (
-            3 if heads == 8 else 2
-        )  # 16 heads spill with a third's registers
+    def __init__(
+        self, rope: bool, heads: int, queries: int, bulk: bool = True, ahead: int = 0
+    ) -> None:
+        self.rope, self.heads, self.queries, self.consumers = rope, heads, queries, 2
+        self.bulk, self.ahead, consumers = bulk, ahead, 2
+        self.columns = columns = heads * queries
         self.threads = 128 * (consumers + 1)
         self.row_bytes = PITCH if rope else FP8_ROPE_OFFSET
         # A consumer only ever waits on barriers of its own, so it cannot mistake an older phase.
         self.turns = STAGES * consumers
-        self.block_bytes = heads * ROW_BYTES  # the queries are nine such blocks
-        self.probabilities_at = (LATENT_BLOCKS + 1) * self.block_bytes  # a block for each scale
-        self.tiles_at = self.probabilities_at + consumers * SCALES * self.block_bytes
-        self.maxima_at = self.tiles_at + STAGES * TILE_BYTES  # [warpgroup, head, warp]
-        self.sums_at = self.maxima_at + consumers * heads * 16
-        self.present_at = self.sums_at + consumers * heads * 16  # [stage, warp]
+        self.block_bytes = columns * ROW_BYTES  # the queries are nine such blocks
+        self.p_at, self.p_bytes = (
+            (LATENT_BLOCKS + 1) * self.block_bytes,
+            max(columns, 16) * ROW_BYTES,
+        )
+        self.tiles_at = self.p_at + consumers * self.p_bytes
+        self.factors_at = self.tiles_at + STAGES * TILE_BYTES
+        self.maxima_at = self.factors_at + consumers * 4 * FACTOR_BYTES  # [warpgroup, column, warp]
+        self.sums_at = self.factors_at  # laid out alike, in the epilogue
+        self.present_at = self.maxima_at + consumers * columns * 16  # [stage, warp]
         self.full_at = self.present_at + STAGES * 16
         self.empty_at = self.full_at + self.turns * 8
-        self.shared_bytes = self.empty_at + STAGES * 8
+        self.sink_at = -(-(self.empty_at + STAGES * 8) // 128) * 128
+        self.union_at = self.sink_at + 512
+        self.shared_bytes = self.union_at + block_union.SHARED_BYTES * (queries > 1)
 
     @cute.kernel
     def run(self, p: Attend) -> None:
         shared, warp, thread = memory.shared_base(), ptx.warp(), ptx.thread()
-        sync.initialise(shared + self.full_at + thread * 8, 4, when=thread < self.turns + STAGES)
+        arrivals = 4 if const_expr(self.bulk) else 4 + 128
+        sync.initialise(shared + self.full_at + thread * 8, arrivals, when=thread < self.turns)
+        sync.initialise(shared + self.empty_at + thread * 8, 4, when=thread < STAGES)
+        work, count = decode_work(p, self.queries)
+        transposed.prefetch_lookups(p, work)
         sync.block()
         sync.griddepcontrol_wait()
         if warp >= 4 * self.consumers:
-            sync.set_registers(32 if self.consumers == 3 else 40, grow=False)
-            self.produce(p, shared, warp & 3)
+            sync.set_registers(40, grow=False)
+            self.produce(p, with_split_length(p, work), shared, warp & 3)
         else:
-            sync.set_registers(160 if self.consumers == 3 else 232, grow=True)
-            self.consume(p, shared, warp)
+            sync.set_registers(232, grow=True)
+            self.consume(p, with_split_length(p, work), count, shared, warp)
 
     @cute.jit
-    def produce(self, p: Attend, shared: Int32, warp: Int32) -> None:
+    def produce(self, p: Attend, work: WorkTile, shared: Int32, warp: Int32) -> None:
         """Indices run ahead of pages, and pages of copies, so no lookup is waited for."""
-        work, lane = current_work(p, 1), ptx.lane()
-        request = rows.table_row(p, work.token)
+        request, lane = rows.table_row(p, work.token), ptx.lane()
         indices = [_read_index(p, work, pair) for pair in range(3)]
         located = [_locate(p, work, request, indices[pair], pair) for pair in range(2)]
         row, upcoming, index = located[0], located[1], indices[2]
-        work, turn = settled(work), Int32(0)
+        work = settled(work)
         for pair in cutlass.range((work.tiles + 1) >> 1, unroll=1):
             source, exists = rows.address_of(p.cache, row), rows.exists(p.cache, row)
             row, upcoming = upcoming, _locate(p, work, request, index, pair + 2)
             index = _read_index(p, work, pair + 3)
             for tile in cutlass.range(2 * pair, ptx.imin(2 * pair + 2, work.tiles), unroll=1):
-                stage, full = tile & (STAGES - 1), shared + self.full_at + turn * 8
-                present = ptx.ballot(exists) >> (tile & 1) * 16 & 0xFFFF
-                sync.wait(shared + self.empty_at + stage * 8, ~tile >> 2 & 1)
-                memory.store(
-                    shared + self.present_at + stage * 16 + warp * 4, present, when=lane == 0
-                )
-                sync.arrive_expecting(
-                    full, ptx.count_bits(present) * self.row_bytes, when=lane == 0
-                )
+                self.fill(p, shared, warp, tile, source, exists & (lane >> 4 == tile & 1), tile & 1)
+            if const_expr(self.ahead):
+                self.prefetch(p, shared, upcoming, 2 * pair + 4 + (lane >> 4) < work.tiles)
+        if const_expr(self.queries > 1):
+            sync.named_barrier_sync(UNITED, self.threads)
+            size = ptx.shuffle(block_union.size(shared + self.union_at), 0)
+            if const_expr(self.ahead):
+                for later in cutlass.range(
+                    work.tiles * TILE + (ptx.thread() & 127), size, 128, unroll=1
+                ):
+                    listed = memory.load(shared + self.union_at + later * 4)
+                    self.prefetch(p, shared, block_union.row_of(p, listed), listed != 0)
                 sync.warp()
-                target = self.tile_at(shared, stage) + (16 * warp + (lane & 15)) * PITCH
-                own = exists & (lane >> 4 == tile & 1)
-                memory.copy_bulk(target, source, self.row_bytes, full, policy=p.kv_policy, when=own)
-                turn = ptx.choose(turn == self.turns - 1, 0, turn + 1)
+            for tile in cutlass.range(work.tiles, (size + (TILE - 1)) >> 6, 1, unroll=1):
+                slot = tile * TILE + 16 * warp + lane
+                entry = memory.load(
+                    shared + self.union_at + slot * 4, when=(lane < 16) & (slot < size)
+                )
+                added = rows.address_of(p.cache, block_union.row_of(p, entry))
+                self.fill(p, shared, warp, tile, added, entry != 0, 0)
+        if const_expr(self.ahead == 2 or not self.bulk):
+            memory.commit_copies()
+            memory.wait_for_copies()
+
+    def prefetch(self, p: Attend, shared: Int32, row: Row, wanted: Boolean) -> None:
+        source, wanted = rows.address_of(p.cache, row), wanted & rows.exists(p.cache, row)
+        if self.ahead == 1:
+            memory.prefetch_bulk(source, self.row_bytes, policy=p.kv_policy, when=wanted)
+            return
+        text = "cp.async.ca.shared.global.L2::cache_hint.L2::128B [$0], [$1], 4, $2;"
+        target = memory.chunk_address(shared + self.sink_at, ptx.lane() >> 3, ptx.lane() & 7)
+        for at in (*range(0, self.row_bytes - 16, 128), self.row_bytes - 16):
+            ptx.emit(text, "", "rll", target, source + at, p.kv_policy, when=wanted)
+
+    def fill(
+        self,
+        p: Attend,
+        shared: Int32,
+        warp: Int32,
+        tile: Int32,
+        source: Int64,
+        own: Boolean,
+        half: Int32,
+    ) -> None:
+        """Start copying the warp's 16 rows of a tile, which either half of its lanes may `own`."""
+        lane, stage, owners = ptx.lane(), tile & (STAGES - 1), ptx.ballot(own)
+        full, present = (
+            shared + self.full_at + tile % self.turns * 8,
+            (owners | owners >> 16) & 0xFFFF,
+        )
+        sync.wait(shared + self.empty_at + stage * 8, ~tile >> 2 & 1)
+        memory.store(shared + self.present_at + stage * 16 + warp * 4, present, when=lane == 0)
+        if not self.bulk:
+            for first in range(0, 16, 4):
+                key = first + (lane >> 3)
+                start = ptx.shuffle_address(source, 16 * half + key)
+                target = self.tile_at(shared, stage) + (16 * warp + key) * PITCH
+                transposed.copy_row(p, target, start, self.row_bytes, (present >> key & 1) * 16)
+            sync.arrive_after_copies(full)
+            sync.arrive(full, when=lane == 0)
+            return
+        sync.arrive_expecting(full, ptx.count_bits(present) * self.row_bytes, when=lane == 0)
+        sync.warp()
+        target = self.tile_at(shared, stage) + (16 * warp + (lane & 15)) * PITCH
+        memory.copy_bulk(target, source, self.row_bytes, full, policy=p.kv_policy, when=own)
 
     @cute.jit
-    def consume(self, p: Attend, shared: Int32, warp: Int32) -> None:
-        work, consumer = current_work(p, 1), warp >> 2
-        heads = [warp + first for first in range(0, self.heads, 4 * self.consumers)]
-        queries = [self.read_queries(p, work, head) for head in heads]
-        for i in cutlass.range_constexpr(len(heads)):
-            self.store_queries(shared, heads[i], queries[i])
-        sync.fence_proxy_async()
-        sync.named_barrier_sync(CONSUMERS, 128 * self.consumers)
-
-        work, columns = settled(work), self.heads // 4  # the heads that a thread holds
-        maxima, sums = [Float32(ptx.NO_MAXIMUM)] * columns, [Float32(0)] * columns
-        total = [Float32(0)] * (LATENT_BLOCKS * 2 * columns)
-        taken = Int32(0)
-        for index in cutlass.range(consumer, work.tiles, self.consumers, unroll=1):
+    def consume(self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32) -> None:
+        tiles, consumer = self.start_up(p, work, count, shared, warp), warp >> 2
+        held = self.columns // 4
+        zeros = [Float32(0)] * (LATENT_BLOCKS * 2 * held)
+        state, taken = State([Float32(ptx.NO_MAXIMUM)] * held, zeros[:held], zeros), Int32(0)
+        for index in cutlass.range(consumer, tiles, self.consumers, unroll=1):
             stage, turn = index & (STAGES - 1), (taken & (STAGES - 1)) * self.consumers + consumer
             sync.wait(shared + self.full_at + turn * 8, taken >> 2 & 1)
             present = memory.load(shared + self.present_at + stage * 16 + (warp & 3) * 4)
-            tile = Tile(self.tile_at(shared, stage), present, shared + self.empty_at + stage * 8)
-            scores = self.qk(p, shared, warp, tile)
-            maxima, sums, total = self.softmax(shared, warp, tile, scores, maxima, sums, total)
-            total = self.pv(shared, warp, tile, total)
+            entries, empty = shared + self.union_at + index * (TILE * 4), shared + self.empty_at
+            tile = Tile(self.tile_at(shared, stage), present, entries, empty + stage * 8)
+            scores = self.qk(shared, warp, tile)
+            # This barrier also shows that every warp has finished with the last P.
+            if sync.named_barrier_any(1 + consumer, 128, _rises(p, scores, state.maxima)):
+                state = self.rescaled(p, shared, warp, scores, state)
+            sums = self.write_p(p, shared, warp, tile, scores, state)
+            state = State(state.maxima, sums, self.pv(shared, warp, tile, state.total))
             taken += 1
+        total = self.normalised(p, work, count, shared, warp, state)
+        for block in range_constexpr(LATENT_BLOCKS):
+            if consumer != block % self.consumers:
+                self.send(shared, consumer, block, total)
         sync.named_barrier_sync(CONSUMERS, 128 * self.consumers)
-        self.pool(shared, warp, maxima, sums, total)
-        sync.named_barrier_sync(CONSUMERS, 128 * self.consumers)
-        for item in cutlass.range(ptx.thread(), 32 * self.heads, 128 * self.consumers, unroll=1):
-            self.write_results(p, work, shared, item)
+        first = 2 * (ptx.lane() & 3)
+        columns = [self.query_in(p, work, count, first + at) for at in range(0, self.columns, 8)]
+        if p.partial_out == 0:
+            self.write_outputs(p, columns, work, shared, warp, total, True)
+        else:
+            self.write_outputs(p, columns, work, shared, warp, total, False)
 
-    def read_queries(self, p: Attend, work: WorkTile, row: Int32) -> list[Int32]:
+    def start_up(
+        self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32
+    ) -> Int32:
+        """Store the queries and make the union. Returns the number of tiles."""
+        lists = block_union.read(p, work, count, self.queries) if self.queries > 1 else None
+        columns = [warp + first for first in range(0, self.columns, 4 * self.consumers)]
+        queries = [self.read_queries(p, self.query_in(p, work, count, at)) for at in columns]
+        tiles = work.tiles
+        if lists is not None:
+            size = block_union.build(p, work, lists, shared + self.union_at, CONSUMERS)
+            sync.named_barrier_arrive(UNITED, self.threads)
+            tiles = (size + (TILE - 1)) >> 6
+        for column, words in zip(columns, queries, strict=True):
+            self.store_queries(shared, column, words)
+        sync.fence_proxy_async()
+        sync.named_barrier_sync(CONSUMERS, 128 * self.consumers)
+        return ptx.shuffle(tiles, 0)
+
+    def query_in(self, p: Attend, work: WorkTile, count: Int32, column: Int32) -> Query:
+        query, head = column >> (self.heads.bit_length() - 1), column & (self.heads - 1)
+        real = (query < count) & (head < p.heads)
+        token = work.token + ptx.choose(real, query, 0)
+        return Query(Int64(token), Int64(ptx.choose(real, head, 0)), real)
+
+    def read_queries(self, p: Attend, query: Query) -> list[Int32]:
         """Sixteen latent channels of a head, and for eight threads of each a rotary chunk."""
-        lane = ptx.lane()
-        token, head, real = query_of(p, work, 1, row)
-        source = latent_of(p, token, head)
-        source += Int64(lane * 32)
+        lane, (token, head, real) = ptx.lane(), query
+        source = latent_of(p, token, head) + Int64(lane * 32)
         words = [w for at in (0, 16) for w in memory.load_vector(source + at, "rrrr", when=real)]
         if self.rope:
             source = rope_of(p, token, head)
             words += memory.load_vector(source + Int64(lane * 16), "rrrr", when=real & (lane < 8))
         return words
 
-    def store_queries(self, shared: Int32, head: Int32, words: list[Int32]) -> None:
+    def store_queries(self, shared: Int32, column: Int32, words: list[Int32]) -> None:
         """A lane finds four adjacent channels of a key in one word; the queries follow suit."""
-        lane = ptx.lane()
-        boosted = [ptx.multiply_bf16x2(word, ptx.pack_bf16(BOOST, BOOST)) for word in words[:8]]
+        lane, boost = ptx.lane(), ptx.pack_bf16(REMAINDER, REMAINDER)
+        boosted = [ptx.multiply_bf16x2(word, boost) for word in words[:8]]
         for half in range(2):
             target = shared + (lane >> 2) * self.block_bytes
-            target += memory.swizzled(head, (lane & 3) * 2 + half)
-            memory.store(target, *boosted[half::2], when=head < self.heads)
+            target += memory.swizzled(column, (lane & 3) * 2 + half)
+            memory.store(target, *boosted[half::2], when=column < self.columns)
         if self.rope:
-            target = shared + LATENT_BLOCKS * self.block_bytes + memory.swizzled(head, lane & 7)
-            memory.store(target, *words[8:], when=(head < self.heads) & (lane < 8))
+            target = shared + LATENT_BLOCKS * self.block_bytes + memory.swizzled(column, lane & 7)
+            memory.store(target, *words[8:], when=(column < self.columns) & (lane < 8))
 
     def tile_at(self, shared: Int32, stage: Int32) -> Int32:
         return shared + self.tiles_at + stage * TILE_BYTES
 
-    def probabilities_of(self, shared: Int32, warp: Int32) -> Int32:
-        return shared + self.probabilities_at + (warp >> 2) * (SCALES * self.block_bytes)
-
-    def start_product(
-        self, total: Sequence[Float32] | int, fragments: list[list[Int32]], b: Int32, offset: int
-    ) -> list[Float32]:
-        """Add the products of `fragments` with the steps that follow `b + offset`.
-
-        Waits for the product before, whose fragments' registers the next call will take.
-        """
-        fragments = [wgmma.pin(fragment, "r") for fragment in fragments]
-        wgmma.begin()
-        for step, fragment in enumerate(fragments):
-            total = wgmma.multiply(
-                total, fragment, wgmma.descriptor(b, offset + step * wgmma.STEP_BYTES)
-            )
-        wgmma.commit()
-        wgmma.wait_for_groups(1)
-        assert not isinstance(total, int)
-        return list(total)
-
-    def qk(self, p: Attend, shared: Int32, warp: Int32, tile: Tile) -> list[Float32]:
-        """Scaled base-2 scores of two keys, laid out as an accumulator."""
+    def qk(self, shared: Int32, warp: Int32, tile: Tile) -> list[Float32]:
+        """The dot products of two keys, laid out as an accumulator; -inf where they are unseen."""
         lane = ptx.lane()
         row = tile.rows + (16 * (warp & 3) + (lane & 15)) * PITCH + (lane >> 4) * 16
-        scores = [Float32(0)] * (self.heads // 2)
-        running: list[Float32] = []
-        for block in range(LATENT_BLOCKS + self.rope):
-            if block < LATENT_BLOCKS:
-                words = [w for at in (0, 32) for w in memory.load_matrices(row + 64 * block + at)]
-                fragments = [
-                    [e4m3.shifted_pair(word, byte, byte + 1) for byte in (0, 2) for word in pair]
-                    for pair in zip(words[::2], words[1::2], strict=True)
+        keys = [16 * (warp & 3) + 8 * half + (lane >> 2) for half in range(2)]
+        scales = [memory.load_vector(_scales_of(tile, key), "ffff") for key in keys]
+        factors = [[ptx.pack_bf16(s * BOOST, s * BOOST) for s in own] for own in scales]
+        dots: Sequence[Float32] | int = self.columns
+        upcoming = _load_words(row, row + 32)
+        for block in range(LATENT_BLOCKS):
+            words = upcoming
+            if block + 1 < LATENT_BLOCKS:
+                upcoming = _load_words(row + 64 * (block + 1), row + 64 * (block + 1) + 32)
+            fragments = [
+                [
+                    e4m3.pair(words[first + half], byte, byte + 1, factors[half][block // 2])
+                    for byte in (0, 2)
+                    for half in range(2)
                 ]
-            else:
-                fragments = [memory.load_matrices(row + FP8_ROPE_OFFSET + 32 * i) for i in range(4)]
-            dots = self.start_product(self.heads, fragments, shared, block * self.block_bytes)
-            if running:
-                scores = _add_scaled(scores, wgmma.pin(running), warp, tile, block - 1)
-            running = dots
-        scores = _add_scaled(scores, wgmma.wait(running), warp, tile, block)
+                for first in range(0, 8, 2)
+            ]
+            dots = _start_product(dots, fragments, shared, block * self.block_bytes)
+        if self.rope:
+            fragments = [memory.load_matrices(row + FP8_ROPE_OFFSET + 32 * i) for i in range(4)]
+            dots = _start_product(dots, fragments, shared, LATENT_BLOCKS * self.block_bytes)
+        seen = [tile.present >> (key & 15) & 1 for key in keys]
+        if self.queries > 1:
+            masks = [memory.load(tile.entries + key * 4) for key in keys]
+            seen = [mask & -there for mask, there in zip(masks, seen, strict=True)]
+        assert not isinstance(dots, int)
         return [
-            ptx.choose(_has(tile.present, index >> 1 & 1), score * p.scale_log2, -ptx.INF, "f")
-            for index, score in enumerate(scores)
+            ptx.choose(seen[i >> 1 & 1] & 1 << i // 4 * 8 // self.heads != 0, dot, -ptx.INF, "f")
+            for i, dot in enumerate(wgmma.wait(dots))
         ]
 
-    def head_cells(self, table: Int32, warp: Int32) -> list[Int32]:
-        """In a [warpgroup, head, warp] table, the rows of the thread's heads."""
-        first = table + ((warp >> 2) * self.heads + 2 * (ptx.lane() & 3)) * 16
-        return [first + (column // 2 * 8 + column % 2) * 16 for column in range(self.heads // 4)]
+    def cells(self, table: Int32, warp: Int32) -> list[Int32]:
+        """In a [warpgroup, column, warp] table, the rows of the thread's columns."""
+        first = table + ((warp >> 2) * self.columns + 2 * (ptx.lane() & 3)) * 16
+        return [first + _offset(held) * 16 for held in range(self.columns // 4)]
 
-    def softmax(
-        self,
-        shared: Int32,
-        warp: Int32,
-        tile: Tile,
-        scores: list[Float32],
-        maxima: list[Float32],
-        sums: list[Float32],
-        total: list[Float32],
-    ) -> tuple[list[Float32], list[Float32], list[Float32]]:
-        lane, cells = ptx.lane(), self.head_cells(shared + self.maxima_at, warp)
-        for column, cell in enumerate(cells):
-            top = ptx.largest([s for i, s in enumerate(scores) if _column(i) == column])
+    def rescaled(
+        self, p: Attend, shared: Int32, warp: Int32, scores: list[Float32], state: State
+    ) -> State:
+        lane, cells = ptx.lane(), self.cells(shared + self.maxima_at, warp)
+        for held, cell in enumerate(cells):
+            top = (
+                ptx.largest([s for i, s in enumerate(scores) if column_of(i) == held])
+                * p.scale_log2
+            )
             top = ptx.across_lanes(ptx.fmax, top, (4, 8, 16))
-            memory.store(cell + (warp & 3) * 4, ptx.fmax(top, maxima[column]), when=lane < 4)
+            memory.store(cell + (warp & 3) * 4, ptx.fmax(top, state.maxima[held]), when=lane < 4)
         sync.named_barrier_sync(1 + (warp >> 2), 128)
-        new_maxima = [ptx.largest(memory.load_vector(cell, "ffff")) for cell in cells]
-        factors = [ptx.exp2(old - new) for old, new in zip(maxima, new_maxima, strict=True)]
-        weights = [ptx.exp2(s - new_maxima[_column(i)]) for i, s in enumerate(scores)]
-        sums = [value * factor for value, factor in zip(sums, factors, strict=True)]
-        for index, weight in enumerate(weights):
-            sums[_column(index)] += weight
+        maxima = [ptx.largest(memory.load_vector(cell, "ffff")) for cell in cells]
+        factors = [ptx.exp2(old - new) for old, new in zip(state.maxima, maxima, strict=True)]
+        sums = [value * factor for value, factor in zip(state.sums, factors, strict=True)]
+        return State(maxima, sums, transposed.columns_scaled(state.total, factors))
 
-        boosted = [weight * BOOST for weight in weights]
-        scales = [  # zeros for a missing key
-            memory.load_vector(_scale_at(warp, tile, half), "ffff", when=_has(tile.present, half))
-            for half in range(2)
-        ]
-        pairs = [  # 8x8 matrices, by scale, group of heads and half
-            ptx.pack_bf16(*(w * scales[first >> 1 & 1][scale] for w in boosted[first:][:2]))
-            for scale in range(SCALES)
-            for first in range(0, len(boosted), 2)
-        ]
-        target = self.probabilities_of(shared, warp)
+    def write_p(
+        self, p: Attend, shared: Int32, warp: Int32, tile: Tile, scores: list[Float32], state: State
+    ) -> list[Float32]:
+        """Store the probabilities, and the values' factors. Returns the new sums."""
+        lane, sums = ptx.lane(), list(state.sums)
+        key, group = 16 * (warp & 3) + 2 * (lane >> 2), lane & 3
+        scales = _scales_of(tile, key) + group * 4
+        factors = [_finite(memory.load(scales + i * PITCH, "f") * BOOST) for i in range(2)]
+        table = self.factors_of(shared, warp) + group * FACTOR_BYTES
+        memory.store(transposed.factor_at(table, key), ptx.pack_bf16(*factors))
+
+        weights = [ptx.exp2(logit) for logit in _logits(p, scores, state.maxima)]
+        for index, weight in enumerate(weights):
+            sums[column_of(index)] += weight
+        pairs = [ptx.pack_bf16(*weights[i:][:2]) for i in range(0, len(weights), 2)]
+        target = shared + self.p_at + (warp >> 2) * self.p_bytes
         target += memory.swizzled((lane >> 4) * 8 + (lane & 7), 2 * (warp & 3) + (lane >> 3 & 1))
-        for first in range(0, len(pairs), 4):
-            memory.store_matrices(target + first * 4 * ROW_BYTES, pairs[first:][:4], transpose=True)
+        for first in range(0, len(pairs), 4):  # 8 columns fill half of a store
+            four = (pairs + pairs)[first:][:4]
+            memory.store_matrices(target + first * 4 * ROW_BYTES, four, transpose=True)
         sync.fence_proxy_async()
-        total = [value * factors[_column(i % len(scores))] for i, value in enumerate(total)]
         sync.named_barrier_sync(1 + (warp >> 2), 128)
-        return new_maxima, sums, total
+        return sums
+
+    def factors_of(self, shared: Int32, warp: Int32) -> Int32:
+        """The first of four tables, one for each scale."""
+        return shared + self.factors_at + (warp >> 2) * (4 * FACTOR_BYTES)
 
     def pv(self, shared: Int32, warp: Int32, tile: Tile, total: list[Float32]) -> list[Float32]:
         """In product b, a warp's rows r and r + 8 are channels 64b + 16 warp + 2r and + 1."""
-        column = tile.rows + ptx.lane() * PITCH + (warp & 3) * 16
-        size, updated, total = self.heads // 2, [], wgmma.pin(total)
+        first = tile.rows + ptx.lane() * PITCH + (warp & 3) * 16
+        table = self.factors_of(shared, warp)
+        weights = shared + self.p_at + (warp >> 2) * self.p_bytes
+        size, updated, total = self.columns // 2, [], wgmma.pin(total)
+        upcoming = _load_words(first, first + 32 * PITCH, transpose=True)
+        factors = transposed.load_factors(table)
         for block in range(LATENT_BLOCKS):
-            chunks = [column + 64 * block + key * PITCH for key in (0, 32)]
-            words = [w for chunk in chunks for w in memory.load_matrices(chunk, transpose=True)]
+            words, chunk = upcoming, first + 64 * (block + 1)
+            if block + 1 < LATENT_BLOCKS:
+                upcoming = _load_words(chunk, chunk + 32 * PITCH, transpose=True)
             fragments = [
-                [e4m3.shifted_pair(word, byte, byte + 2) for word in pair for byte in (0, 1)]
-                for pair in zip(words[::2], words[1::2], strict=True)
+                [e4m3.pair(words[i], b, b + 2, factors[i]) for i in (j, j + 1) for b in (0, 1)]
+                for j in range(0, 8, 2)
             ]
-            part = total[block * size :][:size]
-            weights = self.probabilities_of(shared, warp)
-            updated += self.start_product(part, fragments, weights, block // 2 * self.block_bytes)
-        sync.warp()
-        sync.arrive(tile.empty, when=ptx.lane() == 0)
+            if block in (1, 3, 5):
+                factors = transposed.load_factors(table + (block + 1) // 2 * FACTOR_BYTES)
+            if block + 1 == LATENT_BLOCKS:
+                fragments = [wgmma.pin(fragment, "r") for fragment in fragments]
+                sync.warp()
+                sync.arrive(tile.empty, when=ptx.lane() == 0)
+            updated += _start_product(total[block * size :][:size], fragments, weights, 0)
         return wgmma.wait(updated)
 
-    def pool(
-        self,
-        shared: Int32,
-        warp: Int32,
-        maxima: list[Float32],
-        sums: list[Float32],
-        total: list[Float32],
-    ) -> None:
-        """Leave the warpgroup's results in shared memory; outputs replace a tile."""
-        lane = ptx.lane()
-        for column, cell in enumerate(self.head_cells(shared + (warp & 3) * 4, warp)):
-            value = ptx.across_lanes(add, sums[column], (4, 8, 16))
-            memory.store(cell + self.sums_at, value, when=lane < 4)
-            memory.store(cell + self.maxima_at, maxima[column], when=lane < 4)
-        first = self.tile_at(shared, warp >> 2) + 2 * (lane & 3) * OUTPUT_PITCH
-        first += (warp & 3) * 64 + (lane >> 2) * 8
-        for index in range(len(total)):
-            if not index & 2:
-                block, entry = divmod(index, self.heads // 2)
-                at = (entry // 4 * 8 + entry % 2) * OUTPUT_PITCH + block * 256
-                memory.store(first + at, total[index], total[index + 2])
+    def normalised(
+        self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32, state: State
+    ) -> list[Float32]:
+        """Write the LSEs, and return this consumer's term of the outputs."""
+        lane, threads = ptx.lane(), 128 * self.consumers
+        sums = [ptx.across_lanes(add, value, (4, 8, 16)) for value in state.sums]
+        sync.named_barrier_sync(CONSUMERS, threads)
+        for held, cell in enumerate(self.cells(shared + (warp & 3) * 4, warp)):
+            memory.store(cell + self.sums_at, sums[held])
+            memory.store(cell + self.maxima_at, state.maxima[held])
+        sync.named_barrier_sync(CONSUMERS, threads)
 
-    def write_results(self, p: Attend, work: WorkTile, shared: Int32, item: Int32) -> None:
-        """An item is 16 channels of one head."""
-        row, step = (item >> 8) * 8 + (item & 7), item >> 3 & 31
-        cells = [shared + (group * self.heads + row) * 16 for group in range(self.consumers)]
+        column = lane & (self.columns - 1)
+        cells = [shared + (other * self.columns + column) * 16 for other in range(self.consumers)]
         maxima = [memory.load(cell + self.maxima_at, "f") for cell in cells]
         maximum = ptx.largest(maxima)
-        weights = [ptx.exp2(own - maximum) for own in maxima]
-        sums = [sum(memory.load_vector(cell + self.sums_at, "ffff")) for cell in cells]
-        total = sum(value * weight for value, weight in zip(sums, weights, strict=True))
-        token, head, real = query = query_of(p, work, 1, row)
-        share = epilogue.finish_row(p, work, query, maximum, total, step == 0)
+        parts = [sum(memory.load_vector(cell + self.sums_at, "ffff")) for cell in cells]
+        total = sum(x * ptx.exp2(own - maximum) for x, own in zip(parts, maxima, strict=True))
+        query, writes = self.query_in(p, work, count, column), ptx.thread() < self.columns
+        share = epilogue.finish_row(p, work, query, maximum, total, writes)
+        own = memory.load(cells[0] + (warp >> 2) * (self.columns * 16) + self.maxima_at, "f")
+        factor = ptx.exp2(own - maximum) * REMAINDER * share
+        sources = [2 * (lane & 3) + _offset(held) for held in range(len(sums))]
+        return transposed.columns_scaled(
+            state.total, [ptx.shuffle(factor, at, "f") for at in sources]
+        )
 
-        values = [Float32(0)] * 16
-        for group, weight in enumerate(weights):
-            source = shared + self.tiles_at + group * TILE_BYTES + row * OUTPUT_PITCH + step * 64
-            part = [x for at in range(0, 64, 16) for x in memory.load_vector(source + at, "ffff")]
-            values = [ptx.fma(x, weight * REMAINDER, v) for x, v in zip(part, values, strict=True)]
-        values = [value * share for value in values]
+    def parcels(self, shared: Int32, consumer: Int32, block: int) -> list[Int32]:
+        """Where a consumer leaves its term of 64 channels, over the tiles: four values in each."""
+        groups = self.columns // 8
+        first = shared + self.tiles_at + (ptx.thread() & 127) * 16
+        first += (consumer * LATENT_BLOCKS + block) * (groups * 2048)
+        return [first + group * 2048 for group in range(groups)]
 
-        whole = p.partial_out == 0
-        final = p.out + dense_row(p, token, head) * (2 * LATENT_DIM) + Int64(step * 32)
-        pairs = [ptx.pack_bf16(*values[i:][:2]) for i in range(0, 16, 2)]
-        for half in range(2):
-            memory.store(final + 16 * half, *pairs[4 * half :][:4], when=real & whole)
-        partial = p.partial_out + epilogue.partial_row(p, work, token, head & ~7) * (4 * LATENT_DIM)
-        partial += Int64((item & 255) * 64)
-        for quarter in range(4):  # in the order that combine.py reads
-            four = [values[2 * quarter + i] for i in (0, 1, 8, 9)]
-            memory.store(partial + 16 * quarter, *four, when=real & ~whole)
+    def send(self, shared: Int32, consumer: Int32, block: int, total: list[Float32]) -> None:
+        for group, parcel in enumerate(self.parcels(shared, consumer, block)):
+            memory.store(parcel, *total[block * self.columns // 2 + 4 * group :][:4])
+
+    @cute.jit
+    def write_outputs(
+        self,
+        p: Attend,
+        columns: list[Query],
+        work: WorkTile,
+        shared: Int32,
+        warp: Int32,
+        total: list[Float32],
+        whole: Constexpr,
+    ) -> None:
+        """`columns` has the first of the thread's two in each group of eight."""
+        targets = [transposed.target_of(p, work, query, warp & 3, whole) for query in columns]
+        for block in range_constexpr(LATENT_BLOCKS):
+            if warp >> 2 == block % self.consumers:
+                values = self.received(shared, block, total)
+                for group in range_constexpr(len(columns)):
+                    own = values[4 * group :][:4]
+                    transposed.store_chunk(p, columns[group], targets[group], 4 * block, own, whole)
+
+    def received(self, shared: Int32, block: int, total: list[Float32]) -> list[Float32]:
+        """The sum of every consumer's term, in the consumer that writes the block."""
+        values = total[block * self.columns // 2 :][: self.columns // 2]
+        for other in range(self.consumers):
+            if other != block % self.consumers:
+                parcels = self.parcels(shared, other, block)
+                terms = [x for parcel in parcels for x in memory.load_vector(parcel, "ffff")]
+                values = [a + b for a, b in zip(values, terms, strict=True)]
+        return values
 
 
-def _scale_at(warp: Int32, tile: Tile, half: int) -> Int32:
-    return tile.rows + (16 * (warp & 3) + 8 * half + (ptx.lane() >> 2)) * PITCH + FP8_SCALES_OFFSET
-
-
-def _add_scaled(
-    scores: list[Float32], dots: list[Float32], warp: Int32, tile: Tile, block: int
+def _start_product(
+    total: Sequence[Float32] | int, fragments: list[list[Int32]], b: Int32, offset: int
 ) -> list[Float32]:
-    factors = [Float32(1)] * 2
-    if block < LATENT_BLOCKS:
-        scales = [memory.load(_scale_at(warp, tile, half) + block // 2 * 4, "f") for half in (0, 1)]
-        factors = [scale * REMAINDER for scale in scales]
-    return wgmma.pin([ptx.fma(d, factors[i >> 1 & 1], scores[i]) for i, d in enumerate(dots)])
+    """Add the products of `fragments` with the steps that follow `b + offset`.
+
+    Waits for the product before, whose fragments' registers the next call will take.
+    """
+    fragments = [wgmma.pin(fragment, "r") for fragment in fragments]
+    wgmma.begin()
+    for step, fragment in enumerate(fragments):
+        total = wgmma.multiply(
+            total, fragment, wgmma.descriptor(b, offset + step * wgmma.STEP_BYTES)
+        )
+    wgmma.commit()
+    wgmma.wait_for_groups(1)
+    assert not isinstance(total, int)
+    return list(total)
+
+
+def _load_words(*addresses: Int32, transpose: bool = False) -> list[Int32]:
+    return [word for at in addresses for word in memory.load_matrices(at, transpose=transpose)]
+
+
+def _scales_of(tile: Tile, key: Int32) -> Int32:
+    return tile.rows + key * PITCH + FP8_SCALES_OFFSET
+
+
+def _finite(factor: Float32) -> Float32:
+    """A row with such a scale has already spoiled the scores of the queries that see it."""
+    return ptx.fmax(ptx.fmin(factor, 2.0**127), -(2.0**127))
+
+
+def _logits(p: Attend, scores: list[Float32], maxima: list[Float32]) -> list[Float32]:
+    return [ptx.fma(s, p.scale_log2, -maxima[column_of(i)]) for i, s in enumerate(scores)]
+
+
+def _rises(p: Attend, scores: list[Float32], maxima: list[Float32]) -> Boolean:
+    return ptx.largest(_logits(p, scores, maxima)) > RESCALE_MARGIN
 
 
 def _slot(work: WorkTile, pair: Int32) -> Int32:
@@ -368,10 +501,6 @@ def _locate(p: Attend, work: WorkTile, request: Int32, index: Int32, pair: Int32
     return rows.locate(p.cache, request, ptx.choose(_slot(work, pair) < work.length, index, -1))
 
 
-def _has(present: Int32, half: int) -> Boolean:
-    return present >> (ptx.lane() >> 2) & 1 << 8 * half != 0
-
-
-def _column(entry: int) -> int:
-    """Which of the thread's heads an accumulator entry belongs to."""
-    return entry // 4 * 2 + entry % 2
+def _offset(held: int) -> int:
+    """How far that column lies after the thread's first."""
+    return held // 2 * 8 + held % 2
