@@ -62,6 +62,7 @@ P = DOTS + 4 * WARPS * DOT_PITCH
 FACTORS = P + WARPS * P_PITCH  # for each 64 channels
 SEEN = FACTORS + 8 * FACTOR_BYTES  # [stage, key]
 HEAD_SCALES = SEEN + STAGES * TILE * 4
+FULL = HEAD_SCALES + WARPS * 4
 
 
 class State(NamedTuple):
@@ -74,9 +75,10 @@ class Kernel:
     Parameters = Attend
     threads = 32 * WARPS
     resident_blocks = 1
-    shared_bytes = HEAD_SCALES + WARPS * 4
+    shared_bytes = FULL + STAGES * 8
 
-    def __init__(self, rope: bool, planar: bool, heads: int) -> None:
+    def __init__(self, rope: bool, planar: bool, heads: int, bulk: bool = False) -> None:
+        self.bulk = bulk
         self.rope, self.planar, self.heads, self.groups = rope, planar, heads, heads // 8
         self.row_bytes = PLANAR_VALUE_BYTES if planar else PITCH if rope else FP8_ROPE_OFFSET
         # A row's BF16 channels: where they are, and the first one's number.
@@ -87,6 +89,9 @@ class Kernel:
         shared, warp, ahead = memory.shared_base(), ptx.warp(), STAGES - 1
         work = decode_work(p, 1)[0]
         transposed.prefetch_lookups(p, work)
+        if const_expr(self.bulk):
+            sync.initialise(shared + FULL + ptx.thread() * 8, TILE, when=ptx.thread() < STAGES)
+            sync.block()
         sync.griddepcontrol_wait()
         work = with_split_length(p, work, self.planar)
         request = rows.table_row(p, work.token, self.planar)
@@ -112,6 +117,8 @@ class Kernel:
                 memory.wait_for_copies(ahead - 1)
                 sync.block()
                 self.start_tile(p, work, shared, found, index - first, index + ahead)
+                if const_expr(self.bulk):
+                    sync.wait(shared + FULL + stage * 8, index >> 2 & 1)
                 self.qk(shared, warp, shared + stage * TILE_BYTES, q)
                 sync.block()
                 if warp < self.heads:
@@ -154,6 +161,17 @@ class Kernel:
         """Eight lanes take a row, one cache line at a time. A missing row becomes zeros."""
         lane, key = ptx.lane(), ptx.thread() >> 3
         owner, row = lane & 24 | turn, shared + stage * TILE_BYTES + key * PITCH
+        if self.bulk:
+            own, full = lane == owner, shared + FULL + stage * 8
+            memory.store(shared + SEEN + (stage * TILE + key) * 4, sources.seen, when=own)
+            memory.store(row + FP8_SCALES_OFFSET, 0, 0, 0, 0, when=own & (sources.seen == 0))
+            sync.arrive_expecting(full, sources.seen * self.row_bytes, when=own)
+            own &= sources.seen != 0
+            memory.copy_bulk(
+                row, sources.address, self.row_bytes, full, policy=p.kv_policy, when=own
+            )
+            sync.warp()
+            return
         start, seen = ptx.shuffle_address(sources.address, owner), ptx.shuffle(sources.seen, owner)
         memory.store(shared + SEEN + (stage * TILE + key) * 4, seen)
         transposed.copy_row(p, row, start, self.row_bytes, seen * 16)
