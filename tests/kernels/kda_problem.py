@@ -139,3 +139,17 @@ def assert_all_near(inputs, results, expected, forward_tolerance, backward_toler
             assert_each_near(label, actual[..., None], exact[..., None], tolerance, lengths, terms)
         elif name not in ("a_log", "dt_bias"):
             assert_each_near(label, actual, exact, tolerance, None if "state" in name else lengths)
+
+
+def check_both_directions(run, inputs, forward_tolerance, backward_tolerance):
+    leaves, exact_leaves = tracked(inputs), tracked(inputs, torch.float64)
+    results, expected = run(inputs | leaves), oracle(**inputs | exact_leaves)
+    upstream = [torch.randn_like(result) for result in results]
+    torch.autograd.backward(results, upstream)
+    torch.autograd.backward(expected, [part.double() for part in upstream])
+    found, exact = (
+        {"out": out, "state": state} | {name: leaf.grad for name, leaf in tensors.items()}
+        for (out, state), tensors in ((results, leaves), (expected, exact_leaves))
+    )
+    assert_all_near(inputs, found, exact, forward_tolerance, backward_tolerance)
+    return found, exact

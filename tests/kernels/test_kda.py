@@ -16,6 +16,7 @@ from tests.kernels.kda_problem import (
     OPTIONS,
     assert_all_near,
     assert_near,
+    check_both_directions,
     make_inputs,
     oracle,
     tracked,
@@ -36,20 +37,6 @@ def scan(target):
 
             stack.enter_context(fla_on_hopper())
         yield lambda inputs: target.call(kda, **inputs)
-
-
-def check_both_directions(run, inputs, forward_tolerance, backward_tolerance):
-    leaves, exact_leaves = tracked(inputs), tracked(inputs, torch.float64)
-    results, expected = run(inputs | leaves), oracle(**inputs | exact_leaves)
-    upstream = [torch.randn_like(result) for result in results]
-    torch.autograd.backward(results, upstream)
-    torch.autograd.backward(expected, [part.double() for part in upstream])
-    found, exact = (
-        {"out": out, "state": state} | {name: leaf.grad for name, leaf in tensors.items()}
-        for (out, state), tensors in ((results, leaves), (expected, exact_leaves))
-    )
-    assert_all_near(inputs, found, exact, forward_tolerance, backward_tolerance)
-    return found, exact
 
 
 @pytest.mark.parametrize(

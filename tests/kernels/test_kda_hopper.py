@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from dsa_kernels import kda
 from dsa_kernels.jit import driver
+from dsa_kernels.kda.sm90 import backward
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.dispatch import UnavailableError
 from tests.kernels.compare import assert_same
@@ -17,8 +18,10 @@ from tests.kernels.kda_problem import (
     OPTIONS,
     assert_all_near,
     assert_near,
+    check_both_directions,
     make_inputs,
     oracle,
+    tracked,
 )
 from tests.kernels.pools import BEYOND_32_BITS, every_other, int32
 from tests.kernels.target import guarded
@@ -222,6 +225,44 @@ def test_boundaries_are_checked_again_once_they_change(scan):
         scan(inputs)
 
 
+@pytest.fixture
+def cudnn_options():
+    if (verdict := backward._has_libraries()) is not True:
+        pytest.skip(verdict.reason)
+    return FUSED | {"allow_neg_eigval": False}
+
+
+@pytest.mark.only("sm90")
+@pytest.mark.parametrize("decay", DECAYS)
+@pytest.mark.parametrize("bare", [False, True], ids=["every_tensor", "bare"])
+def test_every_gradient_and_the_same_bits_as_without_them(scan, cudnn_options, decay, bare):
+    options = cudnn_options
+    if bare:
+        options |= {"use_qk_l2norm_in_kernel": False, "a_log": None, "dt_bias": None}
+    inputs = hopper_inputs([700, 0, 1, 64, 129], heads=(4, 4), decay=decay, **options)
+    if bare:
+        del inputs["initial_state"]
+    found, _ = check_both_directions(scan, inputs, TOLERANCE, 2**-5)
+    assert_same("out", found["out"].detach(), scan(inputs)[0])
+
+
+@pytest.mark.only("sm90")
+def test_gradients_repeat_whatever_the_neighbours_hold(scan, cudnn_options):
+    inputs = hopper_inputs([5, 210, 3], heads=(4, 4), narrow=True, **cudnn_options)
+    out_grad = torch.randn_like(inputs["v"])
+
+    def gradients():
+        leaves = tracked(inputs)
+        scan(inputs | leaves)[0].backward(out_grad)
+        return [leaves[name].grad[5:-3] for name in PER_TOKEN]
+
+    clean = gradients()
+    for tensor in *(inputs[name] for name in PER_TOKEN), out_grad:
+        tensor[:5] = tensor[-3:] = math.nan
+    for name, before, after in zip(PER_TOKEN, clean, gradients(), strict=True):
+        assert_same(name, after, before)
+
+
 @pytest.mark.only("sm90")
 def test_a_cuda_graph_replays_with_other_boundaries(target):
     captured, graph = hopper_inputs([1500, 20], decay="weak"), torch.cuda.CUDAGraph()
@@ -242,5 +283,5 @@ def test_the_kernels_say_what_they_cannot_take(scan):
         scan(make_inputs([4], widths=(128, 64), dtype=torch.bfloat16))
     inputs = hopper_inputs([4])
     inputs["initial_state"].requires_grad_()
-    with pytest.raises(UnavailableError, match="no backward pass"):
+    with pytest.raises(UnavailableError, match="backward pass needs a safe gate"):
         scan(inputs)

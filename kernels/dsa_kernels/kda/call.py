@@ -41,6 +41,10 @@ class KdaCall:
     recipe: Recipe
 
     @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.q, self.k, self.v, self.gate, self.beta, self.a_log, self.dt_bias
+
+    @property
     def out_shape(self) -> tuple[int, int, int]:
         return self.gate.shape[0], self.gate.shape[1], self.v.shape[2]
 

@@ -11,6 +11,7 @@ from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.kda.call import KdaCall, read_boundaries
 from dsa_kernels.kda.reference import log_decay_of
+from dsa_kernels.kda.sm90 import backward
 from dsa_kernels.kda.sm90.parameters import (
     CHUNK,
     COMBINE_COLUMNS,
@@ -38,13 +39,19 @@ def can_implement(call: KdaCall, initial_state: Tensor | None) -> Verdict:
         return Unsupported(f"the Hopper kernel takes BF16, not {call.q.dtype}")
     if (widths := call.state_shape[1:]) != (WIDTH, WIDTH):
         return Unsupported(f"the Hopper kernel takes keys and values {WIDTH} wide, not {widths}")
-    inputs = call.q, call.k, call.v, call.gate, call.beta, call.a_log, call.dt_bias, initial_state
-    if checks.needs_gradient(*inputs):
-        return Unsupported("the Hopper kernel has no backward pass")
-    return True
+    return not checks.needs_gradient(*call.tensors, initial_state) or backward.can_implement(call)
 
 
 def scan(
+    call: KdaCall, cu_seqlens: Tensor, initial_state: Tensor | None, output_final_state: bool
+) -> tuple[Tensor, Tensor | None]:
+    forward = functools.partial(_forward, call, cu_seqlens, initial_state, output_final_state)
+    if checks.needs_gradient(*call.tensors, initial_state):
+        return backward.tracked(forward, call, cu_seqlens, initial_state)
+    return forward()
+
+
+def _forward(
     call: KdaCall, cu_seqlens: Tensor, initial_state: Tensor | None, output_final_state: bool
 ) -> tuple[Tensor, Tensor | None]:
     (tokens, heads, _), device, recipe = call.out_shape, call.q.device, call.recipe
