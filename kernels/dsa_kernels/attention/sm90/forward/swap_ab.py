@@ -64,9 +64,7 @@ class Kernel:
     Parameters = Attend
     resident_blocks = 1
 
-    def __init__(
-        self, rope: bool, heads: int, queries: int, bulk: bool = True, ahead: int = 0
-    ) -> None:
+    def __init__(self, rope: bool, heads: int, queries: int, bulk: int = 1, ahead: int = 0) -> None:
         self.rope, self.heads, self.queries, self.consumers = rope, heads, queries, 2
         self.bulk, self.ahead, consumers = bulk, ahead, 2
         self.columns = columns = heads * queries
@@ -93,7 +91,7 @@ class Kernel:
     @cute.kernel
     def run(self, p: Attend) -> None:
         shared, warp, thread = memory.shared_base(), ptx.warp(), ptx.thread()
-        arrivals = 4 if const_expr(self.bulk) else 4 + 128
+        arrivals = 4 + (128, 0, 64)[self.bulk]
         sync.initialise(shared + self.full_at + thread * 8, arrivals, when=thread < self.turns)
         sync.initialise(shared + self.empty_at + thread * 8, 4, when=thread < STAGES)
         work, count = decode_work(p, self.queries)
@@ -140,7 +138,7 @@ class Kernel:
                 )
                 added = rows.address_of(p.cache, block_union.row_of(p, entry))
                 self.fill(p, shared, warp, tile, added, entry != 0, 0)
-        if const_expr(self.ahead == 2 or not self.bulk):
+        if const_expr(self.ahead == 2 or self.bulk != 1):
             memory.commit_copies()
             memory.wait_for_copies()
 
@@ -154,6 +152,7 @@ class Kernel:
         for at in (*range(0, self.row_bytes - 16, 128), self.row_bytes - 16):
             ptx.emit(text, "", "rll", target, source + at, p.kv_policy, when=wanted)
 
+    @cute.jit
     def fill(
         self,
         p: Attend,
@@ -172,18 +171,49 @@ class Kernel:
         )
         sync.wait(shared + self.empty_at + stage * 8, ~tile >> 2 & 1)
         memory.store(shared + self.present_at + stage * 16 + warp * 4, present, when=lane == 0)
-        if not self.bulk:
-            for first in range(0, 16, 4):
-                key = first + (lane >> 3)
-                start = ptx.shuffle_address(source, 16 * half + key)
-                target = self.tile_at(shared, stage) + (16 * warp + key) * PITCH
-                transposed.copy_row(p, target, start, self.row_bytes, (present >> key & 1) * 16)
-            sync.arrive_after_copies(full)
-            sync.arrive(full, when=lane == 0)
-            return
-        sync.arrive_expecting(full, ptx.count_bits(present) * self.row_bytes, when=lane == 0)
+        if const_expr(self.bulk == 2):
+            if warp < 2:
+                self.copy_in_bulk(p, shared, warp, stage, source, own, full, present)
+            else:
+                self.copy_in_chunks(p, shared, warp, stage, source, half, full, present)
+        elif const_expr(self.bulk):
+            self.copy_in_bulk(p, shared, warp, stage, source, own, full, present)
+        else:
+            self.copy_in_chunks(p, shared, warp, stage, source, half, full, present)
+
+    def copy_in_chunks(
+        self,
+        p: Attend,
+        shared: Int32,
+        warp: Int32,
+        stage: Int32,
+        source: Int64,
+        half: Int32,
+        full: Int32,
+        present: Int32,
+    ) -> None:
+        for first in range(0, 16, 4):
+            key = first + (ptx.lane() >> 3)
+            start = ptx.shuffle_address(source, 16 * half + key)
+            target = self.tile_at(shared, stage) + (16 * warp + key) * PITCH
+            transposed.copy_row(p, target, start, self.row_bytes, (present >> key & 1) * 16)
+        sync.arrive_after_copies(full)
+        sync.arrive(full, when=ptx.lane() == 0)
+
+    def copy_in_bulk(
+        self,
+        p: Attend,
+        shared: Int32,
+        warp: Int32,
+        stage: Int32,
+        source: Int64,
+        own: Boolean,
+        full: Int32,
+        present: Int32,
+    ) -> None:
+        sync.arrive_expecting(full, ptx.count_bits(present) * self.row_bytes, when=ptx.lane() == 0)
         sync.warp()
-        target = self.tile_at(shared, stage) + (16 * warp + (lane & 15)) * PITCH
+        target = self.tile_at(shared, stage) + (16 * warp + (ptx.lane() & 15)) * PITCH
         memory.copy_bulk(target, source, self.row_bytes, full, policy=p.kv_policy, when=own)
 
     @cute.jit
