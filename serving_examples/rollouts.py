@@ -18,9 +18,9 @@ from dsa_backend.offline import DEFAULT_MODEL, Completion, Generator, Sampling
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 
 
-def roll_out(engine: Any, samples: int, tokens: int) -> list[Completion]:
+def roll_out(engine: Any, prompts: int, samples: int, tokens: int) -> list[Completion]:
     """Continue texts of three times top-k."""
-    lines = Path(__file__).with_name("prompts.txt").read_text().splitlines()
+    lines = Path(__file__).with_name("prompts.txt").read_text().splitlines()[:prompts]
     sampling = Sampling(
         n=samples, temperature=1.0, max_tokens=tokens, ignore_eos=True, logprobs=0, selections=True
     )
@@ -49,28 +49,41 @@ def log_probabilities(model: Any, rollouts: list[Completion], *, replay: bool) -
     return torch.stack([text[-len(rollouts[0].token_ids) - 1 : -1] for text in texts])
 
 
+def share_of_other_lists(engines: list[Any], trainers: list[finetune.Selections]) -> float:
+    """Among the tokens that have more than top-k keys to choose from."""
+    differs = [
+        (theirs.indices(layer) != ours.indices(layer)[:-1])[theirs.coding.first_token :].any(1)
+        for theirs, ours in zip(engines, trainers, strict=True)
+        for layer in theirs.layers
+    ]
+    return torch.cat(differs).float().mean().item()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=["embedded", "vllm"], default="embedded")
-    parser.add_argument("--samples", type=int, default=4, help="for each of four prompts")
+    parser.add_argument("--prompts", type=int, choices=range(1, 5), default=4)
+    parser.add_argument("--samples", type=int, default=4, help="for each prompt")
     parser.add_argument("--tokens", type=int, default=64, help="in each sample")
     arguments = parser.parse_args()
 
-    rollouts = roll_out(arguments.engine, arguments.samples, arguments.tokens)
+    rollouts = roll_out(arguments.engine, arguments.prompts, arguments.samples, arguments.tokens)
     sampled = torch.tensor([rollout.logprobs for rollout in rollouts], device=DEVICE)
 
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32).to(DEVICE)
-    finetune.enable(model)
-    with torch.no_grad():
+    training = finetune.enable(model)
+    with torch.no_grad(), training.record() as recorded:
         own = log_probabilities(model, rollouts, replay=False)
     replayed = log_probabilities(model, rollouts, replay=True)
+    share = share_of_other_lists([rollout.selections for rollout in rollouts], recorded)
+    print(f"Selecting for itself, the trainer has other keys in {share:.1%} of the lists.")
     print(f"Mismatch between the log-probabilities of {sampled.numel()} tokens, on {DEVICE}:")
     for name, scores in (("without replay", own), ("with replay", replayed.detach())):
         gaps = (scores - sampled).abs()
         print(f"  {name:<15} mean {gaps.mean():.5f}  largest {gaps.max():.5f}")
 
-    # The reward is for digits, and the baseline is the mean of a prompt's samples.
-    rewards = torch.tensor([float(sum(map(str.isdigit, rollout.text))) for rollout in rollouts])
+    # The reward is for vowels, and the baseline is the mean of a prompt's samples.
+    rewards = torch.tensor([float(sum(map(rollout.text.count, "aeiou"))) for rollout in rollouts])
     groups = rewards.to(DEVICE).view(-1, arguments.samples)
     advantages = (groups - groups.mean(1, keepdim=True)).view(-1, 1)
 

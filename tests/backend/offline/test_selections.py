@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import re
+import sys
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from dsa_backend import cli, finetune
 from dsa_backend.offline import Generator, InputError, Sampling
 from dsa_backend.offline.small_model import save_model
 from dsa_backend.selections import Selections
+from serving_examples import rollouts
 from tests.backend.finetune.stock import FAMILIES, examples, tiny_model
 from tests.backend.models import tiny
 
@@ -93,6 +96,16 @@ def test_a_run_that_ends_before_a_line_resumes_with_whole_selections(folder, tmp
     (tmp_path / names[1]).unlink()
     with pytest.raises(InputError, match=f"{names[1]}, which are missing"):
         generate(folder, output=output)
+
+
+def test_the_example_prints_the_mismatch_and_raises_its_objective(monkeypatch, capsys):
+    monkeypatch.setattr(rollouts, "DEVICE", "cpu")
+    monkeypatch.setattr(sys, "argv", ["rollouts.py", "--prompts=1", "--samples=2", "--tokens=16"])
+    rollouts.main()
+    out = capsys.readouterr().out
+    assert 0 < float(re.search(r"with replay +mean (\S+)", out)[1]) < 0.02
+    before, after = re.search(r"Objective: (\S+), and (\S+)", out).groups()
+    assert float(after) > float(before)
 
 
 def test_selections_that_would_be_lost_are_refused(folder, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 
 from dsa_backend.offline import Generator
 from dsa_backend.offline.small_model import save_checkpoint
+from dsa_backend.selections import Selections
 from tests.backend.offline import batches, conversations
 from tests.backend.vllm import jobs, plugin
 
@@ -25,6 +26,9 @@ top.apply_top_k_top_p_cpu = top.apply_top_k_top_p_pytorch  # the GPU build has n
 status = dsa_backend.cli.main(sys.argv[2:])
 conversations.save_vllms_texts(sys.argv[1])
 batches.save_vllms_readings(sys.argv[1])
+recording = ["--selections", '--hf-overrides={"index_topk": 4}', f"--model={sys.argv[1]}/model"]
+recording += ["--prompts", f"{sys.argv[1]}/one.jsonl", "--output", f"{sys.argv[1]}/recorded.jsonl"]
+assert dsa_backend.cli.main(sys.argv[2:] + recording) == 0
 sys.exit(status)
 """
 ENGINE_FLAGS = [
@@ -58,6 +62,7 @@ def folder(tmp_path_factory):
     (folder / "model" / "generation_config.json").write_text(json.dumps(saved))
     batches.save_lora(folder / "lora", folder / "model")
     (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
+    (folder / "one.jsonl").write_text(json.dumps({"prompt_token_ids": [*range(40, 50)]}))
     return folder
 
 
@@ -110,6 +115,19 @@ def test_vllm_gives_the_embedded_runners_results(folder, run, monkeypatch):
         for text in (run.stdout, stream.getvalue())
     )
     assert_close(actual, expected)
+
+
+def test_vllm_stores_the_embedded_runners_selections(folder, run, monkeypatch):
+    monkeypatch.setenv("DSA_IMPLEMENTATION", "reference")
+    result = json.loads((folder / "recorded.jsonl").read_text())
+    stored = Selections.load(folder / result["selections"])
+    assert stored.token_ids.tolist() == result["prompt_token_ids"] + result["token_ids"][:-1]
+    save_checkpoint(folder / "top_4", num_hidden_layers=1, index_topk=4)
+    with Generator(folder / "top_4", engine="embedded", dtype="float32") as generator:
+        line = {"prompt_token_ids": stored.token_ids.tolist()}
+        (expected,) = generator.generate([line], {"max_tokens": 1, "selections": True})
+    assert stored.indices(0).shape == (12, 4)
+    assert stored.indices(0).equal(expected.selections.indices(0))
 
 
 def test_a_line_gives_the_parameters_that_it_does_in_vllms_server(folder, run):
