@@ -152,7 +152,7 @@ def test_repeated_keys_without_decay(target, scan, distinct, beta, tolerance, sa
 @pytest.mark.memcheck
 @pytest.mark.parametrize(
     ("lengths", "options"),
-    [([1000], FUSED | {"narrow": True}), ([3, 125, 0, 1009, 30], {})],
+    [([1000], FUSED | {"narrow": True}), ([3, 205, 0, 1029, 30], {})],
     ids=["alone", "packed"],
 )
 def test_a_long_sequence_is_cut_and_keeps_its_history(scan, lengths, options):

@@ -27,7 +27,7 @@ from dsa_kernels.verdict import Unsupported, Verdict
 
 _COMBINE = Variant.of("kda.sm90.combine")
 # As long as these many tokens take: one cut in `combine`, and two more launches.
-_CUT_COST, _SPLIT_COST = 24, 256
+_CUT_COST, _SPLIT_COST = 64, 128
 
 
 def variants() -> list[Variant]:
