@@ -20,7 +20,7 @@ DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 
 def roll_out(engine: Any, prompts: int, samples: int, tokens: int) -> list[Completion]:
     """Continue texts of three times top-k."""
-    lines = Path(__file__).with_name("prompts.txt").read_text().splitlines()[:prompts]
+    lines = Path(__file__).with_name("prompts.txt").read_text().splitlines()[-prompts:]
     sampling = Sampling(
         n=samples, temperature=1.0, max_tokens=tokens, ignore_eos=True, logprobs=0, selections=True
     )
