@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dsa_backend.selections import Coding, Log
 from dsa_backend.vllm import internals, support
-from dsa_backend.vllm.internals import patches
+from dsa_backend.vllm.internals import patches, release
 
 # The worker's method, which `collective_rpc` reaches by name.
 TAKE = "dsa_take_selections"
@@ -42,6 +42,7 @@ class _Step(NamedTuple):
 
 class Recorder:
     def __init__(self, worker: Any) -> None:
+        release.verify("recorder")
         self._config, self._runner = worker.vllm_config, worker.model_runner
         # vLLM may yet shorten the context to fit its cache.
         self._coding = coding_of(self._config)
@@ -95,8 +96,7 @@ class Recorder:
         ]
         rows, step = self._buffer[: batch.num_tokens], None
         if owners:
-            copies = (x.to("cpu", non_blocking=True, copy=True) for x in (batch.positions, rows))
-            step = _Step(owners, *copies, _event(rows.device))
+            step = _Step(owners, _to_host(batch.positions), _to_host(rows), _event(rows.device))
         rows.zero_()  # an indexer that does not report then leaves a gap, and nothing stale
         self._file_pending()
         self._pending = step
@@ -130,6 +130,10 @@ class Recorder:
         except LookupError as error:
             return {"error": str(error)}
         return {"layers": self._layers, "codes": codes, "coding": vars(self._coding)}
+
+
+def _to_host(values: Tensor) -> Tensor:
+    return values.to("cpu", non_blocking=True, copy=True)
 
 
 def _event(device: torch.device) -> torch.cuda.Event | None:

@@ -93,6 +93,11 @@ _V4_NAMES = {
     "v4_model": f"{_V4}.nvidia.model:DeepseekV4ForCausalLM",
     "v4_uses_mx_scales": f"{_V4}.common.ops.fused_compress_quant_cache:mqa_logits_use_mx_scales",
 }
+_RECORDER_NAMES = {
+    "GPUModelRunner": "vllm.v1.worker.gpu.model_runner",
+    "InputBatch": "vllm.v1.worker.gpu.input_batch",
+    "NewRequestData": "vllm.v1.core.sched.output",
+}
 # A worker imports only its own model.
 GROUPS = {
     "common": _COMMON,
@@ -100,6 +105,7 @@ GROUPS = {
     "hunyuan": _HUNYUAN_NAMES,
     "latent": _LATENT_NAMES,
     "mistral": _MISTRAL_NAMES,
+    "recorder": _RECORDER_NAMES,
     "v4": _V4_NAMES,
 }
 PLACES = {name: place for group in GROUPS.values() for name, place in group.items()}

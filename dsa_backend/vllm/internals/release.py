@@ -23,8 +23,11 @@ _MEMBERS = {
     "DeepseekV32Attention": "forward_impl process_weights_after_loading",
     "DeepseekV4FlashMLAAttention": "backend_cls forward_mqa get_padded_num_q_heads swa_backend_cls",
     "FullAttentionManager": "layer_config",
+    "GPUModelRunner": "add_requests execute_model get_model",
+    "InputBatch": "num_tokens positions query_start_loc_np req_ids",
     "LlamaForCausalLM": "_init_model",
     "MLAAttentionSpec": "cache_role max_tp_shards",
+    "NewRequestData": "prefill_token_ids prompt_len req_id sampling_params",
     "Qwen3MoeModel": "hf_to_vllm_mapper",
     "ShardQMetadata": "attn_metadata local_token_ids num_decode_tokens",
     "SparseMLACommonImpl": "can_return_lse_for_decode forward_mqa init_topk_indices_buffer "
