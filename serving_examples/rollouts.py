@@ -33,7 +33,7 @@ def roll_out(engine: Any, prompts: int, samples: int, tokens: int) -> list[Compl
 
 def log_probabilities(model: Any, rollouts: list[Completion], *, replay: bool) -> Tensor:
     """The trainer's, for the sampled tokens: [rollouts, tokens]."""
-    examples = [
+    examples: list[dict[str, Any]] = [
         {
             "input_ids": [*(rollout.prompt_token_ids or ()), *rollout.token_ids],
             "dsa_indices": rollout.selections if replay else None,

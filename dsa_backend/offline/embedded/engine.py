@@ -87,9 +87,9 @@ class EmbeddedEngine:
             rows = [
                 batch.rows[id][-n] for id, own in scored.items() for n in range(len(own), 0, -1)
             ]
-            logits = self._model.logits(
-                replace(batch, record=recorder and recorder.add_layer), rows
-            )
+            if recorder is not None:
+                batch = replace(batch, record=recorder.add_layer)
+            logits = self._model.logits(batch, rows)
             if recorder is not None:
                 recorder.end_step(batch)
             if not logits.isfinite().all():
@@ -99,7 +99,7 @@ class EmbeddedEngine:
                 update = generations[id].advance(own, scored[id].start, self._end_tokens)
                 if update.finish_reason is not None:
                     scheduler.finish(generations[id])
-                    taken = recorder and recorder.take(id, generations[id].token_ids)
+                    taken = recorder.take(id, generations[id].token_ids) if recorder else None
                     update = update._replace(selections=taken)
                 updates.append(update)
             yield updates

@@ -155,6 +155,16 @@ def test_trainer_replays_a_column(side, column, dataset, expected, tmp_path):
     stock.assert_same(step_gradients(Trainer(learner()[0], arguments, collator, dataset)), expected)
 
 
+def test_trainer_replays_an_iterable_dataset_from_a_loaders_worker(dataset, expected, tmp_path):
+    stream = pytest.importorskip("datasets").Dataset.from_list(dataset).to_iterable_dataset()
+    options = {"accelerator_config": {"dispatch_batches": False}, "dataloader_num_workers": 1}
+    arguments = TrainingArguments(
+        tmp_path, remove_unused_columns=False, **QUIET | ONE_STEP | options
+    )
+    trainer = Trainer(learner()[0], arguments, finetune.ReplayCollator(), stream)
+    stock.assert_same(step_gradients(trainer), expected)
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"padding_free": True, "max_length": None}, {"packing": True, "max_length": 64}]
 )
