@@ -7,8 +7,7 @@ keep the atomics flowing. Q, dO and one tile of keys fill shared memory.
 
 - The first warpgroup recomputes P, and the second dP and dS. Each then adds to its channels of dQ,
   which frees the tile, and they gather the next.
-- The third computes and sends dKV, which needs no keys. The first takes a few of those channels
-  while the next tile arrives, and both go on as far as their registers allow.
+- The third computes and sends dKV, which needs no keys.
 """
 
 import cutlass
@@ -39,7 +38,6 @@ DS = P + BLOCK_BYTES
 STATS = DS + BLOCK_BYTES  # four floats for each row; see `Backward`
 TARGETS = STATS + TILE * 16  # each key's row of kv, or -1; for two tiles
 MASKS = TARGETS + 2 * TILE * 4
-HELPED_BLOCKS = 2  # of dKV, that the first warpgroup takes
 # Named barriers, each between two warpgroups.
 FIRST_TWO, P_READY, DS_READY, DS_SPENT = 1, 2, 3, 4
 
@@ -53,8 +51,6 @@ class Kernel:
     def __init__(self, rope: bool, queries: int, deterministic: bool) -> None:
         self.rope, self.queries = rope, queries
         self.blocks, self.width = LATENT_BLOCKS + rope, LATENT_DIM + ROPE_DIM * rope
-        # A union leaves the first warpgroup no registers to help with, and partial dKV no time.
-        self.own_blocks = self.blocks - HELPED_BLOCKS * (queries == 1 and not deterministic)
         self.epilogue = DkvEpilogue(self.width, deterministic)
 
     @cute.kernel
@@ -98,16 +94,9 @@ class Kernel:
             sync.named_barrier_sync(FIRST_TWO, 256)
             if tile + 1 < work.tiles:
                 self.start_tile(parameters, work, shared, warp, entry, tile + 1)
-            if const_expr(group == 0):
-                self.help_with_dkv(parameters, shared, warp, tile)
         memory.wait_for_copies()  # of a block without keys
-        self.write_dq(parameters, work, warp, group, dq)
-
-    def help_with_dkv(self, parameters: Backward, shared: Int32, warp: Int32, tile: Int32) -> None:
-        for block in range(self.own_blocks, self.blocks):
-            total = wgmma.wait(_start_dkv(shared, block, TILE, None))
-            targets = self.targets(parameters, shared, warp, tile)
-            self.epilogue.send(targets, block, scatter.trade(total))
+        sync.named_barrier_sync(FIRST_TWO, 256)
+        self.write_dq(parameters, work, shared, warp, group, dq)
 
     def targets(
         self, parameters: Backward, shared: Int32, warp: Int32, tile: Int32
@@ -208,27 +197,42 @@ class Kernel:
             sync.named_barrier_sync(DS_READY, 256)
             running = _start_dkv(shared, 0, TILE, None)
             targets = self.targets(parameters, shared, warp, tile)
-            for block in cutlass.range_constexpr(self.own_blocks):
+            for block in cutlass.range_constexpr(self.blocks):
                 finished = wgmma.wait(running)
-                if const_expr(block + 1 == self.own_blocks):
+                if const_expr(block + 1 == self.blocks):
                     sync.named_barrier_arrive(DS_SPENT, 256, when=tile + 1 < tiles)
                 traded = wgmma.pin(scatter.trade(finished))
-                if const_expr(block + 1 < self.own_blocks):
+                if const_expr(block + 1 < self.blocks):
                     running = _start_dkv(shared, block + 1, finished, tiles < 0)
                 self.epilogue.send(targets, block, traded)
 
     def write_dq(
-        self, parameters: Backward, work: WorkTile, warp: Int32, group: int, dq: list[Float32]
+        self,
+        parameters: Backward,
+        work: WorkTile,
+        shared: Int32,
+        warp: Int32,
+        group: int,
+        dq: list[Float32],
     ) -> None:
-        p, lane = parameters.call, ptx.lane()
-        for half in range(2):
-            row = 16 * (warp & 3) + 8 * half + (lane >> 2)
+        """Passes through the spent keys, so that whole lines stream past dKV in the L2 cache."""
+        # The shuffles keep the compiler from holding these addresses through the main loop.
+        p, lane = parameters.call, ptx.shuffle(ptx.lane(), ptx.lane())
+        first_row, staging = 16 * ptx.shuffle(warp & 3, 0), shared + KEYS + 4 * group * BLOCK_BYTES
+        for step in range(len(dq) // 8):
+            pairs = [ptx.pack_bf16(*dq[8 * step + i :][:2]) for i in range(0, 8, 2)]
+            offset = memory.swizzled(first_row + (lane & 15), 2 * (step % 4) + (lane >> 4))
+            memory.store_matrices(staging + step // 4 * BLOCK_BYTES + offset, pairs)
+        sync.warp()
+        for part in range(4):
+            row = first_row + 4 * part + (lane >> 3)
             token, head, real = query_of(p, work, self.queries, row)
             address = parameters.dq + dense_row(p, token, head) * (2 * self.width)
-            address += Int64(group * LATENT_DIM + (lane & 3) * 4)
-            for chunk in range(len(dq) // 4):
-                pair = ptx.pack_bf16(*dq[4 * chunk + 2 * half :][:2])
-                memory.store(address + 16 * chunk, pair, when=real)
+            address += Int64(group * LATENT_DIM + (lane & 7) * 16)
+            for block in range(len(dq) // 32):
+                source = staging + block * BLOCK_BYTES + memory.swizzled(row, lane & 7)
+                words = memory.load_vector(source, "rrrr")
+                memory.store(address + block * ROW_BYTES, *words, when=real, streaming=True)
 
 
 def _targets(shared: Int32, tile: Int32) -> Int32:
