@@ -22,6 +22,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
 from tests.triton_host.cards import CARDS, pretending
+from tests.triton_shortcuts import REPLACEMENTS, numpy_type
 
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _BITS = {1: torch.uint8, 2: torch.uint16}
@@ -65,7 +66,7 @@ def _argument(parameter, value):
         return value
     if isinstance(value, int | float) and (parameter.annotation_type or isinstance(value, float)):
         dtype = tl.str_to_ty(parameter.annotation_type or "fp32", None)
-        return tl.tensor(TensorHandle(np.array([value], _numpy_type(dtype)), dtype), dtype)
+        return tl.tensor(TensorHandle(np.array([value], numpy_type(dtype)), dtype), dtype)
     return interpreter._implicit_cvt(value)
 
 
@@ -83,8 +84,8 @@ def _language(builder):
     scope.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
     scope.set_attr(interpreter.interpreter_semantic, "builder", builder)
     scope.set_attr(tl, "multiple_of", _checked_multiple_of)
-    scope.set_attr(interpreter, "_get_np_dtype", _numpy_type)
-    scope.set_attr(tl.block_type, "with_element_ty", _with_element_type)
+    for replacement in REPLACEMENTS:
+        scope.set_attr(*replacement)
     try:
         with mock.patch.multiple(JITFunction, create=True, __call__=call, __get__=bind):
             yield
@@ -108,25 +109,6 @@ def _checked_multiple_of(value, divisors):
     return value
 
 
-# Building types would otherwise take a third of the interpreter's time.
-_numpy_types, _block_types = {}, {}
-
-
-def _numpy_type(dtype, find=interpreter._get_np_dtype):
-    name = dtype.scalar.name
-    return _numpy_types.get(name) or _numpy_types.setdefault(name, find(dtype.scalar))
-
-
-def _block_type(element, shape):
-    if (key := (element.name, *shape)) not in _block_types:
-        _block_types[key] = tl.block_type(element, shape)
-    return _block_types[key]
-
-
-def _with_element_type(block, element):
-    return _block_type(element, block.shape)
-
-
 def _widened(handle):
     """NumPy has no BF16 or FP8, so the interpreter holds their bits."""
     if (narrow := _NARROW.get(handle.dtype.scalar.name)) is None:
@@ -144,7 +126,7 @@ def _fp8_values(dtype):
 def _converted(handle, dtype):
     data, dtype = _widened(handle).data, dtype.scalar
     if (narrow := _NARROW.get(dtype.name)) is None:
-        return TensorHandle(data.astype(_numpy_type(dtype)), dtype)
+        return TensorHandle(data.astype(numpy_type(dtype)), dtype)
     values = torch.from_numpy(data.astype(np.float32))
     if narrow.itemsize == 1:
         values = values.clamp(torch.finfo(narrow).min, torch.finfo(narrow).max)
@@ -157,9 +139,6 @@ class _Builder(InterpreterBuilder):
         self.options = dataclasses.replace(self.options, sanitize_overflow=False)
         storages = [tensor.untyped_storage() for tensor in tensors]
         self.extents = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
-
-    def get_block_ty(self, element, shape):
-        return _block_type(element, shape)
 
     def get_bf16(self, value):
         return _converted(self.get_fp32(value), tl.bfloat16)

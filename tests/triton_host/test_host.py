@@ -1,11 +1,14 @@
 """The interpreter and the compile check notice what a GPU would."""
 
+import itertools
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
 from tests.triton_host import interpreted, recorded
+from tests.triton_shortcuts import REPLACEMENTS
 
 
 @triton.jit
@@ -55,3 +58,27 @@ def test_a_kernel_that_outgrows_shared_memory_is_refused():
     kernels[0].card = kernels[0].card._replace(shared_bytes=256)
     with pytest.raises(AssertionError, match="product on SM89"):
         kernels[0].assert_fits()
+
+
+@triton.jit
+def mixtures(a, b, number: tl.constexpr, out):
+    lanes = tl.arange(0, 8)
+    x, y = tl.load(a + lanes)[:, None], tl.load(b + 7 + -1 * lanes)[None, :]
+    scalar, mask = tl.load(b), (x < y) & (x >= number) | (x == y) | (y != number) & (x > 0)
+    results = (x + y, x - scalar, x * y, x + number, number - x, number * x, mask, x <= y)
+    for index in tl.static_range(len(results)):
+        tl.store(out + index * 64 + lanes[:, None] * 8 + lanes[None, :], results[index])
+
+
+@pytest.mark.parametrize("number", [-3, 0.1, 1e-40])
+def test_the_shortcuts_change_no_bit(seeded, monkeypatch, number):
+    """Later rounds take the shortcuts that the first one found, on numbers that overflow."""
+    kinds = torch.int32, torch.int64, torch.float32, torch.bfloat16, torch.int8
+    for left, right, largest in itertools.product(kinds, kinds, (2, 2**40)):
+        a, b = (torch.randint(-largest, largest, (8,)).to(kind) for kind in (left, right))
+        results = torch.zeros(2, 8, 8, 8, dtype=torch.float64)
+        for replacements, out in zip(([], REPLACEMENTS), results, strict=True):
+            monkeypatch.setattr("tests.triton_host.interpreter.REPLACEMENTS", replacements)
+            with interpreted():
+                mixtures[(1,)](a, b, number, out)
+        assert torch.equal(*results) and results.any(), (left, right, largest)

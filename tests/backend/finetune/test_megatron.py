@@ -3,21 +3,23 @@
 import contextlib
 import itertools
 import sys
+import typing
 from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import typing_extensions
 
 from dsa_backend.finetune import megatron
 from dsa_kv_cache import quantize_index_queries
 from tests.kernels.compare import assert_within
 from tests.ranks import run_ranks
 
-if sys.version_info < (3, 12):
-    pytest.skip("Megatron-Core 0.21 needs Python 3.12", allow_module_level=True)
-pytest.importorskip("megatron.core")
+pytest.importorskip("megatron")
+if sys.version_info < (3, 12):  # all that Megatron-Core needs of that release, for CI
+    typing.override = typing_extensions.override
 
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection

@@ -4,6 +4,7 @@ vLLM's Triton kernels, its cache writer among them, run in the interpreter. `plu
 """
 
 import dataclasses
+import gc
 import inspect
 
 import torch
@@ -11,6 +12,8 @@ from triton.runtime import interpreter
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from tests.triton_shortcuts import REPLACEMENTS
 
 
 class InterpretedPlatform(CpuPlatform):
@@ -66,19 +69,14 @@ def _call(function, *arguments, **options):
     return function.rewrite()(*arguments, **options)
 
 
-def _numpy_type(dtype, stock=interpreter._get_np_dtype):
-    """Triton builds its table of types anew for every operation."""
-    scalar = dtype.scalar
-    if scalar.name not in _numpy_types:
-        _numpy_types[scalar.name] = stock(scalar)
-    return _numpy_types[scalar.name]
-
-
-_patched_modules, _numpy_types = set(), {}
+_patched_modules = set()
 _builder = interpreter.interpreter_builder
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 interpreter.InterpretedFunction.run = _launch
 interpreter.InterpretedFunction.__call__ = _call
-interpreter._get_np_dtype = _numpy_type
 interpreter._convert_float = _convert_float
 interpreter.InterpretedFunction.constexprs = property(_constexprs)
+for _replacement in REPLACEMENTS:
+    setattr(*_replacement)
+# vLLM collects at every start and shutdown, which takes a second each time.
+gc.collect = lambda generation=2: 0
