@@ -155,7 +155,8 @@ class Generator:
                     samples[update.id].add(update)
                     if update.finish_reason is not None:
                         job.finish(samples[update.id], results)
-                progress.advance(len(results.finished), sum(len(u.token_ids) for u in updates))
+                tokens = sum(len(update.token_ids) for update in updates)
+                progress.advance(len(results.finished) + len(job.errors), tokens)
         seconds = progress.seconds
         logger.info(
             "Generated %d tokens for %d samples in %.1f s: %.1f tokens/s",

@@ -31,7 +31,7 @@ class Job:
         self._model = str(self._names[0] if self._names else identity.get("model"))
         self._samplings: dict[int, Sampling] = {}
         self._lines: dict[int, BatchLine] = {}
-        self._errors: dict[int, BatchResult] = {}
+        self.errors: dict[int, BatchResult] = {}
         self.settings: list[Settings] = []
         self.keys: list[tuple[int, int]] = []  # of every result: its line and its sample
         known: dict[str, tuple[Sampling, Settings]] = {}  # most lines have the same options
@@ -75,7 +75,7 @@ class Job:
                 raise InputError(f"{prompt.origin}: {sample.text}")
             results.add(completion_of(prompt, sample, self.settings[index]))
             sample.selections = None  # they are large, and may now be in a file
-        elif index in self._errors:
+        elif index in self.errors:
             pass
         elif sample.finish_reason == "refused":
             self._refuse(index, sample.text)
@@ -87,7 +87,7 @@ class Job:
 
     def add_errors(self, results: Results) -> None:
         """They come last, where the next run can take them off and try their lines again."""
-        for index, row in sorted(self._errors.items()):
+        for index, row in sorted(self.errors.items()):
             results.add_row(index, row)
 
     def _own_samples(self, engine: Engine, results: Results) -> list[Sample]:
@@ -133,12 +133,12 @@ class Job:
             )
 
     def _refuse(self, index: int, message: str, status: int = 400) -> None:
-        if not self._errors:
+        if not self.errors:
             logger.warning("%s gets an error row: %s", self._prompts[index].origin, message)
         code = "model_not_found" if status == 404 else "invalid_request"
         error = {"code": code, "message": message}
         body = {"error": error | {"type": "invalid_request_error", "param": None}}
-        self._errors[index] = self._row(index, status, body, error)
+        self.errors[index] = self._row(index, status, body, error)
 
     def _row(self, index: int, status: int, body: Any, error: Any = None) -> BatchResult:
         id, custom_id = self._id(index), self._prompts[index].id

@@ -52,6 +52,8 @@ class BatchLine:
             sampling = self._prepare_parser(sampling, encoded[0])
         check_sampling(engine, sampling)
         own_seeds = seeds(sampling, None if "seed" in options else prompt.id)
+        if (seed := body.get("seed", 0)) < -1:  # to vLLM, -1 is no seed
+            own_seeds = [int(seed) + number for number in range(sampling.n)]
         pairs = [(token_ids, seed) for token_ids in encoded for seed in own_seeds]
         self.samples = [
             Sample(index, n, ids, sampling, seed) for n, (ids, seed) in enumerate(pairs)
@@ -72,8 +74,8 @@ class BatchLine:
         for name in ("add_special_tokens", "echo", "return_token_ids"):
             if type(self._body.get(name, False)) is not bool:
                 raise InputError(f"{name} must be true or false")
-        if type(seed := body.get("seed")) is int and seed < 0:
-            body["seed"] = None if seed == -1 else seed % 2**63
+        if type(body.get("seed")) is int and -(2**63) <= body["seed"] < 0:
+            del body["seed"]  # `Sampling` takes none of these
         if self._body.get("echo") and body.get("max_tokens") == 0:  # only scores the prompt
             body["max_tokens"] = 1
         return line_options.read_options(body, is_chat=self._is_chat)

@@ -44,8 +44,10 @@ class ChatParser:
             request, *parts, parser_cls=self._kind, **tools
         )
         message = {"role": "assistant", "content": content, "reasoning": reasoning}
+        if calls:
+            message["tool_calls"] = [call.model_dump() for call in calls]
         return {
-            "message": message | {"tool_calls": [call.model_dump() for call in calls]},
+            "message": message,
             "finish_reason": resolve_finish_reason(sample.finish_reason, request, bool(calls)),
             **({} if request.include_reasoning else {"logprobs": None, "token_ids": None}),
         }

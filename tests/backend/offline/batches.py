@@ -55,7 +55,7 @@ def save_lora(folder, base):
 
 _SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "integer"}}}
 VARIED = [
-    text("defaults", seed=-5 % 2**63),
+    text("defaults", seed=-5),
     text("echo", echo=True, logprobs=2, max_tokens=0, temperature=0),
     text("own", seed=1, top_k=-1, min_p=0.1, stop="a", min_tokens=2, bad_words=["b"]),
     chat("tokens", seed=2, max_tokens=9, max_completion_tokens=4, logit_bias={"3": 500}),
