@@ -17,7 +17,7 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.parser import ParserManager
-from vllm.renderers import renderer_from_config
+from vllm.renderers import ChatParams, renderer_from_config
 from vllm.sampling_params import RequestOutputKind
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -105,7 +105,9 @@ class VllmEngine:
             "tools": request.tools and [tool.model_dump() for tool in request.tools],
             "tokenize": is_mistral_tokenizer(self.tokenizer),
         }
-        parameters = dataclasses.replace(request.build_chat_params(), chat_template_kwargs=options)
+        parameters = ChatParams(
+            chat_template_kwargs=options, response_format=request.response_format
+        )
         _, prompt = self._renderer.render_messages(messages, parameters)
         return prompt.get("prompt_token_ids") or prompt["prompt"]
 

@@ -23,6 +23,7 @@ import sys, tests.backend.vllm.cpu_worker, dsa_backend.cli
 from tests.backend.offline import batches, conversations
 from vllm.v1.sample.ops import topk_topp_sampler as top
 top.apply_top_k_top_p_cpu = top.apply_top_k_top_p_pytorch  # the GPU build has no CPU kernel
+top.HAS_TRITON = False  # and its Triton kernel is slow to interpret, or fails there
 status = dsa_backend.cli.main(sys.argv[2:])
 conversations.save_vllms_texts(sys.argv[1])
 batches.save_vllms_readings(sys.argv[1])
