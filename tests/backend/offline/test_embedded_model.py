@@ -170,7 +170,7 @@ def test_generates_what_transformers_does_after_an_interrupted_run(family, tmp_p
     next(engine.run(requests, sampling))
     generated = [[] for _ in prompts]
     for updates in engine.run(requests, sampling):
-        for number, token_ids, _ in updates:
+        for number, token_ids, *_ in updates:
             generated[number] += token_ids
 
     model, options = build_model(family, **sizes), {"do_sample": False, "max_new_tokens": 6}
