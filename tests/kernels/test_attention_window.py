@@ -39,6 +39,15 @@ def test_decode(target, heads, cache):
     check(target, problem)
 
 
+@small
+@memcheck
+@pytest.mark.parametrize(("heads", "k", "size"), [(7, 190, 128), (16, 60, 50)])
+def test_few_heads_and_a_few_tiles(target, heads, k, size):
+    problem = random(torch.arange(target.sized(gpu=132, cpu=4)) % 4, heads, k, size, cache="planar")
+    problem.selected.indices[:, 3::7] = -1
+    check(target, problem)
+
+
 @caches
 @pytest.mark.parametrize("heads", [8, pytest.param(64, marks=large)])
 @small

@@ -91,11 +91,14 @@ def test_awkward_distributions(target, width):
 
 
 @pytest.mark.only("emulated", "sm90")
-@pytest.mark.parametrize("width", [pytest.param(36000, marks=[small, memcheck]), 131072, 140000])
-def test_rows_that_a_cluster_shares(target, monkeypatch, width):
+@pytest.mark.parametrize(
+    ("blocks", "width"),
+    [pytest.param(8, 36000, marks=[small, memcheck]), (8, 131072), (8, 140000), (4, 50000)],
+)
+def test_rows_that_a_cluster_shares(target, monkeypatch, blocks, width):
     makers = [lambda n: (torch.randn(n) * 40).round(), *AWKWARD_ROWS.values()]
     scores = torch.stack([make(width) for make in makers[: target.sized(gpu=99, cpu=5)]])
-    monkeypatch.setattr(driver, "multiprocessors", lambda device: 16 * len(scores))
+    monkeypatch.setattr(driver, "multiprocessors", lambda device: blocks * len(scores))
     check(target, scores)
     lengths = torch.linspace(0, width - 1, len(scores))
     check(target, scores[:1].expand_as(scores), lengths, k=500)

@@ -16,17 +16,17 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 
 from dsa_kernels.indexer.sm90 import select, threshold
-from dsa_kernels.indexer.sm90.parameters import CLUSTER, GROUP, PER_THREAD, SPAN, Select
+from dsa_kernels.indexer.sm90.parameters import GROUP, PER_THREAD, SPAN, Select
 from dsa_kernels.indexer.sm90.rows import pyramid_of, view_of
 from dsa_kernels.indexer.sm90.threshold import FINALISTS, EvenBins
 from dsa_kernels.sm90 import memory, ptx, scan, sync
 
-THREADS, WARPS = 512, 16
+THREADS, WARPS, MOST_BLOCKS = 512, 16, 8
 TURNS = PER_THREAD // GROUP
 
 EXTREMES = select.Kernel.shared_bytes  # [block, warp]
-COARSE = EXTREMES + CLUSTER * WARPS * 8  # [block, 32]: the sizes of 64 bins together
-RIVALS = COARSE + CLUSTER * 32 * 4  # each finalist's score and column
+COARSE = EXTREMES + MOST_BLOCKS * WARPS * 8  # [block, 32]: the sizes of 64 bins together
+RIVALS = COARSE + MOST_BLOCKS * 32 * 4  # each finalist's score and column
 DECISION = RIVALS + FINALISTS * 8
 NEXT_SLOT = DECISION + 24  # in RIVALS
 LAST_KEPT = DECISION + 32
@@ -39,7 +39,6 @@ class Share(NamedTuple):
     scores: Int64
     first: Int32  # column of this thread's first turn
     turns: Int32
-    real: Boolean
     values: list[list[Float32]]  # NaN past the row's end
 
 
@@ -54,70 +53,64 @@ class Decision(NamedTuple):
 
 class Kernel(select.Kernel):
     shared_bytes = GOT_RIVALS + 8
-    cluster = CLUSTER
 
-    def __init__(self, rehearse: bool = False) -> None:
-        self.rehearse = rehearse
+    def __init__(self, blocks: int) -> None:
         super().__init__(THREADS)
+        self.cluster = blocks
 
     @cute.kernel
     def run(self, p: Select) -> None:
         shared, block = memory.shared_base(), Int32(cute.arch.block_idx()[0])
-        row, rank = block // CLUSTER, block & (CLUSTER - 1)
+        row, rank = block // self.cluster, block & (self.cluster - 1)
         threshold.clear_histogram(shared, THREADS)
         sync.initialise(shared + GOT_EXTREMES + ptx.thread() * 8, 1, when=ptx.thread() < 3)
         sync.warp()
         sync.cluster_arrive(release=True)
         view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
         scores, count = pyramid_of(p.rows, row), view.spans * SPAN
-        turns = (count + (CLUSTER * THREADS * GROUP - 1)) // (CLUSTER * THREADS * GROUP)
+        turns = (count + (self.cluster * THREADS * GROUP - 1)) // (self.cluster * THREADS * GROUP)
         turns, done = ptx.shuffle(turns, 0), Boolean(False)
         sync.cluster_wait()  # every block has started, so its shared memory may be written
+        sync.griddepcontrol_wait()
         if (count > THREADS * PER_THREAD) & (turns <= TURNS):
-            for phase in cutlass.range(1 + self.rehearse, unroll=1):
-                real = phase == int(self.rehearse)
-                if real:
-                    sync.griddepcontrol_wait()
-                share = _read(scores, count, rank, ptx.choose(real, turns, 1), real)
-                bins = self.count_values(share, shared, rank, phase)
-                decision = self.decide(p.k, shared, rank, phase)
-                done = (decision.size > 0) & (decision.size <= FINALISTS)
-                sync.cluster_arrive(release=False)
-                if done:
-                    self.announce_finalists(share, bins, decision.bin, shared)
-                    _receive(shared + GOT_RIVALS, decision.size, phase)
-                    indices = p.indices + Int64(row) * p.indices_stride
-                    _write_kept(share, decision, shared, indices, view.origin)
-                    first = decision.kept + rank * THREADS + ptx.thread()
-                    for slot in cutlass.range(first, p.k, CLUSTER * THREADS, unroll=1):
-                        memory.store(indices + Int64(slot * 4), -1)
-                sync.warp()
-                sync.cluster_wait()  # no block still reads this one's histogram
-                threshold.clear_histogram(shared, THREADS)
-        else:
-            sync.griddepcontrol_wait()
+            share = _read(scores, count, rank, turns)
+            bins = self.count_values(share, shared, rank)
+            decision = self.decide(p.k, shared, rank)
+            done = (decision.size > 0) & (decision.size <= FINALISTS)
+            sync.cluster_arrive(release=False)
+            if done:
+                self.announce_finalists(share, bins, decision.bin, shared)
+                _receive(shared + GOT_RIVALS, decision.size)
+                indices = p.indices + Int64(row) * p.indices_stride
+                _write_kept(share, decision, shared, indices, view.origin)
+                first = decision.kept + rank * THREADS + ptx.thread()
+                for slot in cutlass.range(first, p.k, self.cluster * THREADS, unroll=1):
+                    memory.store(indices + Int64(slot * 4), -1)
+            sync.warp()
+            sync.cluster_wait()  # no block still reads this one's histogram
         if ~done & (rank == 0):
+            threshold.clear_histogram(shared, THREADS)
             kept = self.descend(p, shared, scores, count)
             self.write_indices(p, row, shared + select.KEPT, kept, view.origin)
 
-    def all_gather(
-        self, table: Int32, barrier: Int32, rank: Int32, phase: Int32, *pair: Int32
-    ) -> None:
+    def all_gather(self, table: Int32, barrier: Int32, rank: Int32, *pair: Int32) -> None:
         """Every warp of the cluster puts two words in each block's table."""
         own, lane = table + (rank * WARPS + (ptx.thread() >> 5)) * 8, ptx.lane()
-        memory.send(own, barrier, lane & (CLUSTER - 1), *pair, when=lane < CLUSTER)
-        _receive(barrier, CLUSTER * WARPS, phase)
+        memory.send(own, barrier, lane & (self.cluster - 1), *pair, when=lane < self.cluster)
+        _receive(barrier, self.cluster * WARPS)
 
     @cute.jit
-    def count_values(self, share: Share, shared: Int32, rank: Int32, phase: Int32) -> EvenBins:
+    def count_values(self, share: Share, shared: Int32, rank: Int32) -> EvenBins:
         """Fill this block's histogram, whose bins span the whole row. It may stay empty."""
         low, high = Float32(ptx.INF), Float32(-ptx.INF)
         for turn in range_constexpr(TURNS):
             if turn < share.turns:
                 low, high = threshold.widened(low, high, share.values[turn])
         own = threshold.warp_extremes(low, high)
-        self.all_gather(shared + EXTREMES, shared + GOT_EXTREMES, rank, phase, *own)
-        bins = threshold.even_bins(*threshold.joined_extremes(shared + EXTREMES, CLUSTER * WARPS))
+        self.all_gather(shared + EXTREMES, shared + GOT_EXTREMES, rank, *own)
+        bins = threshold.even_bins(
+            *threshold.joined_extremes(shared + EXTREMES, self.cluster * WARPS)
+        )
         for turn in range_constexpr(TURNS):
             if bins.usable & (turn < share.turns):
                 threshold.count_evenly(share.values[turn], bins, shared)
@@ -125,11 +118,11 @@ class Kernel(select.Kernel):
         return bins
 
     @cute.jit
-    def decide(self, k: Int32, shared: Int32, rank: Int32, phase: Int32) -> Decision:
+    def decide(self, k: Int32, shared: Int32, rank: Int32) -> Decision:
         """Blocks exchange coarse histograms, and then read 64 bins of each other's fine ones."""
         own, lower = sum(threshold.own_sizes(shared, THREADS)), ptx.lane() < 16
         halves = [ptx.warp_reduce("add", ptx.choose(mine, own, 0)) for mine in (lower, ~lower)]
-        self.all_gather(shared + COARSE, shared + GOT_COARSE, rank, phase, *halves)
+        self.all_gather(shared + COARSE, shared + GOT_COARSE, rank, *halves)
         if ptx.warp() == 0:
             self.find_bin(k, shared, rank)
         sync.block()
@@ -137,7 +130,7 @@ class Kernel(select.Kernel):
         return Decision(*words, *memory.load_vector(shared + DECISION + 16, "rr"))
 
     def find_bin(self, k: Int32, shared: Int32, rank: Int32) -> None:
-        lane, blocks = ptx.lane(), range(CLUSTER)
+        lane, blocks = ptx.lane(), range(self.cluster)
         size, ahead = _totals(
             [memory.load(shared + COARSE + b * 128 + lane * 4) for b in blocks], rank
         )
@@ -176,27 +169,26 @@ class Kernel(select.Kernel):
         while inside != 0:
             bit = _lowest(inside)
             column = _column(share, bit >> 3) + (bit & 7)
-            score = memory.load(share.scores + Int64(column) * 4, when=share.real)
+            score = memory.load(share.scores + Int64(column) * 4)
             place = shared + RIVALS + memory.atomic("add.u32", shared + NEXT_SLOT, 1) * 8
-            for block in range_constexpr(CLUSTER):
+            for block in range_constexpr(self.cluster):
                 memory.send(place, shared + GOT_RIVALS, block, score, column)
             inside &= inside - 1
 
 
-def _receive(barrier: Int32, pairs: Int32, phase: Int32) -> None:
+def _receive(barrier: Int32, pairs: Int32) -> None:
     sync.warp()  # no lane spins while another has yet to send
     sync.arrive_expecting(barrier, pairs * 8, when=ptx.thread() == 0)
-    sync.wait(barrier, phase)
+    sync.wait(barrier, 0)
 
 
-def _read(scores: Int64, count: Int32, rank: Int32, turns: Int32, is_real: Boolean) -> Share:
+def _read(scores: Int64, count: Int32, rank: Int32, turns: Int32) -> Share:
     first = ((rank * WARPS + (ptx.thread() >> 5)) * turns * 32 + ptx.lane()) * GROUP
-    share = Share(scores, first, turns, is_real, [])
+    share = Share(scores, first, turns, [])
     for turn in range(TURNS):
         column = _column(share, turn)
-        at, real = scores + Int64(column) * 4, (turn < turns) & (column < count) & is_real
-        absent = ptx.choose(is_real, ptx.NAN, Float32(first), "f") if turn == 0 else ptx.NAN
-        halves = [memory.load_vector(at + i, "ffff", when=real, otherwise=absent) for i in (0, 16)]
+        at, real = scores + Int64(column) * 4, (turn < turns) & (column < count)
+        halves = [memory.load_vector(at + i, "ffff", when=real, otherwise=ptx.NAN) for i in (0, 16)]
         share.values.append(halves[0] + halves[1])
     return share
 
@@ -269,7 +261,7 @@ def _write_kept(
     for turn in range_constexpr(TURNS):
         word, target = chosen[turn], indices + Int64((first + places[turn]) * 4)
         while word != 0:
-            memory.store(target, origin + _column(share, turn) + _lowest(word), when=share.real)
+            memory.store(target, origin + _column(share, turn) + _lowest(word))
             word, target = word & (word - 1), target + 4
 
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from dsa_kernels.indexer.call import IndexerCall, Selection
 from dsa_kernels.indexer.sm90.parameters import (
-    CLUSTER,
     DEPTH,
     MAX_K,
     PER_THREAD,
@@ -42,19 +41,19 @@ SMALLEST_PAGE = 16
 _ELEMENTS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _STAGERS = {d: Variant.of("indexer.sm90.stage", element=name) for d, name in _ELEMENTS.items()}
 _SELECTORS = {n: Variant.of("indexer.sm90.select", threads=n) for n in (256, 512)}
-_CLUSTER_SELECTOR = Variant.of("indexer.sm90.cluster_select")
+_CLUSTERS = {n: Variant.of("indexer.sm90.cluster_select", blocks=n) for n in (8, 4)}
 _SUMMARISER = Variant.of("indexer.sm90.summarise")
 
 
 def top_k_variants() -> list[Variant]:
-    return [*_STAGERS.values(), *_SELECTORS.values(), _CLUSTER_SELECTOR]
+    return [*_STAGERS.values(), *_SELECTORS.values(), *_CLUSTERS.values()]
 
 
 def variants(heads: int, fp8: bool) -> list[Variant]:
     if heads > HEAD_CLASSES[-1]:
         return []
     scorers = [_scorer(heads, fp8, tokens)[0] for tokens in (1, 2, 4, None)]
-    return [*scorers, *_SELECTORS.values(), _CLUSTER_SELECTOR, _SUMMARISER]
+    return [*scorers, *_SELECTORS.values(), *_CLUSTERS.values(), _SUMMARISER]
 
 
 def can_implement_top_k(scores: Tensor, k: int) -> Verdict:
@@ -170,8 +169,9 @@ def _select_rows(rows: Rows, first: int, size: int, out: Selection) -> None:
     indices, grid = out.indices, (size, 1, 1)
     device = indices.device
     select = Select(rows, indices.shape[1], from_row(indices, first), *strides(indices, 1))
-    if rows.width > 512 * PER_THREAD and 2 * CLUSTER * size <= driver.multiprocessors(device):
-        driver.run(_CLUSTER_SELECTOR, device, (CLUSTER * size, 1, 1), select)
+    blocks = next((n for n in _CLUSTERS if n * size <= driver.multiprocessors(device)), None)
+    if blocks and rows.width > 512 * PER_THREAD:
+        driver.run(_CLUSTERS[blocks], device, (blocks * size, 1, 1), select)
     else:
         driver.run(_SELECTORS[256 if rows.width <= 256 * PER_THREAD else 512], device, grid, select)
     if any(tensor is not None for tensor in out[1:]):

@@ -15,7 +15,6 @@ GROUP = 8  # entries of a pyramid's level under one maximum: a 32-byte memory se
 LEVELS = 4
 WIDTH_STEP = GROUP**LEVELS  # keeps every level a whole number of groups
 MAX_K = 2048
-CLUSTER = 8  # thread blocks that share a row of a small batch
 PER_THREAD = 32  # values that a thread of the selector holds in registers
 
 

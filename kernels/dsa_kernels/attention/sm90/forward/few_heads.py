@@ -1,12 +1,7 @@
-"""Swap-AB attention over FP8 rows for 8 or 16 heads, limited by reading the rows.
+"""Swap-AB attention for a block that has only a tile or a few: a small batch with 8 or 16 heads.
 
-A key's 656 bytes take 36 cycles on an H200; padding the heads to 64 and dequantising into shared
-memory takes about 70. So here the operands are swapped: keys, and then channels, are the rows of
-the products and heads their columns. The cache rows stay as they arrived, and are dequantised in
-registers on the way to `mma.sync`.
-
-A small batch leaves a block only a few tiles, so its time is the latency of one. Hence all 16 warps
-work on every tile, in three short steps:
+The operands are those of `swap_ab.py`, which gives a tile to one warpgroup. Here latency is the
+limit, so all 16 warps work on every tile with `mma.sync`, in three short steps:
 
 - QK: a warp takes 16 keys and a quarter of the channels, whose queries stay in its registers;
 - softmax: a warp takes a head, and adds the four quarters;
@@ -26,7 +21,6 @@ from dsa_kernels.attention.sm90.forward import epilogue, transposed
 from dsa_kernels.attention.sm90.forward.transposed import BOOST, FACTOR_BYTES, REMAINDER
 from dsa_kernels.attention.sm90.gather import Source
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
-from dsa_kernels.attention.sm90.rows import Row
 from dsa_kernels.attention.sm90.tile_scheduler import (
     WorkTile,
     decode_work,
@@ -48,7 +42,6 @@ from dsa_kernels.formats import (
 from dsa_kernels.sm90 import e4m3, memory, mma, ptx, sync
 
 WARPS, STAGES = 16, 4
-ROUND = 8  # tiles whose rows a warp looks up at once
 # Each pitch keeps the rows of one access in different banks.
 PITCH = FP8_LATENT_BYTES
 QUERY_PITCH = 2 * (LATENT_DIM + ROPE_DIM) + 16
@@ -62,7 +55,6 @@ P = DOTS + 4 * WARPS * DOT_PITCH
 FACTORS = P + WARPS * P_PITCH  # for each 64 channels
 SEEN = FACTORS + 8 * FACTOR_BYTES  # [stage, key]
 HEAD_SCALES = SEEN + STAGES * TILE * 4
-FULL = HEAD_SCALES + WARPS * 4
 
 
 class State(NamedTuple):
@@ -75,10 +67,9 @@ class Kernel:
     Parameters = Attend
     threads = 32 * WARPS
     resident_blocks = 1
-    shared_bytes = FULL + STAGES * 8
+    shared_bytes = HEAD_SCALES + WARPS * 4
 
-    def __init__(self, rope: bool, planar: bool, heads: int, bulk: bool = False) -> None:
-        self.bulk = bulk
+    def __init__(self, rope: bool, planar: bool, heads: int) -> None:
         self.rope, self.planar, self.heads, self.groups = rope, planar, heads, heads // 8
         self.row_bytes = PLANAR_VALUE_BYTES if planar else PITCH if rope else FP8_ROPE_OFFSET
         # A row's BF16 channels: where they are, and the first one's number.
@@ -89,52 +80,35 @@ class Kernel:
         shared, warp, ahead = memory.shared_base(), ptx.warp(), STAGES - 1
         work = decode_work(p, 1)[0]
         transposed.prefetch_lookups(p, work)
-        if const_expr(self.bulk):
-            sync.initialise(shared + FULL + ptx.thread() * 8, TILE, when=ptx.thread() < STAGES)
-            sync.block()
         sync.griddepcontrol_wait()
         work = with_split_length(p, work, self.planar)
         request = rows.table_row(p, work.token, self.planar)
-        # Indices run two rounds ahead of the copies and pages one, so no lookup is waited for.
-        entries = [self.read_entry(p, work, first) for first in (0, ahead, ahead + ROUND)]
+        # Each of a row's eight lanes looks it up for one tile, so eight tiles is the limit.
+        slot = (work.first_tile + (ptx.thread() & 7)) * TILE + (ptx.thread() >> 3)
+        entry = lists.entry_at(p, work, 1, slot, self.planar)
         self.copy_queries(p, work, shared, warp)
-        opening = self.locate(p, work, request, entries[0], 0)
-        row, entry = self.locate(p, work, request, entries[1], ahead), entries[2]
-        work, sources = settled(work), lists.source_of(p, 1, opening, self.planar)
+        row = lists.row_at(p, work, 1, slot, request, entry, self.planar)
+        work, sources = settled(work), lists.source_of(p, 1, row, self.planar)
         for tile in range_constexpr(ahead):
-            self.start_tile(p, work, shared, sources, tile, tile)
+            self.start_tile(p, work, shared, sources, tile)
         memory.wait_for_copies(ahead)
         sync.block()
         q = self.query_fragments(shared, warp)
 
         state = State(Float32(ptx.NO_MAXIMUM), Float32(0), [Float32(0)] * self.heads)
-        for first in cutlass.range(0, work.tiles, ROUND, unroll=1):
-            found = lists.source_of(p, 1, row, self.planar)
-            row = self.locate(p, work, request, entry, first + ahead + ROUND)
-            entry = self.read_entry(p, work, first + ahead + 2 * ROUND)
-            for index in cutlass.range(first, ptx.imin(first + ROUND, work.tiles), 1, unroll=1):
-                stage = index & (STAGES - 1)
-                memory.wait_for_copies(ahead - 1)
-                sync.block()
-                self.start_tile(p, work, shared, found, index - first, index + ahead)
-                if const_expr(self.bulk):
-                    sync.wait(shared + FULL + stage * 8, index >> 2 & 1)
-                self.qk(shared, warp, shared + stage * TILE_BYTES, q)
-                sync.block()
-                if warp < self.heads:
-                    state = _softmax(p, shared, warp, stage, state)
-                sync.block()
-                total = self.pv(shared, warp, shared + stage * TILE_BYTES, state.total)
-                state = State(state.maximum, state.sum, total)
+        for index in cutlass.range(work.tiles, unroll=1):
+            stage = index & (STAGES - 1)
+            memory.wait_for_copies(ahead - 1)
+            sync.block()
+            self.start_tile(p, work, shared, sources, index + ahead)
+            self.qk(shared, warp, shared + stage * TILE_BYTES, q)
+            sync.block()
+            if warp < self.heads:
+                state = _softmax(p, shared, warp, stage, state)
+            sync.block()
+            total = self.pv(shared, warp, shared + stage * TILE_BYTES, state.total)
+            state = State(state.maximum, state.sum, total)
         self.write_results(p, work, shared, warp, state)
-
-    def read_entry(self, p: Attend, work: WorkTile, first: Int32) -> list[Int32]:
-        return lists.entry_at(p, work, 1, _slot(work, first), self.planar)
-
-    def locate(
-        self, p: Attend, work: WorkTile, request: Int32, entry: list[Int32], first: Int32
-    ) -> Row:
-        return lists.row_at(p, work, 1, _slot(work, first), request, entry, self.planar)
 
     def copy_queries(self, p: Attend, work: WorkTile, shared: Int32, warp: Int32) -> None:
         (token, head, real), offset = query_of(p, work, 1, warp), ptx.lane() * 16
@@ -149,32 +123,27 @@ class Kernel:
 
     @cute.jit
     def start_tile(
-        self, p: Attend, work: WorkTile, shared: Int32, sources: Source, turn: Int32, tile: Int32
+        self, p: Attend, work: WorkTile, shared: Int32, sources: Source, tile: Int32
     ) -> None:
         if tile < work.tiles:
-            self.copy_row(p, shared, sources, turn, tile & (STAGES - 1))
+            self.copy_row(p, shared, sources, tile)
         memory.commit_copies()
 
-    def copy_row(
-        self, p: Attend, shared: Int32, sources: Source, turn: Int32, stage: Int32
-    ) -> None:
+    def copy_row(self, p: Attend, shared: Int32, sources: Source, tile: Int32) -> None:
         """Eight lanes take a row, one cache line at a time. A missing row becomes zeros."""
-        lane, key = ptx.lane(), ptx.thread() >> 3
-        owner, row = lane & 24 | turn, shared + stage * TILE_BYTES + key * PITCH
-        if self.bulk:
-            own, full = lane == owner, shared + FULL + stage * 8
-            memory.store(shared + SEEN + (stage * TILE + key) * 4, sources.seen, when=own)
-            memory.store(row + FP8_SCALES_OFFSET, 0, 0, 0, 0, when=own & (sources.seen == 0))
-            sync.arrive_expecting(full, sources.seen * self.row_bytes, when=own)
-            own &= sources.seen != 0
-            memory.copy_bulk(
-                row, sources.address, self.row_bytes, full, policy=p.kv_policy, when=own
-            )
-            sync.warp()
-            return
+        lane, key, stage = ptx.lane(), ptx.thread() >> 3, tile & (STAGES - 1)
+        owner, row = lane & 24 | tile, shared + stage * TILE_BYTES + key * PITCH
         start, seen = ptx.shuffle_address(sources.address, owner), ptx.shuffle(sources.seen, owner)
         memory.store(shared + SEEN + (stage * TILE + key) * 4, seen)
-        transposed.copy_row(p, row, start, self.row_bytes, seen * 16)
+        offset = (lane & 7) * 16 - (Int32(start) & 127)
+        source, target = start + Int64(offset), _opaque(row + offset)
+        for line in range(0, self.row_bytes + 112, 128):
+            inside = offset >= 0 if line == 0 else None
+            if line + 112 >= self.row_bytes:
+                inside = offset < self.row_bytes - line
+            memory.copy_or_clear_chunk(
+                target + line, source + line, seen * 16, policy=p.kv_policy, when=inside
+            )
         if self.planar:
             scales = start + Int64(ptx.shuffle(sources.scales_at, owner))
             memory.copy_or_clear_pair(row + self.row_bytes, scales, seen * 8, when=lane & 7 == 0)
@@ -288,9 +257,9 @@ class Kernel:
                 transposed.store_chunk(p, query, target, chunk, values, whole)
 
 
-def _slot(work: WorkTile, first: Int32) -> Int32:
-    """Each of a row's eight lanes looks it up for one tile of a round."""
-    return (work.first_tile + first + (ptx.thread() & 7)) * TILE + (ptx.thread() >> 3)
+def _opaque(address: Int32) -> Int32:
+    """See `memory.chunk_address`."""
+    return ptx.emit("and.b32 $0, $1, 0xFFFFFF;", "r", "r", address, pure=True)[0]
 
 
 def _first_channel(warp: Int32) -> Int32:

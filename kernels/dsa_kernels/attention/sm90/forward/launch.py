@@ -33,10 +33,11 @@ from dsa_kernels.verdict import Unsupported, Verdict
 
 SWAP_AB_HEADS = 16
 SWAP_AB_COLUMNS = 32  # the most that its registers hold
-FEW_HEADS_TILES = 2  # in a block; with more, throughput counts and not latency
+# The most tiles in a block for which latency counts: by whether rows are planar, and the heads.
+FEW_HEADS_TILES = {(False, 8): 1, (False, 16): 1, (True, 8): 5, (True, 16): 2}
 SPECULATION_TILES = 12  # for each multiprocessor; with fewer, latency counts and not the rows
 SPLIT_CHANNEL_WAVES = 3
-SPLIT_CHANNEL_TILES = range(5, 129)  # fewer are quick anyway, and more take too much memory
+SPLIT_CHANNEL_TILES = range(8, 129)  # fewer are quick anyway, and more take too much memory
 MAX_WINDOW = 1 << 16  # the union of eight windows must fit the workspace many times
 
 _COMBINE = {
@@ -134,8 +135,8 @@ def _can_swap(rows: Format, heads: int) -> bool:
 def _attend_singly(p: Attend, rows: Format, splits: int) -> Combine | None:
     variant = _attend_variant(rows, 1)
     if _can_swap(rows, p.heads):
-        heads, is_short = ceil_div(p.heads, 8) * 8, p.split_tiles <= FEW_HEADS_TILES * splits
-        if is_short:
+        heads = ceil_div(p.heads, 8) * 8
+        if ceil_div(p.split_tiles, splits) <= FEW_HEADS_TILES[rows.window, heads]:
             variant = _few_heads_variant(rows, heads)
         elif not rows.window:
             variant = _swap_ab_variant(rows.rope, heads, 1)

@@ -1,9 +1,10 @@
-"""Swap-AB attention over FP8 rows for 8 or 16 heads, limited by reading 656 bytes a key.
+"""Swap-AB attention over FP8 rows for 8 or 16 heads.
 
-That read takes 36 cycles a key on an H200; padding the heads to 64 and dequantising into shared
-memory takes about 70. So here the operands are swapped: keys, and then channels, are the rows of
-the products and heads their columns. The cache rows stay as they arrived, one bulk copy each, and
-are dequantised in registers on the way to the tensor cores, at four instructions a pair.
+On an H200 a multiprocessor's share of the memory bandwidth brings a tile in 1.3 us, and padding the
+heads to 64 and dequantising into shared memory takes 1.9. So here the operands are swapped: keys,
+and then channels, are the rows of the products and heads their columns. The cache rows stay as they
+arrived, one bulk copy each, and are dequantised in registers, at four instructions a pair. A tile
+then takes 1.5 us, even from the L2 cache. `cp.async`, prefetching or a third consumer do not help.
 
 A producer warpgroup keeps the pipeline's stages filled. The consumers take tiles in turn, each with
 a softmax of its own, and the epilogue combines their results.
@@ -38,8 +39,8 @@ from dsa_kernels.formats import FP8_LATENT_BYTES, FP8_ROPE_OFFSET, FP8_SCALES_OF
 from dsa_kernels.sm90 import e4m3, memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
 
-STAGES = 4
-UNITED, CONSUMERS = 14, 15  # named barriers; each warpgroup has one too
+STAGES, CONSUMERS = 4, 2  # a stage always goes to the same consumer
+UNITED, BOTH = 14, 15  # named barriers; each consumer has one too
 PITCH = FP8_LATENT_BYTES  # an odd number of chunks, so eight rows never share a bank
 TILE_BYTES = TILE * PITCH
 RESCALE_MARGIN = 16.0  # a stale maximum is kept while probabilities stay below 2**16
@@ -62,43 +63,35 @@ class State(NamedTuple):
 
 class Kernel:
     Parameters = Attend
+    threads = 128 * (CONSUMERS + 1)
     resident_blocks = 1
 
-    def __init__(self, rope: bool, heads: int, queries: int, bulk: int = 1, ahead: int = 0) -> None:
-        self.rope, self.heads, self.queries, self.consumers = rope, heads, queries, 2
-        self.bulk, self.ahead, consumers = bulk, ahead, 2
+    def __init__(self, rope: bool, heads: int, queries: int) -> None:
+        self.rope, self.heads, self.queries = rope, heads, queries
         self.columns = columns = heads * queries
-        self.threads = 128 * (consumers + 1)
         self.row_bytes = PITCH if rope else FP8_ROPE_OFFSET
-        # A consumer only ever waits on barriers of its own, so it cannot mistake an older phase.
-        self.turns = STAGES * consumers
         self.block_bytes = columns * ROW_BYTES  # the queries are nine such blocks
-        self.p_at, self.p_bytes = (
-            (LATENT_BLOCKS + 1) * self.block_bytes,
-            max(columns, 16) * ROW_BYTES,
-        )
-        self.tiles_at = self.p_at + consumers * self.p_bytes
+        self.p_at = (LATENT_BLOCKS + 1) * self.block_bytes
+        self.p_bytes = max(columns, 16) * ROW_BYTES
+        self.tiles_at = self.p_at + CONSUMERS * self.p_bytes
         self.factors_at = self.tiles_at + STAGES * TILE_BYTES
-        self.maxima_at = self.factors_at + consumers * 4 * FACTOR_BYTES  # [warpgroup, column, warp]
+        self.maxima_at = self.factors_at + CONSUMERS * 4 * FACTOR_BYTES  # [warpgroup, column, warp]
         self.sums_at = self.factors_at  # laid out alike, in the epilogue
-        self.present_at = self.maxima_at + consumers * columns * 16  # [stage, warp]
+        self.present_at = self.maxima_at + CONSUMERS * columns * 16  # [stage, warp]
         self.full_at = self.present_at + STAGES * 16
-        self.empty_at = self.full_at + self.turns * 8
-        self.sink_at = -(-(self.empty_at + STAGES * 8) // 128) * 128
-        self.union_at = self.sink_at + 512
+        self.empty_at = self.full_at + STAGES * 8
+        self.union_at = self.empty_at + STAGES * 8
         self.shared_bytes = self.union_at + block_union.SHARED_BYTES * (queries > 1)
 
     @cute.kernel
     def run(self, p: Attend) -> None:
         shared, warp, thread = memory.shared_base(), ptx.warp(), ptx.thread()
-        arrivals = 4 + (128, 0, 64)[self.bulk]
-        sync.initialise(shared + self.full_at + thread * 8, arrivals, when=thread < self.turns)
-        sync.initialise(shared + self.empty_at + thread * 8, 4, when=thread < STAGES)
+        sync.initialise(shared + self.full_at + thread * 8, 4, when=thread < 2 * STAGES)
         work, count = decode_work(p, self.queries)
         transposed.prefetch_lookups(p, work)
         sync.block()
         sync.griddepcontrol_wait()
-        if warp >= 4 * self.consumers:
+        if warp >= 4 * CONSUMERS:
             sync.set_registers(40, grow=False)
             self.produce(p, with_split_length(p, work), shared, warp & 3)
         else:
@@ -118,102 +111,29 @@ class Kernel:
             row, upcoming = upcoming, _locate(p, work, request, index, pair + 2)
             index = _read_index(p, work, pair + 3)
             for tile in cutlass.range(2 * pair, ptx.imin(2 * pair + 2, work.tiles), unroll=1):
-                self.fill(p, shared, warp, tile, source, exists & (lane >> 4 == tile & 1), tile & 1)
-            if const_expr(self.ahead):
-                self.prefetch(p, shared, upcoming, 2 * pair + 4 + (lane >> 4) < work.tiles)
+                self.fill(p, shared, warp, tile, source, exists & (lane >> 4 == tile & 1))
         if const_expr(self.queries > 1):
             sync.named_barrier_sync(UNITED, self.threads)
             size = ptx.shuffle(block_union.size(shared + self.union_at), 0)
-            if const_expr(self.ahead):
-                for later in cutlass.range(
-                    work.tiles * TILE + (ptx.thread() & 127), size, 128, unroll=1
-                ):
-                    listed = memory.load(shared + self.union_at + later * 4)
-                    self.prefetch(p, shared, block_union.row_of(p, listed), listed != 0)
-                sync.warp()
             for tile in cutlass.range(work.tiles, (size + (TILE - 1)) >> 6, 1, unroll=1):
                 slot = tile * TILE + 16 * warp + lane
                 entry = memory.load(
                     shared + self.union_at + slot * 4, when=(lane < 16) & (slot < size)
                 )
                 added = rows.address_of(p.cache, block_union.row_of(p, entry))
-                self.fill(p, shared, warp, tile, added, entry != 0, 0)
-        if const_expr(self.ahead == 2 or self.bulk != 1):
-            memory.commit_copies()
-            memory.wait_for_copies()
+                self.fill(p, shared, warp, tile, added, entry != 0)
 
-    def prefetch(self, p: Attend, shared: Int32, row: Row, wanted: Boolean) -> None:
-        source, wanted = rows.address_of(p.cache, row), wanted & rows.exists(p.cache, row)
-        if self.ahead == 1:
-            memory.prefetch_bulk(source, self.row_bytes, policy=p.kv_policy, when=wanted)
-            return
-        text = "cp.async.ca.shared.global.L2::cache_hint.L2::128B [$0], [$1], 4, $2;"
-        target = memory.chunk_address(shared + self.sink_at, ptx.lane() >> 3, ptx.lane() & 7)
-        for at in (*range(0, self.row_bytes - 16, 128), self.row_bytes - 16):
-            ptx.emit(text, "", "rll", target, source + at, p.kv_policy, when=wanted)
-
-    @cute.jit
     def fill(
-        self,
-        p: Attend,
-        shared: Int32,
-        warp: Int32,
-        tile: Int32,
-        source: Int64,
-        own: Boolean,
-        half: Int32,
+        self, p: Attend, shared: Int32, warp: Int32, tile: Int32, source: Int64, own: Boolean
     ) -> None:
         """Start copying the warp's 16 rows of a tile, which either half of its lanes may `own`."""
         lane, stage, owners = ptx.lane(), tile & (STAGES - 1), ptx.ballot(own)
-        full, present = (
-            shared + self.full_at + tile % self.turns * 8,
-            (owners | owners >> 16) & 0xFFFF,
-        )
+        full, present = shared + self.full_at + stage * 8, (owners | owners >> 16) & 0xFFFF
         sync.wait(shared + self.empty_at + stage * 8, ~tile >> 2 & 1)
         memory.store(shared + self.present_at + stage * 16 + warp * 4, present, when=lane == 0)
-        if const_expr(self.bulk == 2):
-            if warp < 2:
-                self.copy_in_bulk(p, shared, warp, stage, source, own, full, present)
-            else:
-                self.copy_in_chunks(p, shared, warp, stage, source, half, full, present)
-        elif const_expr(self.bulk):
-            self.copy_in_bulk(p, shared, warp, stage, source, own, full, present)
-        else:
-            self.copy_in_chunks(p, shared, warp, stage, source, half, full, present)
-
-    def copy_in_chunks(
-        self,
-        p: Attend,
-        shared: Int32,
-        warp: Int32,
-        stage: Int32,
-        source: Int64,
-        half: Int32,
-        full: Int32,
-        present: Int32,
-    ) -> None:
-        for first in range(0, 16, 4):
-            key = first + (ptx.lane() >> 3)
-            start = ptx.shuffle_address(source, 16 * half + key)
-            target = self.tile_at(shared, stage) + (16 * warp + key) * PITCH
-            transposed.copy_row(p, target, start, self.row_bytes, (present >> key & 1) * 16)
-        sync.arrive_after_copies(full)
-        sync.arrive(full, when=ptx.lane() == 0)
-
-    def copy_in_bulk(
-        self,
-        p: Attend,
-        shared: Int32,
-        warp: Int32,
-        stage: Int32,
-        source: Int64,
-        own: Boolean,
-        full: Int32,
-        present: Int32,
-    ) -> None:
-        sync.arrive_expecting(full, ptx.count_bits(present) * self.row_bytes, when=ptx.lane() == 0)
+        sync.arrive_expecting(full, ptx.count_bits(present) * self.row_bytes, when=lane == 0)
         sync.warp()
-        target = self.tile_at(shared, stage) + (16 * warp + (ptx.lane() & 15)) * PITCH
+        target = self.tile_at(shared, stage) + (16 * warp + (lane & 15)) * PITCH
         memory.copy_bulk(target, source, self.row_bytes, full, policy=p.kv_policy, when=own)
 
     @cute.jit
@@ -221,10 +141,10 @@ class Kernel:
         tiles, consumer = self.start_up(p, work, count, shared, warp), warp >> 2
         held = self.columns // 4
         zeros = [Float32(0)] * (LATENT_BLOCKS * 2 * held)
-        state, taken = State([Float32(ptx.NO_MAXIMUM)] * held, zeros[:held], zeros), Int32(0)
-        for index in cutlass.range(consumer, tiles, self.consumers, unroll=1):
-            stage, turn = index & (STAGES - 1), (taken & (STAGES - 1)) * self.consumers + consumer
-            sync.wait(shared + self.full_at + turn * 8, taken >> 2 & 1)
+        state = State([Float32(ptx.NO_MAXIMUM)] * held, zeros[:held], zeros)
+        for index in cutlass.range(consumer, tiles, CONSUMERS, unroll=1):
+            stage = index & (STAGES - 1)
+            sync.wait(shared + self.full_at + stage * 8, index >> 2 & 1)
             present = memory.load(shared + self.present_at + stage * 16 + (warp & 3) * 4)
             entries, empty = shared + self.union_at + index * (TILE * 4), shared + self.empty_at
             tile = Tile(self.tile_at(shared, stage), present, entries, empty + stage * 8)
@@ -234,12 +154,11 @@ class Kernel:
                 state = self.rescaled(p, shared, warp, scores, state)
             sums = self.write_p(p, shared, warp, tile, scores, state)
             state = State(state.maxima, sums, self.pv(shared, warp, tile, state.total))
-            taken += 1
         total = self.normalised(p, work, count, shared, warp, state)
         for block in range_constexpr(LATENT_BLOCKS):
-            if consumer != block % self.consumers:
+            if consumer != block % CONSUMERS:
                 self.send(shared, consumer, block, total)
-        sync.named_barrier_sync(CONSUMERS, 128 * self.consumers)
+        sync.named_barrier_sync(BOTH, 128 * CONSUMERS)
         first = 2 * (ptx.lane() & 3)
         columns = [self.query_in(p, work, count, first + at) for at in range(0, self.columns, 8)]
         if p.partial_out == 0:
@@ -252,17 +171,17 @@ class Kernel:
     ) -> Int32:
         """Store the queries and make the union. Returns the number of tiles."""
         lists = block_union.read(p, work, count, self.queries) if self.queries > 1 else None
-        columns = [warp + first for first in range(0, self.columns, 4 * self.consumers)]
+        columns = [warp + first for first in range(0, self.columns, 4 * CONSUMERS)]
         queries = [self.read_queries(p, self.query_in(p, work, count, at)) for at in columns]
         tiles = work.tiles
         if lists is not None:
-            size = block_union.build(p, work, lists, shared + self.union_at, CONSUMERS)
+            size = block_union.build(p, work, lists, shared + self.union_at, BOTH)
             sync.named_barrier_arrive(UNITED, self.threads)
             tiles = (size + (TILE - 1)) >> 6
         for column, words in zip(columns, queries, strict=True):
             self.store_queries(shared, column, words)
         sync.fence_proxy_async()
-        sync.named_barrier_sync(CONSUMERS, 128 * self.consumers)
+        sync.named_barrier_sync(BOTH, 128 * CONSUMERS)
         return ptx.shuffle(tiles, 0)
 
     def query_in(self, p: Attend, work: WorkTile, count: Int32, column: Int32) -> Query:
@@ -410,16 +329,16 @@ class Kernel:
         self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32, state: State
     ) -> list[Float32]:
         """Write the LSEs, and return this consumer's term of the outputs."""
-        lane, threads = ptx.lane(), 128 * self.consumers
+        lane, threads = ptx.lane(), 128 * CONSUMERS
         sums = [ptx.across_lanes(add, value, (4, 8, 16)) for value in state.sums]
-        sync.named_barrier_sync(CONSUMERS, threads)
+        sync.named_barrier_sync(BOTH, threads)
         for held, cell in enumerate(self.cells(shared + (warp & 3) * 4, warp)):
             memory.store(cell + self.sums_at, sums[held])
             memory.store(cell + self.maxima_at, state.maxima[held])
-        sync.named_barrier_sync(CONSUMERS, threads)
+        sync.named_barrier_sync(BOTH, threads)
 
         column = lane & (self.columns - 1)
-        cells = [shared + (other * self.columns + column) * 16 for other in range(self.consumers)]
+        cells = [shared + (other * self.columns + column) * 16 for other in range(CONSUMERS)]
         maxima = [memory.load(cell + self.maxima_at, "f") for cell in cells]
         maximum = ptx.largest(maxima)
         parts = [sum(memory.load_vector(cell + self.sums_at, "ffff")) for cell in cells]
@@ -458,7 +377,7 @@ class Kernel:
         """`columns` has the first of the thread's two in each group of eight."""
         targets = [transposed.target_of(p, work, query, warp & 3, whole) for query in columns]
         for block in range_constexpr(LATENT_BLOCKS):
-            if warp >> 2 == block % self.consumers:
+            if warp >> 2 == block % CONSUMERS:
                 values = self.received(shared, block, total)
                 for group in range_constexpr(len(columns)):
                     own = values[4 * group :][:4]
@@ -467,8 +386,8 @@ class Kernel:
     def received(self, shared: Int32, block: int, total: list[Float32]) -> list[Float32]:
         """The sum of every consumer's term, in the consumer that writes the block."""
         values = total[block * self.columns // 2 :][: self.columns // 2]
-        for other in range(self.consumers):
-            if other != block % self.consumers:
+        for other in range(CONSUMERS):
+            if other != block % CONSUMERS:
                 parcels = self.parcels(shared, other, block)
                 terms = [x for parcel in parcels for x in memory.load_vector(parcel, "ffff")]
                 values = [a + b for a, b in zip(values, terms, strict=True)]

@@ -34,21 +34,6 @@ def prefetch_lookups(p: Attend, work: WorkTile) -> None:
         memory.prefetch(column + token * 4, when=(column != 0) & (thread == 0))
 
 
-def copy_row(p: Attend, target: Int32, source: Int64, row_bytes: int, size: Int32) -> None:
-    """Eight lanes take a row, one cache line at a time. With `size` 0 and not 16, it is cleared."""
-    offset = (ptx.lane() & 7) * 16 - (Int32(source) & 127)
-    # The mask changes nothing; see `memory.chunk_address`.
-    target = ptx.emit("and.b32 $0, $1, 0xFFFFFF;", "r", "r", target + offset, pure=True)[0]
-    source += Int64(offset)
-    for line in range(0, row_bytes + 112, 128):
-        inside = offset >= 0 if line == 0 else None
-        if line + 112 >= row_bytes:
-            inside = offset < row_bytes - line
-        memory.copy_or_clear_chunk(
-            target + line, source + line, size, policy=p.kv_policy, when=inside
-        )
-
-
 def factor_at(table: Int32, key: Int32) -> Int32:
     """The word for an even key and the next. Those that a lane needs in PV are adjacent."""
     return table + (key & 7) * 16 + (key >> 3) * 4
