@@ -12,7 +12,7 @@ from typing import Any, Protocol, cast, get_args
 import torch
 
 from dsa_backend.bench.engine import cases as engine_cases
-from dsa_backend.bench.peers import attention, block, gqa, indexer, kda, training, v4
+from dsa_backend.bench.peers import attention, block, gqa, indexer, kda, nsa, training, v4
 from dsa_backend.bench.workload import Peer, Workload
 from dsa_backend.bench.workloads.attention import AttentionInputs, AttentionShape
 from dsa_backend.bench.workloads.block import BlockInputs, BlockShape
@@ -21,6 +21,7 @@ from dsa_backend.bench.workloads.gqa import GqaInputs, GqaShape
 from dsa_backend.bench.workloads.indexer import IndexerInputs, IndexerShape
 from dsa_backend.bench.workloads.kda import KdaInputs, KdaShape
 from dsa_backend.bench.workloads.lists import Lists
+from dsa_backend.bench.workloads.nsa import NsaInputs, NsaShape
 from dsa_backend.bench.workloads.training import Step, TrainingInputs, TrainingShape
 from dsa_backend.bench.workloads.v4 import V4Inputs, V4Shape
 
@@ -36,12 +37,13 @@ _STANDARD = [
     *(f"attend_prefill/fp8/h{heads}/shared" for heads in (128, 16)),
     *(f"block_decode/v32/{x}" for x in ("h16/b1/32k", "h16/b16/32k", "h16/b64/8k", "h128/b32/32k")),
     *(f"block_decode/glm/h8/b{batch}/32k" for batch in (1, 16)),
-    *(f"attend_backward/{x}" for x in ("h128/uniform", "h64/uniform", "h64/shared", "h16/shared")),
+    *(f"attend_backward/h128/{lists}" for lists in ("uniform", "real")),
+    *(f"attend_backward/{x}" for x in ("h64/uniform", "h64/shared", "h16/shared")),
     *(f"attend_backward_deterministic/h{heads}/uniform" for heads in (64, 128)),
     "index_prefill_bf16/h64/32k",
     "score_recompute/h128/shared",
     "index_backward/h64/shared",
-    "train_step/h128/shared",
+    *(f"train_step/{x}" for x in ("h128/shared", "h64/real")),
     *(f"gqa_decode/{x}" for x in ("h32/g8/b1", "h32/g8/b16", "h32/g8/b64", "h16/g1/b64")),
     *(f"gqa_prefill/{x}" for x in ("h32/g8/real", "h32/g8/uniform", "h16/g1/real")),
     "gqa_backward/h32/g8/real",
@@ -55,6 +57,7 @@ _STANDARD = [
     *(f"kda_prefill/h{heads}/8k" for heads in (64, 8)),
     "kda_decode/h64/b128",
     "dynamic_mask/32k",
+    *(f"nsa_{step}/32k" for step in ("forward", "backward")),
 ]
 
 _PREFILL_TOKENS = 4096
@@ -77,6 +80,7 @@ FAMILIES: dict[type, tuple[type, Callable[[Any], list[Peer]]]] = {
     GqaShape: (GqaInputs, gqa.peers),
     V4Shape: (V4Inputs, v4.peers),
     KdaShape: (KdaInputs, kda.peers),
+    NsaShape: (NsaInputs, nsa.peers),
     DynamicMaskShape: (DynamicMaskInputs, DynamicMaskInputs.peers),
 }
 
@@ -99,7 +103,9 @@ def _shape(name: str) -> Shape:
         case "attend_prefill", cache, heads, lists:
             work = (_CONTEXT,), _PREFILL_TOKENS, False, cast(Lists, lists)
             return AttentionShape(cache, number(heads), *work)
-        case "invariant", *rest if isinstance(shape := _shape("/".join(rest)), AttentionShape):
+        case "invariant", *rest if isinstance(
+            shape := _shape("/".join(rest)), AttentionShape | GqaShape
+        ):
             return replace(shape, batch_invariant=True)
         case "block_decode", model, heads, batch, context:
             return BlockShape(model, number(heads), number(batch), number(context))
@@ -118,8 +124,10 @@ def _shape(name: str) -> Shape:
             )
         case "dynamic_mask", tokens:
             return DynamicMaskShape(number(tokens))
-        case step, heads, ("uniform" | "shared") as lists if step in get_args(Step):
-            return TrainingShape(cast(Step, step), number(heads), lists)
+        case ("nsa_forward" | "nsa_backward") as kind, tokens:
+            return NsaShape("forward" if kind == "nsa_forward" else "backward", number(tokens))
+        case step, heads, lists if step in get_args(Step):
+            return TrainingShape(cast(Step, step), number(heads), cast(Lists, lists))
     raise ValueError(f"{name} names no kernel case")
 
 
@@ -156,7 +164,10 @@ _STRESS: dict[str, Shape] = {
         "bf16", 16, _ragged(8, 900, 60000), 509, False, "shared"
     ),
     "attend_prefill/fp8/h16/1024k": AttentionShape("fp8", 16, (2**20,), 4096, False, "shared"),
-    "invariant/attend_prefill/bf16/h16/real": _shape("invariant/attend_prefill/bf16/h16/real"),
+    **{
+        f"invariant/{name}": _shape(f"invariant/{name}")
+        for name in ("attend_prefill/bf16/h16/real", "gqa_prefill/h32/g8/real")
+    },
     "kda_prefill/h64/8k/weak": KdaShape("prefill", 64, 8192, gate_bias=-11),
     "kda_backward/h64/8k": KdaShape("backward", 64, 8192),
     "dynamic_mask/32k/rising": DynamicMaskShape(32768, rising=True),
@@ -199,7 +210,7 @@ def build(
     make_inputs, peers = FAMILIES[type(shape)]
     inputs = make_inputs(shape, torch.device(device))
     # Autograd runs a backward pass on its forward pass's stream, which is not the capturing one.
-    is_backward = isinstance(shape, GqaShape | KdaShape) and shape.step == "backward"
+    is_backward = isinstance(shape, GqaShape | KdaShape | NsaShape) and shape.step == "backward"
     capturable = not (is_backward or isinstance(shape, TrainingShape))
     ours = inputs.ours(implementation)
     return Workload(ours, peers(inputs), inputs.check, shape.floor_us(), capturable)

@@ -28,6 +28,7 @@ class GqaShape:
     lists: Lists = "uniform"
     context: int = 32768
     k: int = TOP_K
+    batch_invariant: bool = False
 
     def shrunk(self) -> "GqaShape":
         return replace(
@@ -83,7 +84,11 @@ class GqaInputs:
         lse = out.new_empty(out.shape[:2], dtype=torch.float32)
         arguments = self.q, self.k, self.v, self.indices, SCALE, self.table, self.requests
         return lambda: paged_gqa_sparse_attention(
-            *arguments, out=out, lse=lse, implementation=implementation
+            *arguments,
+            batch_invariant=self.shape.batch_invariant,
+            out=out,
+            lse=lse,
+            implementation=implementation,
         )[0]
 
     def check(self, result: Tensor | tuple[Tensor, ...]) -> None:

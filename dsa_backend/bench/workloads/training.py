@@ -11,7 +11,7 @@ from dsa_backend.bench import workload
 from dsa_backend.bench.workload import TOP_K, Random
 from dsa_backend.bench.workloads.attention import LATENT, SCALE, WIDTH
 from dsa_backend.bench.workloads.indexer import WIDTH as INDEX_WIDTH
-from dsa_backend.bench.workloads.lists import NEIGHBOURS, Lists, draw_lists
+from dsa_backend.bench.workloads.lists import NEIGHBOURS, Lists, draw_lists, waves
 from dsa_kernels import indexer_loss, indexer_topk, sparse_attention
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.ops import choose_steps
@@ -26,6 +26,8 @@ Step = Literal[
 ]
 _PROBED_QUERIES = 200
 _ORACLE_CHUNK = 16
+# Fitted, so that the indexer's own lists overlap as `real` ones do.
+_SPECTRAL_SLOPE, _NOISE = 0.54, 0.1
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ class TrainingInputs:
             """Makes the indexer's own selections overlap as the case says."""
             if shape.lists == "uniform":
                 return normal(tokens, *size)
+            if shape.lists == "real":
+                drift = waves(torch.arange(tokens, device=device), _SPECTRAL_SLOPE)
+                smooth = torch.tensordot(drift.bfloat16(), normal(drift.shape[1], *size), 1)
+                return smooth + _NOISE * normal(tokens, *size)
             bases = normal(-(-tokens // NEIGHBOURS), *size).repeat_interleave(NEIGHBOURS, 0)
             return (9 * bases[:tokens] + normal(tokens, *size)) / 9
 

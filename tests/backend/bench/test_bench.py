@@ -12,6 +12,8 @@ from dsa_backend.bench.runner import OURS, Runner
 from dsa_backend.bench.workload import Peer, Random, WrongResultError
 from dsa_backend.bench.workloads.attention import AttentionInputs
 from dsa_backend.bench.workloads.lists import draw_lists, union_growth
+from dsa_backend.bench.workloads.training import TrainingInputs
+from dsa_kernels import indexer_topk
 
 CPU = torch.device("cpu")
 
@@ -95,6 +97,17 @@ def test_a_training_step_selects_lists_that_overlap_as_described():
     assert 0.75 < torch.isin(first, second).float().mean() < 0.87
 
 
+def test_a_real_training_step_selects_lists_that_overlap_as_real_ones_do():
+    shape = replace(cases.SHAPES["train_step/h64/real"], heads=1, tokens=256, context=4096, k=256)
+    x = TrainingInputs(shape, CPU)
+    ends = x.ends * 0 + shape.context
+    lists = indexer_topk(
+        x.index_q, x.index_keys, x.weights.float(), ends * 0, ends, shape.k
+    ).indices
+    measured = {4: 1.56, 16: 2.48, 64: 3.83}
+    assert {n: union_growth(lists, n) for n in measured} == pytest.approx(measured, rel=0.1)
+
+
 def test_every_kernel_case_runs_and_passes_its_check_when_tiny(capsys):
     assert bench("--tiny", "--repeats", 1, "*") == 0
     printed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]]
@@ -113,6 +126,8 @@ def test_every_kernel_case_runs_and_passes_its_check_when_tiny(capsys):
         ("gqa_backward/h32/g8/real", lambda x: (x[0] * 1.03, *x[1:])),
         ("gqa_backward/h32/g8/real", lambda x: (x[0], x[1] * 1.03, x[2])),
         ("gqa_backward/h32/g8/real", lambda x: (*x[:2], x[2].roll(1, 1))),
+        ("nsa_forward/32k", lambda x: x * 1.03),
+        ("nsa_backward/32k", lambda x: (x[0] * 1.03, *x[1:])),
         ("v4_decode/h8/b128", lambda x: x * 1.02),
         ("score_recompute/h128/shared", lambda x: x._replace(target=x.target.roll(1, 1))),
         ("attend_backward/h16/shared", lambda x: x._replace(kv_grad=x.kv_grad * 1.03)),
