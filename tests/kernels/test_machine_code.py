@@ -25,6 +25,7 @@ def dump(option, cubin):
 @pytest.mark.parametrize("variant", catalog.variants(), ids=lambda variant: variant.name)
 def test_machine_code(variant, tmp_path):
     binary, cubin = compile_cache.ensure(variant), tmp_path / "kernel.cubin"
+    assert ".version 9." in binary.ptx, "GPUs have run only what the CUDA 13 build compiles"
     cubin.write_bytes(binary.cubin)
     code = dump("-sass", cubin)
     assert "EXIT" in code
