@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Kind = Literal["latent", "compressed", "grouped", "delta"]
+Kind = Literal["latent", "compressed", "grouped", "blocked", "delta"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Layer:
     | latent | a latent, which is also the value, and then its rotary part (MLA) |
     | compressed | a key that is also its value, for a token of the window or a block of tokens |
     | grouped | a key and a value for each KV head (GQA) |
+    | blocked | the same, and the indexer selects whole blocks of rows |
     | delta | none: the layer keeps a recurrent state (KDA) |
     """
 
@@ -46,6 +47,7 @@ class Layer:
     window: int = 0  # the latest tokens, which a query sees besides those rows
     sink: bool = False
     indexer: Indexer | None = None  # the layer's own
+    block: int = 1  # the tokens in each of the indexer's `top_k` choices
     indices_from: int | None = None  # the earlier layer whose selection it shares
     cache_from: int | None = None  # the earlier layer whose rows it reads
     # What else it computes that others of its kind do not. An engine that builds the layer from

@@ -122,12 +122,16 @@ def attend_grouped(
     scale: float,
     out: Tensor,
     *,
+    block: int = 1,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     batch_invariant: bool = False,
     implementation: str | None = None,
 ) -> None:
-    """Fill the segments' rows of `out` [T, H, D], with the keys that `indices` [T, k] selects."""
+    """Fill the segments' rows of `out` [T, H, D], with the keys that `indices` selects.
+
+    `indices` is [T, k] or [T, G, k]. An entry names `block` keys, up to the query's end.
+    """
     for segment in segments:
         dsa_kernels.paged_gqa_sparse_attention(
             q[segment.rows],
@@ -138,6 +142,8 @@ def attend_grouped(
             segment.block_table,
             segment.requests,
             lengths=segment.lengths,
+            block=block,
+            ends=segment.ends if block > 1 else None,
             k_scale=k_scale,
             v_scale=v_scale,
             batch_invariant=batch_invariant,

@@ -21,6 +21,10 @@ class Adapter:
     is_batch_invariant: bool = False  # if asked; see `invariance`
     refused_speculation: tuple[str, ...] = ()
     weight_name: Callable[[str], str] | None = None  # vLLM's, for one that transformers saved
+    index_dtypes: tuple[str, ...] = ("auto", "fp8")
+    # What a model that selects blocks may have.
+    head_widths: tuple[int, ...] = ()
+    block_sizes: tuple[int, ...] = ()
 
 
 _BY_KIND = {
@@ -46,12 +50,26 @@ _BY_MODEL_TYPE = {
     "mistral_large4_text": Adapter(
         group="mistral", has_triton_writers=True, refused_speculation=_OWN_DRAFTS
     ),
+    "minimax_m3_vl_text": Adapter(
+        group="minimax",
+        refused_speculation=("dflash", "dspark"),
+        index_dtypes=("auto", "bf16", "fp8"),
+        head_widths=(128,),
+        block_sizes=(128,),
+    ),
+    "qwen4_exp_text": Adapter(
+        group="qwen",
+        index_dtypes=("auto", "bf16"),  # its FP8 keys have no scales
+        head_widths=(128, 256),
+        block_sizes=(2, 4, 8),
+    ),
 }
 
 
 def find(family: models.Family) -> Adapter:
-    return _BY_MODEL_TYPE.get(family.model_types[0], _BY_KIND[family.kind])
+    return _BY_MODEL_TYPE.get(family.model_types[0]) or _BY_KIND[family.kind]
 
 
 def served() -> list[models.Family]:
-    return [family for family in models.all_families() if family.kind in _BY_KIND]
+    families = models.all_families()
+    return [f for f in families if f.kind in _BY_KIND or f.model_types[0] in _BY_MODEL_TYPE]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsa_backend import models
-from dsa_backend.vllm import adapters, internals, saved
+from dsa_backend.vllm import adapters, block_support, internals, saved
 
 NAME = "DSA"
 FP8_PAGES = "fp8_ds_mla"
@@ -42,7 +42,7 @@ def check_config(config: Any) -> None:
     _refuse(
         [
             *_unsupported_model(config.model_config, family),
-            *_unsupported_options(config),
+            *_unsupported_options(config, adapters.find(family)),
             *_unsupported_parallelism(config),
             *_unsupported_while_recording(config),
             *_unsupported_while_invariant(config, family),
@@ -53,6 +53,8 @@ def check_config(config: Any) -> None:
         # Its layers name their backend themselves. A dense draft model must not inherit ours.
         if is_selected(config):
             config.attention_config.backend = None
+        return
+    if family.kind == "blocked":  # its pages are as vLLM has them
         return
     saved.complete_config(config, family.implied)
     # On SM100, vLLM would turn "auto" into BF16, which a draft model's check would then refuse.
@@ -107,6 +109,8 @@ def is_recording(config: Any) -> bool:
 def _unsupported_model(model: Any, family: models.Family) -> Iterator[str]:
     if model.model_impl not in ("auto", "vllm"):
         yield f"--model-impl {model.model_impl}"
+    if family.kind == "blocked":
+        return
     for name, width in _WIDTHS[family.kind].items():
         if (value := getattr(model.hf_text_config, name, None)) != width:
             yield f"a model with {name}={value} (only {width})"
@@ -120,6 +124,8 @@ def _unsupported_by_kind(config: Any, family: models.Family) -> Iterator[str]:
         return _unsupported_by_latent_models(config, adapters.find(family))
     if family.kind == "compressed":
         return _unsupported_by_v4(config)
+    if family.kind == "blocked":
+        return block_support.unsupported(config, family)
     return _unsupported_by_converted_models(config)
 
 
@@ -177,14 +183,14 @@ def _unsupported_by_converted_models(config: Any) -> Iterator[str]:
             )
 
 
-def _unsupported_options(config: Any) -> Iterator[str]:
+def _unsupported_options(config: Any, adapter: adapters.Adapter) -> Iterator[str]:
     attention = config.attention_config
     # The reference operators, which run where there is no GPU, also take FP32.
     dtypes = ("bfloat16", "float32") if config.device_config.device_type == "cpu" else ("bfloat16",)
     choices = {
         "--dtype": (str(config.model_config.dtype).removeprefix("torch."), dtypes),
         "--kv-cache-dtype": (config.cache_config.cache_dtype, _CACHE_DTYPES),
-        "indexer_kv_dtype": (attention.indexer_kv_dtype, ("auto", "fp8")),
+        "indexer_kv_dtype": (attention.indexer_kv_dtype, adapter.index_dtypes),
         "indexer_logits_dtype": (attention.indexer_logits_dtype, ("auto", "float32")),
         "sparse_mla_shard_q_mode": (attention.sparse_mla_shard_q_mode, ("default",)),
         "sparse_indexer_topk_backend": (

@@ -17,7 +17,7 @@ from dsa_kv_cache import empty_index_pages, empty_latent_pages
 
 _V4_PAGE_SIZES = (64, 2)  # 256 tokens at ratios 4 and 128
 # One query leaves a GPU nearly idle and this many fill it, so they span the launchers' choices.
-_QUERY_COUNTS = [1 << power for power in range(11)]
+QUERY_COUNTS = [1 << power for power in range(11)]
 
 
 class Layer(NamedTuple):
@@ -46,7 +46,7 @@ def launch_every_variant(
     device: torch.device, layer: Layer | GroupedLayer, batch_invariant: bool = False
 ) -> None:
     """The queries see no keys, so nothing is read."""
-    for count in _QUERY_COUNTS:
+    for count in QUERY_COUNTS:
         zeros = torch.zeros(count, dtype=torch.int32, device=device)
         _select(layer, zeros)
         if isinstance(layer, GroupedLayer):

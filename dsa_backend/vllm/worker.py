@@ -3,6 +3,7 @@
 from typing import Any
 
 from dsa_backend.vllm import adapters, internals, support
+from dsa_backend.vllm.blocks import worker as blocks
 from dsa_backend.vllm.internals import patches
 
 
@@ -20,6 +21,8 @@ def prepare(worker: Any) -> None:
         _prepare_latent(adapter, capability)
     elif family.kind == "compressed":
         _prepare_compressed(adapter.group)
+    elif family.kind == "blocked":
+        blocks.prepare(worker, adapter.group)
     if adapter.weight_name is not None:
         patches.rename_weights(f"{adapter.group}_model", adapter.weight_name)
     if internals.is_batch_invariant():

@@ -51,12 +51,16 @@ def preload(
 def preload_gqa(
     device: torch.device,
     *,
-    index_heads: int,
+    index_heads: int | None,
+    index_dtype: torch.dtype = torch.float8_e4m3fn,
     width: int,
     fp8_cache: bool,
 ) -> None:
-    """As `preload`, for a grouped-query model with FP8 index keys."""
-    _load(indexer.variants(index_heads, True) + gqa.variants(width, fp8_cache), device)
+    """As `preload`, for a grouped-query model. Without `index_heads`, it has its own indexer."""
+    needed = gqa.variants(width, fp8_cache)
+    if index_heads is not None:
+        needed += indexer.variants(index_heads, index_dtype == torch.float8_e4m3fn)
+    _load(needed, device)
 
 
 def preload_layer(device: torch.device) -> None:

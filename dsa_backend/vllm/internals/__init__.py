@@ -8,12 +8,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from dsa_backend.vllm.internals.names import PLACES, logger
-from dsa_backend.vllm.internals.release import check_release, checked, verify_all
+from dsa_backend.vllm.internals.release import check_release, checked, has_group, verify_all
 
 __all__ = [
     "avoid_low_latency_gemms",
     "cache_scales",
     "check_release",
+    "has_group",
     "is_batch_invariant",
     "logger",
     "register_models",

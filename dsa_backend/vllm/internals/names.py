@@ -93,6 +93,22 @@ _V4_NAMES = {
     "v4_model": f"{_V4}.nvidia.model:DeepseekV4ForCausalLM",
     "v4_uses_mx_scales": f"{_V4}.common.ops.fused_compress_quant_cache:mqa_logits_use_mx_scales",
 }
+_MINIMAX, _QWEN = "vllm.models.minimax_m3", "vllm.models.qwen4_exp.nvidia"
+_MINIMAX_NAMES = {
+    "MiniMaxM3SparseAttention": f"{_MINIMAX}.nvidia.model",
+    "MiniMaxM3SparseBackend": f"{_MINIMAX}.common.sparse_attention",
+    "MiniMaxM3SparseImpl": f"{_MINIMAX}.common.sparse_attention",
+}
+_QWEN_NAMES = {
+    "MultipleOf": "vllm.v1.attention.backend",
+    "Qwen4ExpQSAAttention": f"{_QWEN}.model",  # which must be imported before the next two
+    "Qwen4ExpQSABackend": f"{_QWEN}.qsa",
+    "Qwen4ExpQSAImpl": f"{_QWEN}.qsa",
+    "qwen_index_metadata": "vllm.models.qwen4_exp.common.qsa_indexer:QSAIndexerMetadata",
+    "qwen_indexer": f"{_QWEN}.qsa_indexer:QSAIndexer",
+    "qwen_select_decodes": f"{_QWEN}.ops.qsa_indexer:qsa_select_paged_decode",
+    "qwen_select_prefills": f"{_QWEN}.ops.qsa_indexer:qsa_select_paged_prefill",
+}
 _RECORDER_NAMES = {
     "GPUModelRunner": "vllm.v1.worker.gpu.model_runner",
     "InputBatch": "vllm.v1.worker.gpu.input_batch",
@@ -104,7 +120,9 @@ GROUPS = {
     "converted": _CONVERTED_NAMES,
     "hunyuan": _HUNYUAN_NAMES,
     "latent": _LATENT_NAMES,
+    "minimax": _MINIMAX_NAMES,
     "mistral": _MISTRAL_NAMES,
+    "qwen": _QWEN_NAMES,
     "recorder": _RECORDER_NAMES,
     "v4": _V4_NAMES,
 }

@@ -9,6 +9,7 @@ from dsa_backend.vllm.internals import names
 
 _RELEASES = ("0.35", "0.36")
 NEEDED = "vLLM " + " or ".join(_RELEASES)
+_TOO_OLD = {"qwen": ("0.35",)}  # for a group of names. There Qwen's indexer lists tokens.
 
 # What the backend reads or overrides on vLLM's classes.
 _MEMBERS = {
@@ -27,8 +28,11 @@ _MEMBERS = {
     "InputBatch": "num_tokens positions query_start_loc_np req_ids",
     "LlamaForCausalLM": "_init_model",
     "MLAAttentionSpec": "cache_role max_tp_shards",
+    "MiniMaxM3SparseAttention": "get_attn_backend",
     "NewRequestData": "prefill_token_ids prompt_len req_id sampling_params",
     "Qwen3MoeModel": "hf_to_vllm_mapper",
+    "Qwen4ExpQSAAttention": "get_attn_backend",
+    "Qwen4ExpQSABackend": "customize_spec",
     "ShardQMetadata": "attn_metadata local_token_ids num_decode_tokens",
     "SparseMLACommonImpl": "can_return_lse_for_decode forward_mqa init_topk_indices_buffer "
     "process_weights_after_loading supports_dcp supports_dense_mha_prefill supports_pcp "
@@ -36,12 +40,16 @@ _MEMBERS = {
     "SparseMLACommonMetadata": "num_decode_tokens num_decodes prefill shardq",
     "SparseMLAPrefillRoute": "DENSE_MHA",
     "VllmConfig": "try_verify_and_update_config",
+    "qwen_index_metadata": "block_table max_seq_len num_actual_tokens num_decode_tokens "
+    "token_to_req visible_blocks",
+    "qwen_indexer": "block_topk",
 }
 # What the backend passes or receives by name.
 _PARAMETERS = {
     "Attention": "attn_backend cache_config quant_config prefix",
     "LlamaDecoderLayer": "attn_layer_type",
     "LlamaForCausalLM": "layer_type",
+    "MiniMaxM3SparseImpl": "sparse_block_size topk_blocks",
     "fused_norm_rope": "has_indexer index_k_out index_rope_interleave indexer_k_cache "
     "indexer_slot_mapping k_pe_out kv_c_out mla_k_scale mla_kv_cache mla_kv_cache_dtype "
     "slot_mapping",
@@ -60,6 +68,10 @@ _POSITIONS = {
     "fused_norm_rope": "positions q_c q_rms_norm_w q_rms_eps kv_c kv_rms_norm_w kv_rms_eps k_pe "
     "k_rope_cos_sin_cache index_k index_k_layer_norm_w index_k_layer_norm_bias "
     "index_k_layer_norm_eps index_k_rope_cos_sin_cache topk_indices_buffer",
+    "qwen_select_decodes": "q k_cache page_table visible_blocks token_topk compress_ratio "
+    "decode_query_len block_indices topk_backend",
+    "qwen_select_prefills": "q k_cache page_table query_start_loc visible_blocks token_topk "
+    "compress_ratio max_query_len block_indices max_seq_len topk_backend",
 }
 
 
@@ -72,10 +84,14 @@ def checked(name: str) -> Any:
 def check_release() -> None:
     import vllm
 
-    if ".".join(vllm.__version__.split(".")[:2]) not in _RELEASES:
+    if _installed() not in _RELEASES:
         raise ValueError(
             f"The DSA attention backend needs {NEEDED}, but {vllm.__version__} is installed"
         )
+
+
+def has_group(group: str) -> bool:
+    return _installed() not in _TOO_OLD.get(group, ())
 
 
 @functools.cache
@@ -94,8 +110,14 @@ def verify(group: str = "common") -> None:
 
 
 def verify_all() -> None:
-    for group in names.GROUPS:
+    for group in filter(has_group, names.GROUPS):
         verify(group)
+
+
+def _installed() -> str:
+    import vllm
+
+    return ".".join(vllm.__version__.split(".")[:2])
 
 
 def _missing_members(name: str) -> list[str]:

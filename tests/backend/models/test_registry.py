@@ -21,7 +21,11 @@ def describe(model_type, **fields):
     return models.describe(AutoConfig.for_model(model_type, num_hidden_layers=5, **fields))
 
 
-@pytest.mark.parametrize("family", models.all_families(), ids=lambda family: family.model_types[0])
+@pytest.mark.parametrize(
+    "family",
+    [family for family in models.all_families() if family.kind != "blocked"],  # see test_blocked.py
+    ids=lambda family: family.model_types[0],
+)
 def test_a_description_fits_the_modules(family):
     model_type = family.model_types[0]
     if model_type not in CONFIG_MAPPING:

@@ -10,6 +10,7 @@ from torch import nn
 
 from dsa_backend.offline import small_model
 from dsa_backend.vllm.saved import hunyuan_weight_name, v4_weight_name
+from tests.backend.vllm import blocked
 from tests.backend.vllm.mistral import Mistral
 from tests.backend.vllm.oracle import hidden_states
 
@@ -33,6 +34,8 @@ def random_tokens(lengths, seed):
 def build_model(family, **config):
     if family == "mistral_large4":
         return Mistral(**config)
+    if family in blocked.FAMILIES:
+        return blocked.build_model(family, **config)
     with mock.patch.dict(small_model._FAMILIES, hy_v4=_HUNYUAN):
         return small_model.build_model(family, **config)
 

@@ -14,3 +14,38 @@ def quantise_queries(q, weights):
     """E4M3 index queries, and the weights with each head's scale folded in."""
     scale = (q.abs().amax(-1).clamp(min=1e-4) / 448).log2().ceil().exp2()
     return (q / scale[..., None]).to(torch.float8_e4m3fn), weights * scale
+
+
+class WithoutBf16:
+    """A module whose `bfloat16` is its `float32`, for code that insists on the former."""
+
+    def __init__(self, module):
+        self._module = module
+
+    def __getattr__(self, name):
+        return getattr(self._module, "float32" if name == "bfloat16" else name)
+
+
+def gemma_norm(x, weight, epsilon):
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * (1 + weight)
+
+
+def write_rows(cache, slots, k, v):
+    """Into vLLM's grouped-query pages, [P, G, page, 2 * D]."""
+    rows, slots = torch.cat((k, v), dim=2)[: len(slots)][slots >= 0], slots[slots >= 0]
+    if cache.dtype == torch.uint8:
+        rows = rows.to(torch.float8_e4m3fn).view(torch.uint8)
+    cache[slots // cache.shape[2], :, slots % cache.shape[2]] = rows
+
+
+def attend_to(q, cache, table, tokens):
+    """One query, [H, D], over those tokens of its request in such pages."""
+    rows = cache[table[tokens // cache.shape[2]], :, tokens % cache.shape[2]]
+    rows = rows.view(torch.float8_e4m3fn) if rows.dtype == torch.uint8 else rows
+    k, v = rows.float().transpose(0, 1).chunk(2, dim=2)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return attend(q.float()[:, None], k, v, enable_gqa=True)[:, 0]
+
+
+def check_close(actual, wanted):
+    assert (actual - wanted).norm() <= 1e-5 * wanted.norm()

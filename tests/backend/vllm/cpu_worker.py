@@ -38,7 +38,11 @@ ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)
 _STAND_INS = dict.fromkeys(CONVERTED_MODELS, "cpu_converted") | {
     "DeepseekV4ForCausalLM": "cpu_v4",
     "HYV4ForCausalLM": "cpu_hunyuan",
+    "MiniMaxM3SparseForCausalLM": "cpu_minimax",
+    "MiniMaxM3SparseForConditionalGeneration": "cpu_minimax",
     "MistralLarge4ForCausalLM": "cpu_mistral",
+    "Qwen4ExpForCausalLM": "cpu_qwen",
+    "Qwen4ExpForConditionalGeneration": "cpu_qwen",
 }
 
 

@@ -195,6 +195,8 @@ def _negate_index_weights(model):
                 weight[128:].neg_()
             if name.endswith("indexer.proj.weight"):  # a converted model's
                 weight[-8:].neg_()
+            if name.endswith(("index_q_norm.weight", "indexer.q_layernorm.weight")):
+                weight.neg_().sub_(2)  # MiniMax and Qwen multiply by one more than this
 
 
 def _places(model):

@@ -23,6 +23,8 @@ MODELS = {
     "v4": ("deepseek_v4", {"hidden_size": 1024}),
     "hunyuan": ("hy_v4", {"index_n_heads": 32}),  # stock vLLM takes only 32 or 64
     "mistral": ("mistral_large4", {}),
+    "minimax": ("minimax_m3_vl_text", {}),
+    "qwen": ("qwen4_exp_text", {}),
 }
 NEW_TOKENS = 96
 SHORT = 4096
@@ -55,6 +57,10 @@ _OUR_KERNELS = {
     "portable": ("dsa_score", "attend"),
     "converted sm90": ("dsa_write_caches", "dsa_indexer", "dsa_gqa_decode", "dsa_gqa_prefill"),
     "converted portable": ("dsa_write_caches", "dsa_score", "gqa"),
+    "minimax sm90": ("dsa_gqa_decode", "dsa_gqa_prefill"),
+    "minimax portable": ("dsa_gqa_attend",),
+    "qwen sm90": ("dsa_indexer", "dsa_gqa_decode", "dsa_gqa_prefill"),
+    "qwen portable": ("dsa_score", "dsa_gqa_attend"),
 }
 
 

@@ -1,0 +1,66 @@
+"""MiniMax-M3. vLLM's indexer stays: it takes each block's largest product, which ours does not."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_backend.vllm import kernels
+from dsa_backend.vllm.blocks import warm_up
+from dsa_backend.vllm.blocks.attention import attend
+from dsa_backend.vllm.blocks.metadata import MetadataBuilder
+from dsa_backend.vllm.internals import (
+    MiniMaxM3SparseAttention,
+    MiniMaxM3SparseBackend,
+    MiniMaxM3SparseImpl,
+    get_forward_context,
+    patches,
+)
+from dsa_backend.vllm.support import NAME
+
+LAYER = MiniMaxM3SparseAttention
+
+
+def adopt(layer: Any, device: torch.device) -> None:
+    layer.attn_backend, layer.impl = Backend, Implementation(layer, device)
+    # vLLM's memory profile calls this in place of the attention.
+    reserve = functools.partial(kernels.reserve_workspace, device, layer.impl.implementation)
+    patches.follow(layer.indexer, "reserve_workspace", reserve)
+    warm_up.take_over(device, layer.impl.implementation, layer.impl.sizes)
+
+
+class Backend(MiniMaxM3SparseBackend):
+    @staticmethod
+    def get_name() -> str:
+        return NAME
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return MetadataBuilder
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False
+
+
+class Implementation(MiniMaxM3SparseImpl):
+    def __init__(self, layer: Any, device: torch.device) -> None:
+        heads, kv_heads, width = layer.num_heads, layer.num_kv_heads, layer.head_dim
+        k, block = layer.impl.topk_blocks, layer.impl.block_size
+        super().__init__(
+            *(heads, width, layer.scaling, kv_heads, layer.kv_cache_dtype),
+            topk_blocks=k,
+            sparse_block_size=block,
+        )
+        fp8_cache = layer.kv_cache_torch_dtype.itemsize == 1
+        self.sizes = warm_up.BlockedLayer(None, heads, kv_heads, width, k, block, fp8_cache)
+        self.implementation = kernels.implementation(device)
+
+    def forward(self, layer: Any, query: Tensor, kv_cache: Tensor, output: Tensor) -> Tensor:
+        step = get_forward_context().attn_metadata
+        if isinstance(step, dict):
+            q, out = (x.unflatten(1, (self.num_heads, -1)) for x in (query, output))
+            segments = step[layer.layer_name].segments
+            attend(layer, segments, q, kv_cache, layer.topk_indices_buffer, out)
+        return output
