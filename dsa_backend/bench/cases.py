@@ -12,10 +12,11 @@ from typing import Any, Protocol, cast, get_args
 import torch
 
 from dsa_backend.bench.engine import cases as engine_cases
-from dsa_backend.bench.peers import attention, block, gqa, indexer, kda, nsa, training, v4
+from dsa_backend.bench.peers import attention, block, blocks, gqa, indexer, kda, nsa, training, v4
 from dsa_backend.bench.workload import Peer, Workload
 from dsa_backend.bench.workloads.attention import AttentionInputs, AttentionShape
 from dsa_backend.bench.workloads.block import BlockInputs, BlockShape
+from dsa_backend.bench.workloads.blocks import MODELS, BlocksInputs, BlocksShape
 from dsa_backend.bench.workloads.dynamic_mask import DynamicMaskInputs, DynamicMaskShape
 from dsa_backend.bench.workloads.gqa import GqaInputs, GqaShape
 from dsa_backend.bench.workloads.indexer import IndexerInputs, IndexerShape
@@ -46,6 +47,7 @@ _STANDARD = [
     *(f"train_step/{x}" for x in ("h128/shared", "h64/real")),
     *(f"gqa_decode/{x}" for x in ("h32/g8/b1", "h32/g8/b16", "h32/g8/b64", "h16/g1/b64")),
     *(f"gqa_prefill/{x}" for x in ("h32/g8/real", "h32/g8/uniform", "h16/g1/real")),
+    *(f"gqa_prefill/{model}/32k" for model in MODELS),
     "gqa_backward/h32/g8/real",
     *(f"invariant/attend_decode/fp8/h16/b{batch}" for batch in (1, 128)),
     "invariant/attend_prefill/bf16/h128/shared",
@@ -78,6 +80,7 @@ FAMILIES: dict[type, tuple[type, Callable[[Any], list[Peer]]]] = {
     BlockShape: (BlockInputs, block.peers),
     TrainingShape: (TrainingInputs, training.peers),
     GqaShape: (GqaInputs, gqa.peers),
+    BlocksShape: (BlocksInputs, blocks.peers),
     V4Shape: (V4Inputs, v4.peers),
     KdaShape: (KdaInputs, kda.peers),
     NsaShape: (NsaInputs, nsa.peers),
@@ -114,6 +117,8 @@ def _shape(name: str) -> Shape:
         case ("gqa_prefill" | "gqa_backward") as kind, heads, kv_heads, lists:
             sizes = number(heads), number(kv_heads), 1, _PREFILL_TOKENS, cast(Lists, lists)
             return GqaShape("prefill" if kind == "gqa_prefill" else "backward", *sizes)
+        case "gqa_prefill", model, context:
+            return replace(MODELS[model], context=number(context))
         case "v4_decode", heads, batch:
             return V4Shape(number(heads), number(batch), 1)
         case "v4_prefill", heads:

@@ -5,7 +5,7 @@ ones are fitted to the selections of a converted SmolLM2 that keeps a sixteenth 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch
@@ -37,6 +37,20 @@ def draw_lists(random: Random, candidates: Tensor, k: int, kind: Lists, tokens: 
         chosen = scores.topk(k, sorted=False).indices.sort().values
         lists.append(chosen.where(chosen < limits, -1))
         first += len(scores)
+    return torch.cat(lists).int()
+
+
+def draw_blocks(
+    random: Random, candidates: Tensor, k: int, block: int, pool: Callable[..., Tensor]
+) -> Tensor:
+    """One request's best blocks, ascending, when `pool` sums up the `real` scores of their keys."""
+    count, lists = int(candidates.max()), []
+    blocks = torch.arange(count, device=candidates.device)
+    parts = _real_scores(random, len(candidates), len(candidates), count * block)
+    for scores, limits in zip(parts, candidates.split(NEIGHBOURS), strict=True):
+        pooled = pool(scores.unflatten(1, (count, block)), dim=2)
+        pooled.masked_fill_(blocks >= limits[:, None], -torch.inf)
+        lists.append(pooled.topk(k, sorted=False).indices.sort().values)
     return torch.cat(lists).int()
 
 

@@ -126,6 +126,8 @@ def test_every_kernel_case_runs_and_passes_its_check_when_tiny(capsys):
         ("gqa_backward/h32/g8/real", lambda x: (x[0] * 1.03, *x[1:])),
         ("gqa_backward/h32/g8/real", lambda x: (x[0], x[1] * 1.03, x[2])),
         ("gqa_backward/h32/g8/real", lambda x: (*x[:2], x[2].roll(1, 1))),
+        ("gqa_prefill/minimax_m3/32k", lambda x: x.roll(16, 1)),
+        ("gqa_prefill/qwen4_exp/32k", lambda x: x * 1.02),
         ("nsa_forward/32k", lambda x: x * 1.03),
         ("nsa_backward/32k", lambda x: (x[0] * 1.03, *x[1:])),
         ("v4_decode/h8/b128", lambda x: x * 1.02),

@@ -228,6 +228,25 @@ def cudnn_library():
     return SimpleNamespace(DSA=SimpleNamespace(**functions))
 
 
+def minimax_m3_sparse_attn(
+    q, kv_cache, topk_idx, block_table, prefix_lens, sm_scale, output, **sizes
+):
+    assert sizes["cu_seqlens_q"].tolist() == [0, len(q)] and sizes["seq_lens"] == prefix_lens + len(
+        q
+    )
+    ends = prefix_lens + torch.arange(1, len(q) + 1, dtype=torch.int32)
+    inputs = q, *kv_cache.transpose(1, 2).chunk(2, dim=3), topk_idx.transpose(0, 1), sm_scale
+    paged_gqa_sparse_attention(*inputs, block_table, ends * 0, block=128, ends=ends, out=output)
+
+
+def qsa_sparse_paged_attention(q, k_cache, v_cache, indices, block_table, token_to_req, **rest):
+    ends, block = rest["positions"].int() + 1, rest["compress_ratio"]
+    lists = torch.cat((indices, ends[:, None] // block), dim=1)
+    inputs = q, k_cache, v_cache, lists, q.shape[2] ** -0.5, block_table, token_to_req
+    out, _ = paged_gqa_sparse_attention(*inputs, block=block, ends=ends)
+    return out * rest["output_gate"].sigmoid()
+
+
 @pytest.fixture(scope="module")
 def stand_ins():
     scorers = fp8_fp4_mqa_logits, get_paged_mqa_logits_metadata, fp8_fp4_paged_mqa_logits
@@ -236,7 +255,11 @@ def stand_ins():
     flashmla = module(interface, flash_mla_sparse_fwd, flash_mla_with_kvcache)
     flashmla.get_mla_metadata = lambda: (object(), None)
     unpadded = "vllm/models/deepseek_v41/nvidia/specialized_decode/ampere/sparse_mla"
+    minimax = "vllm/models/minimax_m3/nvidia/ops/sparse_prefill"
+    qwen = "vllm/models/qwen4_exp/nvidia/ops/qsa"
     return {
+        minimax.replace("/", "."): module(f"{minimax}.py", minimax_m3_sparse_attn),
+        qwen.replace("/", "."): module(f"{qwen}.py", qsa_sparse_paged_attention),
         unpadded.replace("/", "."): module(f"{unpadded}.py", sparse_mla),
         "vllm": SimpleNamespace(_custom_ops=module("vllm/_custom_ops.py", *helpers)),
         "vllm.utils": SimpleNamespace(deep_gemm=module("vllm/utils/deep_gemm.py", *scorers)),
@@ -275,6 +298,8 @@ def stand_ins():
         "index_prefill/h8/128k",
         "gqa_decode/h32/g8/b16",
         "gqa_prefill/h16/g1/real",
+        "gqa_prefill/minimax_m3/32k",
+        "gqa_prefill/qwen4_exp/32k",
         "gqa_backward/h32/g8/real",
     ],
 )
