@@ -129,7 +129,8 @@ def test_only_its_own_file_names_glm():
     """So the engines' and the trainer's tests of GLM are those of a family added in one file."""
     sources = Path(models.__file__).parents[1].rglob("*.py")
     naming = [x.name for x in sources if "glmmoedsa" in x.read_text().lower().replace("_", "")]
-    assert sorted(naming) == ["glm.py", "small_model.py"]  # which makes toy checkpoints
+    # The other two only make checkpoints: the benchmark's, and toy ones.
+    assert sorted(naming) == ["glm.py", "released.py", "small_model.py"]
 
 
 def test_vllm_is_refused_a_family_without_sparse_attention():

@@ -72,6 +72,7 @@ def run(folder, pytestconfig):
     arguments = ["generate", "--engine=vllm", "--prompts", folder / "prompts.jsonl"]
     arguments += ["--model", folder / "lora", "--max-tokens=3", *ENGINE_FLAGS]
     environment = plugin.environment(folder / "plugin") | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    environment["VLLM_LOGGING_LEVEL"] = "INFO"  # a test reads the log, which importing TRL silences
     environment["PYTHONPATH"] += os.pathsep + os.environ.get("PYTHONPATH", "")
     run = subprocess.run(
         [sys.executable, "-c", COMMAND, folder, *arguments],
