@@ -66,6 +66,8 @@ class Family:
     model_types: tuple[str, ...]  # transformers', then any other that vLLM has for it
     architectures: tuple[str, ...]  # the causal model's, then those of its draft models
     describe: Callable[[Any], tuple[Layer, ...]]  # takes a transformers configuration
+    # Architectures that put a vision tower before this model, and leave its attention causal.
+    wrappers: tuple[str, ...] = ()
     converted_from: str | None = None  # the model type of the dense original
     # What transformers' model always does, so that a configuration that it saved need not say it.
     implied: Mapping[str, Any] = field(default_factory=dict, compare=False)

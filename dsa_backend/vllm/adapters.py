@@ -16,6 +16,7 @@ class Adapter:
     group: str  # what its patched names start with, in `internals.names`
     has_our_layer: bool = False  # in place of its attention layer
     has_triton_writers: bool = False  # which convert to E4M3 themselves
+    wrapper_needs_hopper: bool = False  # since it has such writers, which we do not replace
     has_dense_layers: bool = False  # wherever `layer_types` does not say otherwise
     has_context_parallelism: bool = False
     is_batch_invariant: bool = False  # if asked; see `invariance`
@@ -43,6 +44,7 @@ _BY_MODEL_TYPE = {
     # Under context parallelism, each rank's partial softmax would count its sink.
     "hy_v4": Adapter(
         group="hunyuan",
+        wrapper_needs_hopper=True,
         has_dense_layers=True,
         refused_speculation=_OWN_DRAFTS,
         weight_name=saved.hunyuan_weight_name,

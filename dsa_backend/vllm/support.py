@@ -67,7 +67,11 @@ def check_config(config: Any) -> None:
 def check_gpu(config: Any, capability: int) -> None:
     if capability // 10 not in GPU_GENERATIONS:
         _refuse([f"SM{capability} GPUs (only SM80 to SM89, SM90, SM10x and SM12x)"])
-    if family_of(config).kind == "compressed" and capability < HOPPER:
+    family, name = family_of(config), config.model_config.architecture
+    needs_hopper = name in family.wrappers and adapters.find(family).wrapper_needs_hopper
+    if needs_hopper and capability < HOPPER:
+        _refuse([f"{name} on SM{capability}: vLLM's indexer for it converts to FP8 in Triton"])
+    if family.kind == "compressed" and capability < HOPPER:
         _refuse(
             [
                 f"DeepSeek-V4 on SM{capability}: vLLM runs its hyper-connections and its FP8 "
@@ -78,7 +82,8 @@ def check_gpu(config: Any, capability: int) -> None:
 
 def family_of(config: Any) -> models.Family:
     architecture = config.model_config.architecture
-    family = models.find_family(architecture)
+    inner = models.find_family(config.model_config.hf_text_config.model_type)
+    family = inner if inner and architecture in inner.wrappers else models.find_family(architecture)
     if family is None or family not in adapters.served():
         served = ", ".join(other.architectures[0] for other in adapters.served())
         raise ValueError(f"{_REFUSAL} the model {architecture} (it serves {served})")

@@ -28,4 +28,5 @@ FAMILY = Family(
     model_types=("hy_v4",),
     architectures=("HYV4ForCausalLM",),
     describe=_describe,
+    wrappers=("HYV4VLForConditionalGeneration",),
 )

@@ -32,4 +32,5 @@ FAMILY = Family(
     model_types=("mistral_large4_text", "mistral_large_4"),
     architectures=("MistralLarge4ForCausalLM",),
     describe=_describe,
+    wrappers=("PixtralForConditionalGeneration",),
 )

@@ -38,6 +38,8 @@ ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)
 _STAND_INS = dict.fromkeys(CONVERTED_MODELS, "cpu_converted") | {
     "DeepseekV4ForCausalLM": "cpu_v4",
     "HYV4ForCausalLM": "cpu_hunyuan",
+    "HYV4VLForConditionalGeneration": "cpu_hunyuan_vision",
+    "PixtralForConditionalGeneration": "cpu_mistral",
     "MiniMaxM3SparseForCausalLM": "cpu_minimax",
     "MiniMaxM3SparseForConditionalGeneration": "cpu_minimax",
     "MistralLarge4ForCausalLM": "cpu_mistral",

@@ -27,7 +27,7 @@ from vllm.platforms import current_platform
 
 from dsa_backend.offline.small_model import build_tokenizer
 from dsa_backend.vllm import register
-from tests.backend.vllm import crowd, recorded
+from tests.backend.vllm import crowd, recorded, vision
 
 VOCABULARY = len(build_tokenizer())
 
@@ -61,6 +61,13 @@ class Engine:
     def interrupted(self):
         sampling = SamplingParams(n=2, seed=0, max_tokens=12, ignore_eos=True, detokenize=False)
         return recorded.interrupted(self.llm, *self.job["prompts"][:0:-1], sampling)
+
+    def pictured(self):
+        """For each prompt, with a picture in it: what the text model was given, and `fresh`."""
+        return [vision.run(self, prompt) for prompt in self.job["prompts"]]
+
+    def wrongly_pictured(self):
+        return self.wrong(self.pictured)
 
     def crowded(self):
         return crowd.run(self.llm, *(self.job[x] for x in ("prompts", "others", "new_tokens")))
@@ -113,10 +120,10 @@ class Engine:
 
         return {"ours": compile_cache.compilations(), "triton": list(self.late_triton_kernels)}
 
-    def wrong(self):
+    def wrong(self, phase=None):
         """`fresh`, with the lowest-scoring keys selected instead of the highest."""
         self.llm.apply_model(_negate_index_weights)
-        results = self.fresh()
+        results = (phase or self.fresh)()
         self.llm.apply_model(_negate_index_weights)
         return results
 
@@ -162,14 +169,14 @@ class Engine:
     def _note_compilation(self, *, fn, **_):
         self.late_triton_kernels.append(f"{fn.module}.{fn.name}")
 
-    def _generate(self, forced=True, **options):
+    def _generate(self, forced=True, inputs=None, **options):
         options.setdefault("max_tokens", self.job["new_tokens"])
         prompts = self.job["prompts"]
         traces = (forced and self.job.get("continuations")) or [None] * len(prompts)
         options |= {"temperature": 0, "ignore_eos": True, "detokenize": False}
         options["logprobs"] = VOCABULARY
         sampling = [SamplingParams(trace_decode_token_ids=trace, **options) for trace in traces]
-        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        inputs = inputs or [{"prompt_token_ids": prompt} for prompt in prompts]
         outputs = recorded.generate(self.llm, inputs, sampling)
         return [_figures(output) | {"selections": lists} for output, lists in outputs]
 
