@@ -82,12 +82,17 @@ def check_gpu(config: Any, capability: int) -> None:
 
 def family_of(config: Any) -> models.Family:
     architecture = config.model_config.architecture
-    inner = models.find_family(config.model_config.hf_text_config.model_type)
-    family = inner if inner and architecture in inner.wrappers else models.find_family(architecture)
+    family = models.find_family(architecture) or _wrapped_family(config.model_config)
     if family is None or family not in adapters.served():
         served = ", ".join(other.architectures[0] for other in adapters.served())
         raise ValueError(f"{_REFUSAL} the model {architecture} (it serves {served})")
     return family
+
+
+def _wrapped_family(model: Any) -> models.Family | None:
+    """A wrapper such as Pixtral also holds dense models."""
+    family = models.find_family(model.hf_text_config.model_type)
+    return family if family and model.architecture in family.wrappers else None
 
 
 def _refuse(refusals: list[str]) -> None:
