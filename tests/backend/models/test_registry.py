@@ -91,8 +91,9 @@ def add_family(tmp_path, monkeypatch, request):
 
 
 def vllm_adapter(architecture):
-    config = SimpleNamespace(model_config=SimpleNamespace(architecture=architecture))
-    return adapters.find(family_of(config))
+    text = SimpleNamespace(model_type="llama")
+    model = SimpleNamespace(architecture=architecture, hf_text_config=text)
+    return adapters.find(family_of(SimpleNamespace(model_config=model)))
 
 
 def test_a_further_converted_family_is_one_file(add_family):
@@ -123,6 +124,11 @@ def test_a_renamed_copy_of_a_family_is_one_file(add_family, file, model_type, pr
     add_family(source.replace(model_type, "further").replace(prefix, "Further"))
     assert support.describe(config, "fine-tuning", ("latent", "compressed")) == expected
     assert vllm_adapter("FurtherForCausalLM") is vllm_adapter(relative)
+
+
+def test_a_vision_wrapper_around_a_dense_model_is_refused():
+    with pytest.raises(ValueError, match="does not support the model PixtralForConditional"):
+        vllm_adapter("PixtralForConditionalGeneration")
 
 
 def test_only_its_own_file_names_glm():
