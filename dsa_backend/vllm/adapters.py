@@ -17,6 +17,8 @@ class Adapter:
     has_our_layer: bool = False  # in place of its attention layer
     has_triton_writers: bool = False  # which convert to E4M3 themselves
     wrapper_needs_hopper: bool = False  # since it has such writers, which we do not replace
+    is_hybrid: bool = False  # with delta layers between the sparse ones
+    has_pools: bool = False  # of index keys, and rows without RoPE
     has_dense_layers: bool = False  # wherever `layer_types` does not say otherwise
     has_context_parallelism: bool = False
     is_batch_invariant: bool = False  # if asked; see `invariance`
@@ -49,6 +51,10 @@ _BY_MODEL_TYPE = {
         refused_speculation=_OWN_DRAFTS,
         weight_name=saved.hunyuan_weight_name,
     ),
+    "glm5_next_text": Adapter(
+        group="pooled", is_hybrid=True, has_pools=True, refused_speculation=("dspark",)
+    ),
+    "kimi_k31": Adapter(group="kimi", is_hybrid=True, refused_speculation=(*_OWN_DRAFTS, "eagle3")),
     "mistral_large4_text": Adapter(
         group="mistral", has_triton_writers=True, refused_speculation=_OWN_DRAFTS
     ),

@@ -82,6 +82,8 @@ class Attention(SparseMLACommonImpl):
     supports_mtp_with_cp_non_trivial_interleave_size = True
     supports_pcp = False
     supports_shardq = True
+    indexer_class: ClassVar[type[Indexer]] = Indexer
+    index_backend: ClassVar[type] = IndexerBackend
 
     def __init__(
         self,
@@ -106,7 +108,7 @@ class Attention(SparseMLACommonImpl):
         self.supports_dense_mha_prefill = is_hopper and self.dcp_world_size == 1 and sinks is None
         self.supports_dense_mha_prefill &= not self.batch_invariant
         self.sinks = self.sinks_of_all_ranks = sinks
-        self.index_heads = config.model_config.hf_text_config.index_n_heads
+        self.model = config.model_config.hf_text_config
         self.head_counts = {self.num_heads * self.dcp_world_size}
         if self.use_shardq:
             self.head_counts.add(self.num_heads * config.parallel_config.tensor_parallel_size)
@@ -119,16 +121,19 @@ class Attention(SparseMLACommonImpl):
                     "model whose target has another backend"
                 )
             output_width = self.num_heads * self.dcp_world_size * self.kv_lora_rank
-            ours = Indexer(indexer.k_cache.prefix, config, self.implementation, output_width)
-            patches.replace_indexer(indexer, ours.select, IndexerBackend)
+            cache_name = indexer.k_cache.prefix
+            ours = self.indexer_class(cache_name, config, self.implementation, output_width)
+            patches.replace_indexer(indexer, ours.select, self.index_backend)
+
+    def describe(self, heads: int) -> Layer:
+        k, fp8_cache = self.topk_indices_buffer.shape[1], self.kv_cache_dtype == FP8_PAGES
+        return Layer(self.model.index_n_heads, heads, k, fp8_cache, self.sinks is not None)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        k, fp8_cache = self.topk_indices_buffer.shape[1], self.kv_cache_dtype == FP8_PAGES
         if self.sinks is not None and self.use_shardq:
             self.sinks_of_all_ranks = get_tp_group().all_gather(self.sinks.data, dim=0)
         for heads in sorted(self.head_counts):
-            layer = Layer(self.index_heads, heads, k, fp8_cache, has_sink=self.sinks is not None)
-            kernels.take_over(self.device, self.implementation, layer)
+            kernels.take_over(self.device, self.implementation, self.describe(heads))
         if self.dcp_world_size > 1:  # the merge of the ranks' selections has a kernel of its own
             scores = torch.zeros(1, 1, dtype=torch.float32, device=self.device)
             top_k(scores, scores[0].int(), 1, implementation=self.implementation)

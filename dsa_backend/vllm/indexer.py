@@ -33,10 +33,10 @@ class Indexer:
         self, cache_name: str, config: Any, implementation: str, output_width: int
     ) -> None:
         self._cache_name = cache_name
-        self._layer_name = f"{cache_name.removesuffix('.indexer.k_cache')}.attn"
+        self._layer_name = f"{cache_name.rsplit('.', 2)[0]}.attn"
         self._implementation = implementation
         self._output_width = output_width
-        self._config = config
+        self.config = config
         self._is_sharded = config.parallel_config.decode_context_parallel_size > 1
         self._is_passed_on = is_passed_on(config, cache_name)
 
@@ -77,7 +77,7 @@ class Indexer:
         if not self._is_sharded:
             select(segments, *inputs, block_table=table)
             return
-        interleave = self._config.parallel_config.cp_kv_cache_interleave_size
+        interleave = self.config.parallel_config.cp_kv_cache_interleave_size
         for part in (part for segment in segments for part in segment.split(_MERGED_ROWS)):
             (own,) = select([part], *inputs, block_table=table, return_scores=True)
             assert own.scores is not None
@@ -85,7 +85,7 @@ class Indexer:
 
     def _reserve_memory(self, q: Tensor) -> None:
         """vLLM sizes its cache by the peak of a run without metadata, which skips attention."""
-        output = q.new_empty((len(q), self._output_width), dtype=self._config.model_config.dtype)
+        output = q.new_empty((len(q), self._output_width), dtype=self.config.model_config.dtype)
         kernels.reserve_workspace(q.device, self._implementation)
         del output
 

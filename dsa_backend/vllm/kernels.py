@@ -49,6 +49,20 @@ def load_fused(device: torch.device, implementation: str) -> None:
     logger.info("%s fuses the layer in steps of up to %d decoded tokens", NAME, latent.MOST_TOKENS)
 
 
+def has_delta_prefill(device: torch.device, implementation: str) -> bool:
+    """Only Hopper has a kernel of ours: the portable one is fla-core's."""
+    return implementation != "portable" and capability(device) == HOPPER
+
+
+@functools.cache
+def take_over_delta(device: torch.device, implementation: str, gate_lower_bound: float) -> None:
+    if implementation == "sm90":
+        from dsa_kernels import catalog
+
+        catalog.preload_kda(device, gate_lower_bound)
+    logger.info("%s took over KDA's prefill with its %s kernels", NAME, implementation)
+
+
 def reserve_workspace(device: torch.device, implementation: str) -> None:
     """Allocate the scratch block once, so that vLLM's memory profile counts it."""
     if implementation != "reference":
@@ -92,7 +106,7 @@ def _preload_hopper_kernels(device: torch.device, layer: Layer | GroupedLayer) -
         index_heads=layer.index_heads,
         index_dtype=torch.float8_e4m3fn,
         attention_heads=layer.heads,
-        rope=not layer.window,
+        rope=layer.rope and not layer.window,
         fp8_cache=layer.fp8_cache,
         window=bool(layer.window),
     )

@@ -1,6 +1,5 @@
 """What the latent-attention layers of one step share."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,7 +53,6 @@ class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
             ranks=self.dcp_world_size,
             interleave=self.cp_kv_cache_interleave_size,
         )
-        self._segment = functools.partial(cut_segment, self.rows, PAGE_SIZE)
 
     def build(
         self,
@@ -87,6 +85,9 @@ class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         self.describe_rows(metadata, metadata.num_reqs, metadata.num_reqs)
+
+    def _segment(self, batch: CommonAttentionMetadata, *requests: int, **options: Any) -> Segment:
+        return cut_segment(self.rows, PAGE_SIZE, batch, *requests, **options)
 
     def _build_decodes(self, batch: CommonAttentionMetadata) -> Metadata:
         """The common step, which needs none of the base class's work."""

@@ -20,8 +20,8 @@ def complete_config(config: Any, implied: Mapping[str, Any]) -> None:
         models.append(speculation.draft_model_config)
     for field, value in implied.items():
         for model in models:
-            if getattr(model.hf_config, field, None) is None:
-                setattr(model.hf_config, field, value)
+            if getattr(model.hf_text_config, field, None) is None:
+                setattr(model.hf_text_config, field, value)
 
 
 def v4_weight_name(name: str) -> str:

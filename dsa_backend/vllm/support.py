@@ -39,10 +39,13 @@ def check_config(config: Any) -> None:
         return
     internals.check_release()
     family = family_of(config)
+    adapter = adapters.find(family)
+    if adapter.is_hybrid:
+        _name_the_indexer(config.model_config, family)
     _refuse(
         [
             *_unsupported_model(config.model_config, family),
-            *_unsupported_options(config, adapters.find(family)),
+            *_unsupported_options(config, adapter),
             *_unsupported_parallelism(config),
             *_unsupported_while_recording(config),
             *_unsupported_while_invariant(config, family),
@@ -62,6 +65,9 @@ def check_config(config: Any) -> None:
     # vLLM reads "fp8" as the 656-byte format only for backends that it knows by name.
     if config.cache_config.cache_dtype in _FP8_ALIASES:
         config.cache_config.cache_dtype = FP8_PAGES
+    # On SM100 it would turn this model's "auto" into an FP8 format that we do not read.
+    if adapter.has_pools and config.cache_config.cache_dtype == "auto" and internals.is_sm100():
+        config.cache_config.cache_dtype = "bfloat16"
 
 
 def check_gpu(config: Any, capability: int) -> None:
@@ -71,6 +77,8 @@ def check_gpu(config: Any, capability: int) -> None:
     needs_hopper = name in family.wrappers and adapters.find(family).wrapper_needs_hopper
     if needs_hopper and capability < HOPPER:
         _refuse([f"{name} on SM{capability}: vLLM's indexer for it converts to FP8 in Triton"])
+    if adapters.find(family).is_hybrid and capability < HOPPER:
+        _refuse([f"{name} on SM{capability}: vLLM's kernels for it need SM90 or later"])
     if family.kind == "compressed" and capability < HOPPER:
         _refuse(
             [
@@ -116,12 +124,23 @@ def is_recording(config: Any) -> bool:
     return is_asked and (is_selected(config) or is_converted(config))
 
 
+def _name_the_indexer(model: Any, family: models.Family) -> None:
+    """Give its sizes the names that they have in the other models' configurations."""
+    layers = [layer for layer in family.describe(model.hf_config) if layer.kind == "latent"]
+    indexer = layers[0].indexer if layers else None
+    if indexer is None or not all(layer.is_sparse for layer in layers):
+        raise ValueError(f"{_REFUSAL} {model.architecture} unless all its attention is sparse")
+    text = model.hf_text_config
+    text.index_n_heads, text.index_head_dim = indexer.heads, indexer.width
+
+
 def _unsupported_model(model: Any, family: models.Family) -> Iterator[str]:
     if model.model_impl not in ("auto", "vllm"):
         yield f"--model-impl {model.model_impl}"
     if family.kind == "blocked":
         return
-    for name, width in _WIDTHS[family.kind].items():
+    unrotated = {"qk_rope_head_dim": 0} if adapters.find(family).has_pools else {}
+    for name, width in (_WIDTHS[family.kind] | unrotated).items():
         if (value := getattr(model.hf_text_config, name, None)) != width:
             yield f"a model with {name}={value} (only {width})"
     for name, limit in _LIMITS.items():
@@ -167,6 +186,41 @@ def _unsupported_by_latent_models(config: Any, adapter: adapters.Adapter) -> Ite
         yield f"{name} with --decode-context-parallel-size above 1"
     if speculation and speculation.method in adapter.refused_speculation:
         yield f"{name} with {speculation.method} speculation"
+    if adapter.is_hybrid:
+        yield from (f"{name} with {option}" for option in _unsupported_by_hybrids(config, adapter))
+
+
+def _unsupported_by_hybrids(config: Any, adapter: adapters.Adapter) -> Iterator[str]:
+    extra = config.additional_config
+    if adapter.has_pools:
+        yield from _unsupported_with_pools(config)
+    elif isinstance(extra, dict) and extra.get("decode_backend") == "latency_specialized":
+        yield "decode_backend latency_specialized, which has attention kernels of its own"
+    if config.model_config.is_mm_prefix_lm:
+        yield "is_mm_prefix_lm, where image tokens attend in both directions"
+    if config.cache_config.use_replayssm:
+        yield "--use-replayssm"
+    if is_recording(config):
+        yield SELECTIONS
+
+
+def _unsupported_with_pools(config: Any) -> Iterator[str]:
+    model = config.model_config.hf_text_config
+    if (pool := model.index_kpool) < 2 or pool & (pool - 1):
+        yield f"index_kpool={pool} (only powers of two from 2)"
+    if not model.index_kpool_always_select_tail:
+        yield "index_kpool_always_select_tail=False"
+    if any(layer.indices_from is not None for layer in models.describe(model)):
+        yield "shared selections (indexer_types), which vLLM ignores"
+    if model.linear_head_dim != 128:
+        yield f"linear_head_dim={model.linear_head_dim} (only 128)"
+    if model.linear_lower_bound is None:
+        yield "linear_lower_bound=None"
+    if config.parallel_config.pipeline_parallel_size > 1:
+        yield "--pipeline-parallel-size above 1"
+    # A hit within a pool would not restore the keys that precede it there.
+    if (unit := config.cache_config.prefix_match_unit) and unit % pool:
+        yield f"--prefix-match-unit {unit} (only multiples of {pool})"
 
 
 def _unsupported_by_converted_models(config: Any) -> Iterator[str]:

@@ -15,6 +15,7 @@ from dsa_kernels import (
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 from dsa_kv_cache import empty_index_pages, empty_latent_pages
 
+_POOL_PAGE_SIZES = (32, 64)  # vLLM takes the larger that divides its block
 _V4_PAGE_SIZES = (64, 2)  # 256 tokens at ratios 4 and 128
 # One query leaves a GPU nearly idle and this many fill it, so they span the launchers' choices.
 QUERY_COUNTS = [1 << power for power in range(11)]
@@ -29,6 +30,8 @@ class Layer(NamedTuple):
     fp8_cache: bool
     has_sink: bool = False
     window: int = 0  # DeepSeek-V4's, which comes with planar pages
+    rope: bool = True  # whether a row has channels for it beside the latent
+    pools: int = 0  # how many the indexer selects, if its keys stand for pools
 
 
 class GroupedLayer(NamedTuple):
@@ -48,19 +51,21 @@ def launch_every_variant(
     """The queries see no keys, so nothing is read."""
     for count in QUERY_COUNTS:
         zeros = torch.zeros(count, dtype=torch.int32, device=device)
-        _select(layer, zeros)
         if isinstance(layer, GroupedLayer):
+            _select(layer.index_heads, layer.k, zeros, PAGE_SIZE)
             _attend_grouped(layer, zeros, batch_invariant)
             continue
+        for page_size in _POOL_PAGE_SIZES if layer.pools else (PAGE_SIZE,):
+            _select(layer.index_heads, layer.pools or layer.k, zeros, page_size)
         for page_size in _V4_PAGE_SIZES if layer.window else (PAGE_SIZE,):
             _attend(layer, zeros, page_size, batch_invariant)
 
 
-def _select(layer: Layer | GroupedLayer, zeros: Tensor) -> None:
-    shape, table = (len(zeros), layer.index_heads), zeros.new_zeros(1, 1)
+def _select(heads: int, k: int, zeros: Tensor, page_size: int) -> None:
+    shape, table = (len(zeros), heads), zeros.new_zeros(1, 1)
     q = zeros.new_empty((*shape, INDEX_DIM), dtype=torch.float8_e4m3fn)
     weights = zeros.new_empty(shape, dtype=torch.float32)
-    pages = empty_index_pages(2, PAGE_SIZE, dtype=torch.float8_e4m3fn, device=zeros.device)
+    pages = empty_index_pages(2, page_size, dtype=torch.float8_e4m3fn, device=zeros.device)
     for tokens_per_request in (1, None):
         paged_indexer_topk(
             q,
@@ -69,7 +74,7 @@ def _select(layer: Layer | GroupedLayer, zeros: Tensor) -> None:
             table,
             zeros,
             zeros,
-            layer.k,
+            k,
             tokens_per_request=tokens_per_request,
             implementation="portable",
         )
@@ -79,9 +84,11 @@ def _attend(layer: Layer, zeros: Tensor, page_size: int, batch_invariant: bool) 
     def pages(size: int) -> Tensor:
         dtype = torch.float8_e4m3fn if layer.fp8_cache else torch.bfloat16
         planar = bool(layer.window)
-        return empty_latent_pages(2, size, dtype=dtype, planar=planar, device=zeros.device)
+        rows = empty_latent_pages(2, size, dtype=dtype, planar=planar, device=zeros.device)
+        return rows if layer.fp8_cache else rows[:, :, :width]
 
-    table, width = zeros.new_zeros(1, 1), LATENT_DIM + (0 if layer.window else ROPE_DIM)
+    table = zeros.new_zeros(1, 1)
+    width = LATENT_DIM + (ROPE_DIM if layer.rope and not layer.window else 0)
     paged_sparse_attention(
         zeros.new_zeros((len(zeros), layer.heads, width), dtype=torch.bfloat16),
         pages(page_size),

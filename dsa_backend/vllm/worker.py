@@ -17,7 +17,9 @@ def prepare(worker: Any) -> None:
     adapter = adapters.find(family)
     support.check_gpu(config, capability)
     # Converted models have classes of ours, which need no patch.
-    if family.kind == "latent":
+    if adapter.is_hybrid:
+        _prepare_hybrid(adapter)
+    elif family.kind == "latent":
         _prepare_latent(adapter, capability)
     elif family.kind == "compressed":
         _prepare_compressed(adapter.group)
@@ -56,6 +58,24 @@ def _adapt_writers(group: str, capability: int) -> None:
         from dsa_backend.vllm import fp8_writers
 
         fp8_writers.replace_in_mistral()
+
+
+def _prepare_hybrid(adapter: adapters.Adapter) -> None:
+    from dsa_backend.vllm.hybrid import attention
+
+    patches.substitute("hybrid_attention_layer", attention.build_layer, support.is_selected)
+    if adapter.has_pools:
+        from dsa_backend.vllm.hybrid import pooled, pooled_delta
+
+        patches.substitute("pooled_indexer_layer", pooled.PoolIndexerLayer, support.is_selected)
+        patches.substitute("pooled_delta_layer", pooled_delta.DeltaAttention, support.is_selected)
+        return
+    from dsa_backend.vllm.hybrid import kimi, kimi_delta
+
+    patches.substitute("kimi_indexer_layer", kimi.Indexer, support.is_selected)
+    patches.substitute("kimi_delta_layer", kimi_delta.build_layer, support.is_selected)
+    patches.wrap("kimi_delta_prefill", kimi_delta.prefill)
+    patches.keep_fp32_index_scales("kimi_uses_mx_scales", kimi.IndexMetadata)
 
 
 def _prepare_compressed(group: str) -> None:

@@ -10,6 +10,7 @@ from dsa_kernels.gqa.sm90 import launch as gqa
 from dsa_kernels.indexer.sm90 import launch as indexer
 from dsa_kernels.jit import compile_cache, driver
 from dsa_kernels.jit.compile_cache import Variant
+from dsa_kernels.kda.call import Recipe
 from dsa_kernels.kda.sm90 import launch as kda
 from dsa_kernels.loss.sm90 import launch as loss
 from dsa_kernels.projection.sm90 import launch as projection
@@ -66,6 +67,11 @@ def preload_gqa(
 def preload_layer(device: torch.device) -> None:
     """What `project_latent` and `attend_and_project` launch beyond `preload`'s kernels."""
     _load(projection.variants(), device)
+
+
+def preload_kda(device: torch.device, gate_lower_bound: float) -> None:
+    """What `kda` launches for BF16 inputs with a safe gate."""
+    _load(kda.variants_for(Recipe(False, gate_lower_bound, 1, True)), device)
 
 
 def _load(needed: list[Variant], device: torch.device) -> None:

@@ -225,6 +225,21 @@ def test_boundaries_are_checked_again_once_they_change(scan):
         scan(inputs)
 
 
+@pytest.mark.small
+def test_a_callers_buffer_and_boundaries_change_no_bit(scan):
+    inputs = hopper_inputs([4, 0, 19], heads=(1, 1))
+    out, state = scan(inputs)
+    extra = {"out": torch.full_like(out, math.nan), "cu_seqlens_cpu": inputs["cu_seqlens"].cpu()}
+    again = scan(inputs | extra)
+    assert again[0] is extra["out"]
+    assert_same("out", again[0], out)
+    assert_same("state", again[1], state)
+    with pytest.raises(ValueError, match="must not decrease"):
+        scan(inputs | {"cu_seqlens_cpu": torch.tensor([0, 5, 4, 23], device="cpu")})
+    with pytest.raises(ValueError, match="out"):
+        scan(inputs | {"out": inputs["v"]})
+
+
 @pytest.fixture
 def cudnn_options():
     if (verdict := backward._has_libraries()) is not True:

@@ -16,6 +16,7 @@ __all__ = [
     "check_release",
     "has_group",
     "is_batch_invariant",
+    "is_sm100",
     "logger",
     "register_models",
     "verify_all",
@@ -40,6 +41,13 @@ def is_batch_invariant() -> bool:
     from vllm import envs
 
     return bool(envs.VLLM_BATCH_INVARIANT)
+
+
+def is_sm100() -> bool:
+    """The engine's front end asks, which must not start CUDA."""
+    from vllm.platforms import current_platform
+
+    return bool(current_platform.is_cuda() and current_platform.is_device_capability_family(100))
 
 
 def avoid_low_latency_gemms(model: Any) -> None:

@@ -19,9 +19,11 @@ _COMMON = {
     "AttentionMetadataBuilder": "vllm.v1.attention.backend",
     "CUDAGraphMode": "vllm.config",
     "CommonAttentionMetadata": "vllm.v1.attention.backend",
+    "MultipleOf": "vllm.v1.attention.backend",
     "VllmConfig": "vllm.config",
     "eager_break_during_capture": "vllm.compilation.breakable_cudagraph",
     "extract_layer_index": "vllm.model_executor.models.utils",
+    "get_compressed_slot_mapping": "vllm.v1.attention.backends.mla.compressor_utils",
     "get_current_vllm_config": "vllm.config",
     "get_dcp_group": "vllm.distributed",
     "get_forward_context": "vllm.forward_context",
@@ -87,7 +89,6 @@ _V4_NAMES = {
     "DeepseekV4FlashMLAAttention": f"{_V4}.nvidia.flashmla",
     "DeepseekV4IndexerBackend": "vllm.v1.attention.backends.mla.indexer",
     "DeepseekV4SparseMLABackend": f"{_V4}.sparse_mla",
-    "get_compressed_slot_mapping": "vllm.v1.attention.backends.mla.compressor_utils",
     "v4_indexer_layer": f"{_V4}.attention:SparseAttnIndexer",
     "v4_layer_selector": f"{_V4}.nvidia.model:_select_dsv4_attn_cls",
     "v4_model": f"{_V4}.nvidia.model:DeepseekV4ForCausalLM",
@@ -100,7 +101,6 @@ _MINIMAX_NAMES = {
     "MiniMaxM3SparseImpl": f"{_MINIMAX}.common.sparse_attention",
 }
 _QWEN_NAMES = {
-    "MultipleOf": "vllm.v1.attention.backend",
     "Qwen4ExpQSAAttention": f"{_QWEN}.model",  # which must be imported before the next two
     "Qwen4ExpQSABackend": f"{_QWEN}.qsa",
     "Qwen4ExpQSAImpl": f"{_QWEN}.qsa",
@@ -108,6 +108,39 @@ _QWEN_NAMES = {
     "qwen_indexer": f"{_QWEN}.qsa_indexer:QSAIndexer",
     "qwen_select_decodes": f"{_QWEN}.ops.qsa_indexer:qsa_select_paged_decode",
     "qwen_select_prefills": f"{_QWEN}.ops.qsa_indexer:qsa_select_paged_prefill",
+}
+_HYBRID_NAMES = {
+    "GDNAttentionMetadata": "vllm.v1.attention.backends.gdn_attn",
+    "MLAAttention": f"{_LAYERS}.attention",
+    "MambaPrefillCheckpointMetadata": f"{_LAYERS}.mamba.checkpoint",
+    "async_tensor_h2d": "vllm.utils.torch_utils",
+    "hybrid_attention_layer": f"{_LAYERS}.mla:MLAAttention",
+}
+_POOLED, _KIMI = "vllm.models.glm5next", "vllm.models.kimi_k3.nvidia"
+_POOLED_NAMES = {
+    "Glm5NextIndexerBackend": "vllm.v1.attention.backends.mla.indexer",
+    "Glm5NextLinearAttention": f"{_POOLED}.common.kda",
+    "KpoolTailBackend": "vllm.v1.attention.backends.mla.indexer",
+    "MambaPrefillCheckpointExporter": f"{_LAYERS}.mamba.checkpoint",
+    "expand_pools_and_append_tail": f"{_POOLED}.nvidia.ops.kpool_compress",
+    "fused_recurrent_kda": f"{_POOLED}.common.kda",
+    "gather_initial_states": f"{_POOLED}.common.kda",
+    "pooled_delta_layer": f"{_POOLED}.common.model:Glm5NextLinearAttention",
+    "pooled_indexer_layer": f"{_POOLED}.common.attention:SparseAttnIndexerKpool",
+    "scatter_states": f"{_POOLED}.common.kda",
+}
+_KIMI_NAMES = {
+    "DeepseekV32IndexerMetadata": "vllm.v1.attention.backends.mla.indexer",
+    "KimiK3DSAIndexer": f"{_KIMI}.dsa",
+    "KimiK3DeltaAttention": f"{_KIMI}.kda",
+    "KimiK3IndexerBackend": "vllm.models.kimi_k3.common.dsa_cache",
+    "KimiK3KDAAttentionBackend": f"{_KIMI}.kda_metadata",
+    "KimiK3KDAMetadataBuilder": f"{_KIMI}.kda_metadata",
+    "indexer_q_quant_fold_weights": f"{_KIMI}.ops.dsa_indexer",
+    "kimi_delta_layer": f"{_KIMI}.model:KimiK3DeltaAttention",
+    "kimi_delta_prefill": f"{_KIMI}.kda:_flashkda_prefill",
+    "kimi_indexer_layer": f"{_KIMI}.dsa:KimiK3DSAIndexer",
+    "kimi_uses_mx_scales": f"{_KIMI}.ops.dsa_indexer:mqa_logits_use_mx_scales",
 }
 _RECORDER_NAMES = {
     "GPUModelRunner": "vllm.v1.worker.gpu.model_runner",
@@ -119,9 +152,12 @@ GROUPS = {
     "common": _COMMON,
     "converted": _CONVERTED_NAMES,
     "hunyuan": _HUNYUAN_NAMES,
+    "hybrid": _HYBRID_NAMES,
+    "kimi": _KIMI_NAMES,
     "latent": _LATENT_NAMES,
     "minimax": _MINIMAX_NAMES,
     "mistral": _MISTRAL_NAMES,
+    "pooled": _POOLED_NAMES,
     "qwen": _QWEN_NAMES,
     "recorder": _RECORDER_NAMES,
     "v4": _V4_NAMES,

@@ -54,8 +54,12 @@ def register_backend(name: str, class_path: str, check_config: Hook, prepare_wor
 
 def replace_indexer(indexer: Any, select: Callable[..., None], cache_backend: type) -> None:
     """Make one layer call `select(pages, q, weights, indices)` in place of vLLM's indexer."""
-    indexer.k_cache.get_attn_backend = lambda: cache_backend
+    replace_cache_backend(indexer.k_cache, cache_backend)
     indexer.k_cache.dsa_select = select
+
+
+def replace_cache_backend(cache: Any, backend: type) -> None:
+    cache.get_attn_backend = lambda: backend
 
 
 @functools.cache
@@ -102,7 +106,7 @@ def keep_fp32_index_scales(name: str, our_metadata: type) -> None:
 
 @functools.cache
 def wrap(name: str, wrapper: Callable[..., Any]) -> None:
-    """Make the whole process call `wrapper(stock, ...)`, on cards where `stock` is of no use."""
+    """Make the whole process call `wrapper(stock, ...)`."""
     stock = release.checked(name)
     names.rebind(name, functools.wraps(stock)(functools.partial(wrapper, stock)))
 

@@ -24,10 +24,15 @@ _MEMBERS = {
     "DeepseekV32Attention": "forward_impl process_weights_after_loading",
     "DeepseekV4FlashMLAAttention": "backend_cls forward_mqa get_padded_num_q_heads swa_backend_cls",
     "FullAttentionManager": "layer_config",
+    "GDNAttentionMetadata": "checkpoint has_initial_state non_spec_query_start_loc num_decodes "
+    "num_prefills num_spec_decodes spec_sequence_masks_cpu",
+    "Glm5NextLinearAttention": "_flashinfer_prefill",
     "GPUModelRunner": "add_requests execute_model get_model",
     "InputBatch": "num_tokens positions query_start_loc_np req_ids",
+    "KimiK3DSAIndexer": "score",
     "LlamaForCausalLM": "_init_model",
     "MLAAttentionSpec": "cache_role max_tp_shards",
+    "MambaPrefillCheckpointMetadata": "offsets",
     "MiniMaxM3SparseAttention": "get_attn_backend",
     "NewRequestData": "prefill_token_ids prompt_len req_id sampling_params",
     "Qwen3MoeModel": "hf_to_vllm_mapper",
@@ -49,6 +54,10 @@ _PARAMETERS = {
     "Attention": "attn_backend cache_config quant_config prefix",
     "LlamaDecoderLayer": "attn_layer_type",
     "LlamaForCausalLM": "layer_type",
+    "MLAAttention": "attn_backend",
+    "expand_pools_and_append_tail": "out",
+    "fused_recurrent_kda": "a_log compute_gate cu_seqlens g_bias initial_state lower_bound out "
+    "sigmoid_beta ssm_state_indices",
     "MiniMaxM3SparseImpl": "sparse_block_size topk_blocks",
     "fused_norm_rope": "has_indexer index_k_out index_rope_interleave indexer_k_cache "
     "indexer_slot_mapping k_pe_out kv_c_out mla_k_scale mla_kv_cache mla_kv_cache_dtype "
@@ -56,8 +65,11 @@ _PARAMETERS = {
     "get_compressed_slot_mapping": "num_tokens slot_mapping query_start_loc seq_lens block_table "
     "block_size compress_ratio out",
     "hunyuan_indexer_layer": "k_cache topk_indices_buffer",
+    "kimi_delta_prefill": "q k v g beta A_log dt_bias lower_bound initial_state cu_seqlens out "
+    "final_state workspace checkpoint_state",
     "mistral_index_queries": "positions q cos_sin_cache weights softmax_scale head_scale is_neox",
     "mistral_indexer_layer": "k_cache topk_indices_buffer",
+    "pooled_indexer_layer": "k_cache tail_cache topk_indices_buffer",
     "v32_indexer_layer": "k_cache topk_indices_buffer",
     "v32_layer": "config vllm_config",
     "v4_indexer_layer": "k_cache topk_indices_buffer",

@@ -39,6 +39,7 @@ class KdaCall:
     dt_bias: Tensor | None  # [heads, dk]
     scale: float
     recipe: Recipe
+    cu_seqlens_cpu: Tensor | None = None
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -80,9 +81,10 @@ def make_recipe(
     )
 
 
-def read_boundaries(cu_seqlens: Tensor, tokens: int) -> list[int]:
+def read_boundaries(call: KdaCall, cu_seqlens: Tensor) -> list[int]:
     """Copy `cu_seqlens` to the host, and check that its sequences cover the tokens."""
-    boundaries = _host_copy(cu_seqlens)
+    known, tokens = call.cu_seqlens_cpu, call.q.shape[0]
+    boundaries = _host_copy(cu_seqlens if known is None else known)
     if boundaries[0] != 0 or boundaries[-1] != tokens:
         raise ValueError(
             f"cu_seqlens must run from 0 to the number of tokens, {tokens}, "

@@ -1,5 +1,6 @@
 """The public KDA operators: check the arguments, then run an implementation."""
 
+import dataclasses
 import functools
 
 import torch
@@ -34,6 +35,8 @@ def kda(
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens_cpu: Tensor | None = None,
+    out: Tensor | None = None,
     implementation: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Run Kimi Delta Attention over packed sequences; return out [T, H, dv] and the final states.
@@ -56,6 +59,8 @@ def kda(
         gate_lower_bound, a_log, dt_bias: a float, [H] and [H, dk]; -5, 0 and 0 by default.
         use_beta_sigmoid_in_kernel: takes `sigmoid(beta)`, doubled by `allow_neg_eigval`.
         use_qk_l2norm_in_kernel: takes `x / sqrt(sum(x ** 2) + 1e-6)` for q and k.
+        cu_seqlens_cpu: the same values on the host, which saves waiting for the GPU to read them.
+        out: a contiguous buffer for the result, if nothing needs a gradient.
         implementation: "reference", "portable" or "sm90"; by default DSA_IMPLEMENTATION or the
             device decides.
     """
@@ -78,9 +83,17 @@ def kda(
             raise ValueError(
                 f"initial_state has {initial_state.shape[0]} states for {sequences} sequences"
             )
+    if cu_seqlens_cpu is not None:
+        host = torch.device("cpu")
+        checks.tensor("cu_seqlens_cpu", cu_seqlens_cpu, cu_seqlens.shape, _INTEGERS, host)
+        call = dataclasses.replace(call, cu_seqlens_cpu=cu_seqlens_cpu)
+    if out is not None:
+        if checks.needs_gradient(*call.tensors, initial_state):
+            raise ValueError("out cannot be given when an input requires a gradient")
+        checks.output("out", out, call.out_shape, q.dtype, q.device)
     # The implementations loop or plan on the host, which a compiler must not unroll.
     run = torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
-    return run(call, cu_seqlens, initial_state, output_final_state, implementation)
+    return run(call, cu_seqlens, initial_state, output_final_state, out, implementation)
 
 
 def kda_decode(
@@ -174,8 +187,12 @@ def _scan(
     cu_seqlens: Tensor,
     initial_state: Tensor | None,
     output_final_state: bool,
+    out: Tensor | None,
     implementation: str | None,
 ) -> tuple[Tensor, Tensor | None]:
+    if out is not None:
+        tokens = dict(zip(("q", "k", "v", "gate", "beta"), call.tensors, strict=False))
+        checks.disjoint({"out": out}, **tokens, initial_state=initial_state)
     choice = dispatch.choose(
         "kda",
         call.q.device,
@@ -184,11 +201,12 @@ def _scan(
         portable=lambda: _portable().can_implement_scan(call),
     )
     if choice == "sm90" and call.q.shape[0] > 0:
-        return sm90.scan(call, cu_seqlens, initial_state, output_final_state)
+        return sm90.scan(call, cu_seqlens, initial_state, output_final_state, out)
     if choice == "portable" and call.q.shape[0] > 0:
-        return _portable().scan(call, cu_seqlens, initial_state, output_final_state)
-    out, state = reference.scan(call, cu_seqlens, initial_state)
-    return out, state if output_final_state else None
+        result, state = _portable().scan(call, cu_seqlens, initial_state, output_final_state)
+    else:
+        result, state = reference.scan(call, cu_seqlens, initial_state)
+    return result if out is None else out.copy_(result), state if output_final_state else None
 
 
 def _decode(

@@ -20,7 +20,7 @@ _CHUNK = 16
 
 
 def scan(call: KdaCall, cu_seqlens: Tensor, initial_state: Tensor | None) -> tuple[Tensor, Tensor]:
-    boundaries = read_boundaries(cu_seqlens, call.q.shape[0])
+    boundaries = read_boundaries(call, cu_seqlens)
     dtype = checks.statistics_dtype(call.q)
     if initial_state is None:
         initial_state = call.q.new_zeros((len(boundaries) - 1, *call.state_shape), dtype=dtype)

@@ -39,7 +39,10 @@ def test_a_description_fits_the_modules(family):
         model = (AutoModelForCausalLM if family.converted_from else AutoModel).from_config(config)
     layers = models.describe(config)
     if can_share:
-        assert [layer.indices_from for layer in layers] == [None, 0, 0, None, 3]
+        sources = zip(layers, [None, 0, 0, None, 3], strict=True)
+        assert all(
+            layer.indices_from == source for layer, source in sources if layer.kind != "delta"
+        )
     for layer, block in zip(layers, model.base_model.layers, strict=True):
         attention = block.self_attn
         compressor = getattr(attention, "compressor", None)

@@ -1,6 +1,9 @@
 """What the stand-ins for vLLM's GPU operators share."""
 
+import functools
+
 import torch
+from torch.nn import functional
 
 
 def rotate(x, cos_sin, interleaved):
@@ -49,3 +52,35 @@ def attend_to(q, cache, table, tokens):
 
 def check_close(actual, wanted):
     assert (actual - wanted).norm() <= 1e-5 * wanted.norm()
+
+
+def normalise(x, epsilon, weight=None):
+    return functional.rms_norm(x, x.shape[-1:], weight, epsilon)
+
+
+def normalise_both(q, kv, q_weight, kv_weight, epsilon):
+    return normalise(q, epsilon, q_weight), normalise(kv, epsilon, kv_weight)
+
+
+def read_streams(
+    streams, mixer, scale, base, rms_eps, eps, _, gain, rounds, *, norm_weight, norm_eps, **unused
+):
+    count = streams.shape[1]
+    sizes = (count, count, count * count)
+    logits = normalise(streams.flatten(1), rms_eps) @ mixer.T
+    logits = logits * scale.repeat_interleave(torch.tensor(sizes)) + base
+    read, write, carry = logits.split(sizes, dim=1)
+    carry = carry.view(-1, count, count).softmax(2) + eps
+    for axis in [1] + [2, 1] * (rounds - 1):
+        carry = carry / (carry.sum(axis, keepdim=True) + eps)
+    x = torch.einsum("ts,tsh->th", read.sigmoid() + eps, streams)
+    return gain * write.sigmoid(), carry, normalise(x, norm_eps, norm_weight)
+
+
+def write_streams(x, streams, write, carry):
+    return write[..., None] * x[:, None] + carry.mT @ streams
+
+
+def hadamard(rows):
+    matrix = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 7)
+    return rows @ matrix.to(rows) * 128**-0.5

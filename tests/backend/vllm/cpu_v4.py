@@ -13,26 +13,25 @@ from vllm.models.deepseek_v4 import attention
 from vllm.models.deepseek_v4.nvidia import flashmla, model, mtp
 
 from dsa_kv_cache import write_latent
-from tests.backend.vllm.cpu_math import quantise_queries, rotate
+from tests.backend.vllm.cpu_math import (
+    normalise,
+    normalise_both,
+    quantise_queries,
+    read_streams,
+    rotate,
+    write_streams,
+)
 
 
 def _rotate_tail(x, cos_sin):
     return torch.cat((x[..., :-64], rotate(x[..., -64:], cos_sin, interleaved=True)), dim=-1)
 
 
-def _normalise(x, epsilon, weight=None):
-    return functional.rms_norm(x, x.shape[-1:], weight, epsilon)
-
-
-def _normalise_both(q, kv, q_weight, kv_weight, epsilon):
-    return _normalise(q, epsilon, q_weight), _normalise(kv, epsilon, kv_weight)
-
-
 def _write_window(q, kv, pages, slots, positions, angles, heads, epsilon, page_size):
     assert heads == q.shape[1], "the heads are padded"
     rows = _rotate_tail(kv[:, None], angles[positions])[: len(slots), 0]
     write_latent(pages.unflatten(1, (page_size, 584)), rows.bfloat16(), None, slots)
-    return _rotate_tail(_normalise(q, epsilon), angles[positions])
+    return _rotate_tail(normalise(q, epsilon), angles[positions])
 
 
 def _prepare_index_queries(positions, q, angles, weights, softmax_scale, head_scale, use_fp4):
@@ -50,37 +49,18 @@ def _project_output(layer, out, positions):
     return layer.wo_b(torch.einsum("tgi,goi->tgo", groups, weight).flatten(1))
 
 
-def _read_streams(
-    streams, mixer, scale, base, rms_eps, eps, _, gain, rounds, *, norm_weight, norm_eps, **unused
-):
-    count = streams.shape[1]
-    sizes = (count, count, count * count)
-    logits = _normalise(streams.flatten(1), rms_eps) @ mixer.T
-    logits = logits * scale.repeat_interleave(torch.tensor(sizes)) + base
-    read, write, carry = logits.split(sizes, dim=1)
-    carry = carry.view(-1, count, count).softmax(2) + eps
-    for axis in [1] + [2, 1] * (rounds - 1):
-        carry = carry / (carry.sum(axis, keepdim=True) + eps)
-    x = torch.einsum("ts,tsh->th", read.sigmoid() + eps, streams)
-    return gain * write.sigmoid(), carry, _normalise(x, norm_eps, norm_weight)
-
-
-def _write_streams(x, streams, write, carry):
-    return write[..., None] * x[:, None] + carry.mT @ streams
-
-
 def _open_streams(x, mixer, *arguments, **options):
     streams = x[:, None].expand(-1, mixer.shape[1] // x.shape[1], -1)
-    return streams, *_read_streams(streams, mixer, *arguments, **options)
+    return streams, *read_streams(streams, mixer, *arguments, **options)
 
 
 def _write_and_read_streams(x, streams, write, carry, *arguments, **options):
-    streams = _write_streams(x, streams, write, carry)
-    return streams, *_read_streams(streams, *arguments, **options)
+    streams = write_streams(x, streams, write, carry)
+    return streams, *read_streams(streams, *arguments, **options)
 
 
 def _close_streams(streams, mixer, scale, base, rms_eps, eps):
-    read = (_normalise(streams.flatten(1), rms_eps) @ mixer.T * scale + base).sigmoid() + eps
+    read = (normalise(streams.flatten(1), rms_eps) @ mixer.T * scale + base).sigmoid() + eps
     return torch.einsum("ts,tsh->th", read, streams)
 
 
@@ -102,16 +82,16 @@ ModelRegistry.register_model("DeepseekV4ForCausalLM", model.DeepseekV4ForCausalL
 ModelRegistry.register_model("DeepSeekV4MTPModel", mtp.DeepSeekV4MTP)
 
 torch.ops._C.fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert = _write_window
-attention.fused_q_kv_rmsnorm = _normalise_both
+attention.fused_q_kv_rmsnorm = normalise_both
 attention.fused_indexer_q_rope_quant = _prepare_index_queries
 flashmla.compute_fp8_einsum_recipe = lambda: (None, None)
 flashmla.DeepseekV4FlashMLAAttention._o_proj = _project_output
 
-model.mhc_pre_tilelang = _read_streams
+model.mhc_pre_tilelang = read_streams
 model.mhc_pre_broadcast_tilelang = _open_streams
 model.mhc_fused_post_pre_tilelang = _write_and_read_streams
 model.mhc_fused_post_pre_tilelang_reuse_residual = _write_and_read_streams
-model.mhc_post_tilelang = mtp.mhc_post_tilelang = _write_streams
+model.mhc_post_tilelang = mtp.mhc_post_tilelang = write_streams
 model.hc_head_fused_kernel_tilelang = mtp.hc_head_fused_kernel_tilelang = _close_streams
 
 model.DeepseekV4MoE.forward = _mix_experts

@@ -37,9 +37,11 @@ ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)
 
 _STAND_INS = dict.fromkeys(CONVERTED_MODELS, "cpu_converted") | {
     "DeepseekV4ForCausalLM": "cpu_v4",
+    "Glm5NextForConditionalGeneration": "cpu_pooled",
     "HYV4ForCausalLM": "cpu_hunyuan",
     "HYV4VLForConditionalGeneration": "cpu_hunyuan_vision",
     "PixtralForConditionalGeneration": "cpu_mistral",
+    "KimiK31ForConditionalGeneration": "cpu_kimi",
     "MiniMaxM3SparseForCausalLM": "cpu_minimax",
     "MiniMaxM3SparseForConditionalGeneration": "cpu_minimax",
     "MistralLarge4ForCausalLM": "cpu_mistral",

@@ -6,7 +6,7 @@ from dsa_kv_cache import write_index_keys, write_latent
 
 
 def _write_latent(latent, rope, pages, slots, kv_cache_dtype, scale, *unused, **also_unused):
-    write_latent(pages, latent[: len(slots)], rope[: len(slots)], slots)
+    write_latent(pages, latent[: len(slots)], rope[: len(slots)] if rope.numel() else None, slots)
 
 
 def _write_index_keys(keys, pages, slots, group_size, scale_format):

@@ -198,12 +198,16 @@ def _negate_index_weights(model):
         for name, weight in model.named_parameters():
             if name.endswith("indexer.weights_proj.weight"):
                 weight.neg_()
-            if name.endswith("indexer.wk_weights_proj.weight"):  # Mistral keeps only this
+            # Mistral and Kimi keep only these.
+            if name.endswith(("indexer.wk_weights_proj.weight", "indexer.wkv_index.weight")):
                 weight[128:].neg_()
             if name.endswith("indexer.proj.weight"):  # a converted model's
                 weight[-8:].neg_()
             if name.endswith(("index_q_norm.weight", "indexer.q_layernorm.weight")):
                 weight.neg_().sub_(2)  # MiniMax and Qwen multiply by one more than this
+        for module in model.modules():  # GLM without RoPE reads a copy
+            if getattr(module, "_gate_weight_fp32", None) is not None:
+                module.process_weights_after_loading()
 
 
 def _places(model):

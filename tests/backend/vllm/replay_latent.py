@@ -46,7 +46,7 @@ def replaying(model, trace, fp8_cache=False):
                 wrap(module, "forward", functools.partial(replay.select, module))
             if family == "mistral_large4_text" and name.endswith(("indexer.wk", "indexer.wq_b")):
                 wrap(module, "forward", replay.project_to_bf16)
-            if fp8_cache and name.endswith(".self_attn") and family != "deepseek_v4":
+            if fp8_cache and hasattr(module, "expand_kv"):
                 wrap(module, "expand_kv", replay.expand)
         yield replay.faults
 

@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 
+from dsa_backend.vllm.hybrid.blocks import as_pages
 from dsa_backend.vllm.kernels import take_over
 from dsa_backend.vllm.warm_up import GroupedLayer, Layer, launch_every_variant
 from dsa_kernels import (
@@ -26,6 +27,8 @@ LAYERS = {
     "hunyuan": Layer(16, 32, 2048, fp8_cache=True, has_sink=True),
     "v4": Layer(64, 64, 512, fp8_cache=True, has_sink=True, window=128),
     "v4_sharded": Layer(64, 8, 512, fp8_cache=True, has_sink=True, window=128),
+    "pooled": Layer(16, 8, 2176, fp8_cache=False, rope=False, pools=512),
+    "pooled_fp8": Layer(32, 64, 2176, fp8_cache=True, rope=False, pools=128),
     "qwen3": GroupedLayer(8, 32, 8, 128, 2048, fp8_cache=False),
     "smollm2_fp8": GroupedLayer(8, 9, 3, 64, 512, fp8_cache=True),
 }
@@ -95,15 +98,16 @@ def serve_a_segment(layer, tokens, draw, invariant, implementation="portable"):
 
     table = torch.empty(40, width + draw.choice([0, 3]), dtype=torch.int32)
     table = table[first : first + draw.choice([1, 16]), :width]
-    indices = rows(layer.k)
+    indices, pools = rows(layer.k), getattr(layer, "pools", 0)
+    padded = max(layer.index_heads, 32 if pools else 0)
     paged_indexer_topk(
-        rows(layer.index_heads, 128, dtype=torch.float8_e4m3fn),
-        pages(64, 132),
-        rows(layer.index_heads, dtype=torch.float32),
-        *(table, rows(), rows(), layer.k),
+        rows(padded, 128, dtype=torch.float8_e4m3fn)[:, : layer.index_heads],
+        pages(draw.choice([32, 64]) if pools else 64, 132),
+        rows(padded, dtype=torch.float32)[:, : layer.index_heads],
+        *(table, rows(), rows(), pools or layer.k),
         max_keys=draw.choice([1, 64 * width]),
         tokens_per_request=draw.choice([None, 1, 2, 3]),
-        out=Selection(indices),
+        out=Selection(rows(pools) if pools else indices),
         implementation=implementation,
     )
 
@@ -128,6 +132,11 @@ def serve_a_segment(layer, tokens, draw, invariant, implementation="portable"):
         all_keys = torch.empty(draw.choice([1, 16, 77]), dtype=torch.int32).expand(tokens, -1)
         for size, lists in ((64, indices), (2, all_keys), (64, all_keys[:, :0])):
             paged_sparse_attention(q, pages(size, 584), lists, 0.1, table, rows(), **options)
+        return
+    if not layer.rope:
+        cache = as_pages(pages(192, 656) if layer.fp8_cache else pages(192, 512, torch.bfloat16))
+        q = rows(layer.heads, 512, dtype=torch.bfloat16)
+        paged_sparse_attention(q, cache, indices, 0.1, table, rows(), **options)
         return
     cache = pages(64, 656) if layer.fp8_cache else pages(64, 576, torch.bfloat16)
     latent = torch.empty(layer.heads, tokens, 512, dtype=torch.bfloat16).transpose(0, 1)

@@ -31,8 +31,8 @@ def scan(
 ) -> tuple[Tensor, Tensor | None]:
     from fla.ops.kda import chunk_kda
 
-    (tokens, heads, _), recipe, v = call.gate.shape, call.recipe, call.v
-    read_boundaries(cu_seqlens, tokens)
+    heads, recipe, v = call.gate.shape[1], call.recipe, call.v
+    read_boundaries(call, cu_seqlens)
     if v.shape[1] < heads:
         v = v.repeat_interleave(heads // v.shape[1], 1)
     gate = log_of_linear_gate(call.gate.float()) if recipe.linear_gate else call.gate

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
-from dsa_kernels.kda.call import KdaCall, read_boundaries
+from dsa_kernels.kda.call import KdaCall, Recipe, read_boundaries
 from dsa_kernels.kda.reference import log_decay_of
 from dsa_kernels.kda.sm90 import backward
 from dsa_kernels.kda.sm90.parameters import (
@@ -34,6 +34,11 @@ def variants() -> list[Variant]:
     return [*itertools.starmap(_prefiller, itertools.product((False, True), repeat=2)), _COMBINE]
 
 
+def variants_for(recipe: Recipe) -> list[Variant]:
+    """Those of BF16 inputs with a safe gate."""
+    return [_prefiller(recipe.is_invertible, not recipe.is_invertible), _COMBINE]
+
+
 def can_implement(call: KdaCall, initial_state: Tensor | None) -> Verdict:
     if call.q.dtype != torch.bfloat16:
         return Unsupported(f"the Hopper kernel takes BF16, not {call.q.dtype}")
@@ -43,23 +48,32 @@ def can_implement(call: KdaCall, initial_state: Tensor | None) -> Verdict:
 
 
 def scan(
-    call: KdaCall, cu_seqlens: Tensor, initial_state: Tensor | None, output_final_state: bool
+    call: KdaCall,
+    cu_seqlens: Tensor,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    out: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    forward = functools.partial(_forward, call, cu_seqlens, initial_state, output_final_state)
+    forward = functools.partial(_forward, call, cu_seqlens, initial_state, output_final_state, out)
     if checks.needs_gradient(*call.tensors, initial_state):
         return backward.tracked(forward, call, cu_seqlens, initial_state)
     return forward()
 
 
 def _forward(
-    call: KdaCall, cu_seqlens: Tensor, initial_state: Tensor | None, output_final_state: bool
+    call: KdaCall,
+    cu_seqlens: Tensor,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    out: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     (tokens, heads, _), device, recipe = call.out_shape, call.q.device, call.recipe
-    boundaries = read_boundaries(cu_seqlens, tokens)
+    boundaries = read_boundaries(call, cu_seqlens)
     sequences, longest = len(boundaries) - 1, max(b - a for a, b in itertools.pairwise(boundaries))
     span = _span(tokens, longest, driver.multiprocessors(device) // heads)
     cuts = _new_cuts((tokens - 1) // span, span, call)
-    out = workspace.allocate(call.out_shape, call.q.dtype, device)
+    if out is None:
+        out = workspace.allocate(call.out_shape, call.q.dtype, device)
     final_state = None
     if output_final_state:
         final_state = workspace.allocate((sequences, *call.state_shape), torch.float32, device)

@@ -1,0 +1,1 @@
+"""Models whose sparse layers alternate with KDA layers: GLM without RoPE, and Kimi K3.1."""

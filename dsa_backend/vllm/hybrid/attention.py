@@ -1,0 +1,64 @@
+"""Latent attention whose cache shares its blocks with recurrent states."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from dsa_backend.serving import Segment
+from dsa_backend.vllm import backend, metadata
+from dsa_backend.vllm.hybrid import blocks
+from dsa_backend.vllm.internals import CommonAttentionMetadata, MLAAttention, MultipleOf
+from dsa_backend.vllm.support import PAGE_SIZE
+
+
+def build_layer(indexer: Any = None, **arguments: Any) -> Any:
+    """vLLM's `MLAAttention`, on the backend that our layer in its indexer names."""
+    ours = getattr(getattr(indexer, "indexer_op", None), "attention_backend", None)
+    return MLAAttention(**arguments, indexer=indexer, attn_backend=ours)
+
+
+class AttentionBackend(backend.AttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type:
+        return MetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [MultipleOf(PAGE_SIZE)]
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return replace(spec, block_stride_alignment=blocks.ALIGNMENT)
+
+
+class MetadataBuilder(metadata.MetadataBuilder):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        config = self.vllm_config
+        layer = config.compilation_config.static_forward_context[self.layer_names[0]]
+        self._table = blocks.PageTable(layer, config.scheduler_config.max_num_seqs)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> metadata.Metadata:
+        self._table.fill(common_attn_metadata.block_table_tensor, common_attn_metadata.max_seq_len)
+        return super().build(common_prefix_len, common_attn_metadata, fast_build)
+
+    def update_draft_decode_metadata(self, step: metadata.Metadata) -> None:
+        self._table.fill(step.block_table)
+        super().update_draft_decode_metadata(step)
+
+    def _segment(self, batch: CommonAttentionMetadata, *requests: int, **options: Any) -> Segment:
+        in_pages = replace(batch, block_table_tensor=self._table.pages)
+        return super()._segment(in_pages, *requests, **options)
+
+
+class Attention(backend.Attention):
+    def forward_mqa(
+        self, q: backend.Query, kv_cache: Tensor, metadata: metadata.Metadata, layer: Any
+    ) -> tuple[Tensor, Tensor]:
+        return super().forward_mqa(q, blocks.as_pages(kv_cache), metadata, layer)
