@@ -22,6 +22,7 @@ class Adapter:
     has_dense_layers: bool = False  # wherever `layer_types` does not say otherwise
     has_context_parallelism: bool = False
     is_batch_invariant: bool = False  # if asked; see `invariance`
+    can_offload: bool = False  # under HiSparse; see `offload`
     refused_speculation: tuple[str, ...] = ()
     weight_name: Callable[[str], str] | None = None  # vLLM's, for one that transformers saved
     index_dtypes: tuple[str, ...] = ("auto", "fp8")
@@ -37,6 +38,7 @@ _BY_KIND = {
         has_triton_writers=True,
         has_context_parallelism=True,
         is_batch_invariant=True,
+        can_offload=True,
     ),
     "compressed": Adapter(group="v4", weight_name=saved.v4_weight_name),
     "grouped": Adapter(group="converted", is_batch_invariant=True),

@@ -146,12 +146,7 @@ class Attention(SparseMLACommonImpl):
         self, q: Query, kv_cache: Tensor, metadata: Metadata, layer: Any
     ) -> tuple[Tensor, Tensor]:
         """Attend for the batch's leading rows, or for this rank's share of a sharded prefill."""
-        segments, indices = metadata.segments, self.topk_indices_buffer
-        if metadata.tokens is not None and metadata.all_prefills is not None:
-            if self._is_passed_on(layer.layer_name):
-                indices = indices.index_select(0, metadata.tokens)
-            else:
-                indices = indices[metadata.all_prefills.rows]
+        segments, indices = metadata.segments, self.selection(metadata, layer)
         if self.dcp_world_size > 1:  # this rank kept only its part of the selection
             segments = tuple(
                 replace(segment, lengths=(indices[segment.rows] >= 0).sum(1, dtype=torch.int32))
@@ -171,3 +166,12 @@ class Attention(SparseMLACommonImpl):
             implementation=self.implementation,
         )
         return out, lse
+
+    def selection(self, metadata: Metadata, layer: Any) -> Tensor:
+        """The lists of the rows that `forward_mqa` is given."""
+        indices = self.topk_indices_buffer
+        if metadata.tokens is None or metadata.all_prefills is None:
+            return indices
+        if self._is_passed_on(layer.layer_name):
+            return indices.index_select(0, metadata.tokens)
+        return indices[metadata.all_prefills.rows]

@@ -81,20 +81,28 @@ class LatentAttention(internals.DeepseekV32Attention):
         layer_name: str,
     ) -> Tensor:
         slots, implementation = get_forward_context().slot_mapping, self.impl.implementation
-        caches = [self.kv_cache, slots[layer_name][: len(hidden)]]
+        pages, own_slots = self._destination()
+        caches = [pages, own_slots[: len(hidden)]]
         if weights.indexer is not None:
             index_cache = self.indexer.k_cache
             caches += [index_cache.kv_cache, slots[index_cache.prefix][: len(hidden)]]
         q, index = project_latent(
             hidden, weights, positions, *caches, implementation=implementation
         )
-        indices = self.impl.topk_indices_buffer
         if index is not None:
-            index_cache.dsa_select(index_cache.kv_cache, *index, indices)
-        (decodes,) = metadata.segments
+            index_cache.dsa_select(index_cache.kv_cache, *index, self.impl.topk_indices_buffer)
+        decodes, pages, indices = self._decodes(metadata)
         return serving.attend_and_project(
-            decodes, q, self.kv_cache, indices, self.scale, weights, implementation=implementation
+            decodes, q, pages, indices, self.scale, weights, implementation=implementation
         )
+
+    def _destination(self) -> tuple[Tensor, Tensor]:
+        """The pages and the slots of the step's new rows."""
+        return self.kv_cache, get_forward_context().slot_mapping[self.layer_name]
+
+    def _decodes(self, metadata: Metadata) -> tuple[serving.Segment, Tensor, Tensor]:
+        """A fused step's segment, with the pages and the lists that it attends to."""
+        return metadata.segments[0], self.kv_cache, self.impl.topk_indices_buffer
 
     def _run_separately(
         self,
@@ -146,8 +154,7 @@ class LatentAttention(internals.DeepseekV32Attention):
         """Return the normalised latents of the queries and of the keys, and the rotated key."""
         step, caches = get_forward_context(), {}
         if step.attn_metadata:  # a run that profiles memory has no caches
-            caches["mla_kv_cache"] = self.kv_cache
-            caches["slot_mapping"] = step.slot_mapping[self.layer_name]
+            caches["mla_kv_cache"], caches["slot_mapping"] = self._destination()
             if indexer is not None:
                 caches["indexer_k_cache"] = indexer.k_cache.kv_cache
                 caches["indexer_slot_mapping"] = step.slot_mapping[indexer.k_cache.prefix]

@@ -92,7 +92,7 @@ class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
     def _build_decodes(self, batch: CommonAttentionMetadata) -> Metadata:
         """The common step, which needs none of the base class's work."""
         segment = self._segment(batch, 0, batch.num_reqs, is_decode=True)
-        metadata = Metadata(
+        metadata = self.metadata_cls(
             num_reqs=batch.num_reqs,
             max_query_len=batch.max_query_len,
             max_seq_len=batch.max_seq_len,

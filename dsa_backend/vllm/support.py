@@ -49,6 +49,7 @@ def check_config(config: Any) -> None:
             *_unsupported_parallelism(config),
             *_unsupported_while_recording(config),
             *_unsupported_while_invariant(config, family),
+            *_unsupported_while_offloading(config, family),
             *_unsupported_by_kind(config, family),
         ]
     )
@@ -122,6 +123,13 @@ def is_recording(config: Any) -> bool:
     extra = config.additional_config
     is_asked = isinstance(extra, dict) and bool(extra.get(SELECTIONS))
     return is_asked and (is_selected(config) or is_converted(config))
+
+
+def is_offloading(config: Any) -> bool:
+    """vLLM infers `hisparse_config` from the connector only after our checks."""
+    transfer = config.kv_transfer_config
+    is_connected = transfer is not None and transfer.has_connector("HiSparseConnector")
+    return is_connected or config.attention_config.hisparse_config is not None
 
 
 def _name_the_indexer(model: Any, family: models.Family) -> None:
@@ -265,8 +273,6 @@ def _unsupported_options(config: Any, adapter: adapters.Adapter) -> Iterator[str
     for option, (value, accepted) in choices.items():
         if value not in accepted:
             yield f"{option} {value} (only {', '.join(accepted)})"
-    if attention.hisparse_config is not None:
-        yield "HiSparse (hisparse_config)"
     if config.speculative_config and config.speculative_config.enable_adaptive_verification:
         yield "enable_adaptive_verification"
 
@@ -291,6 +297,20 @@ def _unsupported_while_invariant(config: Any, family: models.Family) -> Iterator
         yield f"VLLM_BATCH_INVARIANT=1 with {family.name}"
     if config.parallel_config.decode_context_parallel_size > 1:
         yield "VLLM_BATCH_INVARIANT=1 with --decode-context-parallel-size above 1"
+
+
+def _unsupported_while_offloading(config: Any, family: models.Family) -> Iterator[str]:
+    if not is_offloading(config):
+        return
+    if not adapters.find(family).can_offload:
+        yield f"HiSparse with {family.name}"
+    if not internals.has_group("offload"):
+        yield "HiSparse on vLLM 0.35"
+    if is_recording(config):
+        yield "HiSparse with selections"
+    speculation = config.speculative_config
+    if speculation and speculation.method not in ("mtp", "ngram"):
+        yield f"HiSparse with {speculation.method} speculation (only mtp and ngram)"
 
 
 def _unsupported_parallelism(config: Any) -> Iterator[str]:

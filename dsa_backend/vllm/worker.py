@@ -42,11 +42,19 @@ def _prepare_latent(adapter: adapters.Adapter, capability: int) -> None:
 
     patches.substitute(f"{adapter.group}_indexer_layer", IndexerLayer, support.is_selected)
     if adapter.has_our_layer:
-        from dsa_backend.vllm.layer import LatentAttention
-
-        patches.substitute(f"{adapter.group}_layer", LatentAttention, support.is_selected)
+        patches.substitute(f"{adapter.group}_layer", _build_layer, support.is_selected)
     if adapter.has_triton_writers:
         _adapt_writers(adapter.group, capability)
+
+
+def _build_layer(**options: Any) -> Any:
+    if support.is_offloading(options["vllm_config"]):
+        from dsa_backend.vllm.offload import OffloadLayer
+
+        return OffloadLayer(**options)
+    from dsa_backend.vllm.layer import LatentAttention
+
+    return LatentAttention(**options)
 
 
 def _adapt_writers(group: str, capability: int) -> None:

@@ -119,6 +119,21 @@ def test_queries_and_cached_rows(target, family, tokens, fp8, fp8_cache):
         assert_same("written slots", written_slots(pages), slots.sort().values)
 
 
+def test_the_two_caches_may_overlap_only_as_views_of_one_pool():
+    weights, step = random_weights(SMALL_V32), Step.random(2, SMALL_V32.hidden, True)
+    step.slots, step.index_slots = torch.tensor([[3, PAGE - 1], [PAGE, PAGE + 5]])
+    expected, _ = step.run(on_reference, weights)
+    pages = poisoned_pages(2, 656, torch.uint8)
+    inputs = step.x, weights, step.positions, pages, step.slots
+    index_pages = pages.as_strided((2, PAGE, 132), (pages.stride(0), 132, 1))
+    on_reference(project_latent, *inputs, index_pages, step.index_slots)
+    assert_same("rows", read(pages, step.slots), expected["rows"])
+    assert_same("keys", read(index_pages, step.index_slots), expected["keys"])
+    packed = pages.as_strided((2, PAGE, 132), (PAGE * 132, 132, 1))
+    with pytest.raises(ValueError, match="pages overlaps index_pages"):
+        on_reference(project_latent, *inputs, packed, step.index_slots)
+
+
 @pytest.mark.small
 @pytest.mark.memcheck
 def test_padding_and_non_finite_tokens_leave_the_others_alone(target):

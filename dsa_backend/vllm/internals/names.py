@@ -142,6 +142,15 @@ _KIMI_NAMES = {
     "kimi_indexer_layer": f"{_KIMI}.dsa:KimiK3DSAIndexer",
     "kimi_uses_mx_scales": f"{_KIMI}.ops.dsa_indexer:mqa_logits_use_mx_scales",
 }
+_HISPARSE = "vllm.v1.hisparse.runtime"
+_OFFLOAD_NAMES = {
+    "HiSparseCacheHandle": _HISPARSE,
+    "align_blocks_to_rows": "vllm.v1.attention.backends.mla.sparse_utils",
+    "build_staging_plan": f"{_HISPARSE}:build_hisparse_prefill_staging_plan",
+    "offload_builder": f"{_SPARSE_MLA}:SparseMLACommonMetadataBuilder",
+    "offload_impl": f"{_SPARSE_MLA}:SparseMLACommonImpl",
+    "offload_prefill": f"{_SPARSE_MLA}:SparseMLAPrefillMetadata",
+}
 _RECORDER_NAMES = {
     "GPUModelRunner": "vllm.v1.worker.gpu.model_runner",
     "InputBatch": "vllm.v1.worker.gpu.input_batch",
@@ -157,6 +166,7 @@ GROUPS = {
     "latent": _LATENT_NAMES,
     "minimax": _MINIMAX_NAMES,
     "mistral": _MISTRAL_NAMES,
+    "offload": _OFFLOAD_NAMES,
     "pooled": _POOLED_NAMES,
     "qwen": _QWEN_NAMES,
     "recorder": _RECORDER_NAMES,

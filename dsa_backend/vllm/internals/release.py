@@ -9,7 +9,8 @@ from dsa_backend.vllm.internals import names
 
 _RELEASES = ("0.35", "0.36")
 NEEDED = "vLLM " + " or ".join(_RELEASES)
-_TOO_OLD = {"qwen": ("0.35",)}  # for a group of names. There Qwen's indexer lists tokens.
+# For a group of names. There Qwen's indexer lists tokens, and HiSparse has another interface.
+_TOO_OLD = {"qwen": ("0.35",), "offload": ("0.35",)}
 
 # What the backend reads or overrides on vLLM's classes.
 _MEMBERS = {
@@ -28,6 +29,7 @@ _MEMBERS = {
     "num_prefills num_spec_decodes spec_sequence_masks_cpu",
     "Glm5NextLinearAttention": "_flashinfer_prefill",
     "GPUModelRunner": "add_requests execute_model get_model",
+    "HiSparseCacheHandle": "resolve_residency stage_prefill_rows",
     "InputBatch": "num_tokens positions query_start_loc_np req_ids",
     "KimiK3DSAIndexer": "score",
     "LlamaForCausalLM": "_init_model",
@@ -45,6 +47,9 @@ _MEMBERS = {
     "SparseMLACommonMetadata": "num_decode_tokens num_decodes prefill shardq",
     "SparseMLAPrefillRoute": "DENSE_MHA",
     "VllmConfig": "try_verify_and_update_config",
+    "offload_builder": "_prefill_route",
+    "offload_impl": "forward_mha prepare_for_batch record_logical_topk_ready",
+    "offload_prefill": "chunked_context host_staging_plan",
     "qwen_index_metadata": "block_table max_seq_len num_actual_tokens num_decode_tokens "
     "token_to_req visible_blocks",
     "qwen_indexer": "block_topk",
@@ -77,6 +82,7 @@ _PARAMETERS = {
 }
 # What it passes by position.
 _POSITIONS = {
+    "build_staging_plan": "block_table seq_lens block_size staging_block_capacity first_request",
     "fused_norm_rope": "positions q_c q_rms_norm_w q_rms_eps kv_c kv_rms_norm_w kv_rms_eps k_pe "
     "k_rope_cos_sin_cache index_k index_k_layer_norm_w index_k_layer_norm_bias "
     "index_k_layer_norm_eps index_k_rope_cos_sin_cache topk_indices_buffer",

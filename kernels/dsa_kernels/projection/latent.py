@@ -13,6 +13,7 @@ from dsa_kernels.projection.call import Destination, IndexQueries, LatentQueries
 from dsa_kernels.projection.sm90 import launch as sm90
 from dsa_kernels.projection.weights import LatentWeights
 from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime.layout import strides
 from dsa_kernels.runtime.precision import without_autocast
 
 MOST_TOKENS = 128  # with more, GEMMs that keep the tokens on the M axis are faster
@@ -39,6 +40,8 @@ def project_latent(
         pages: [P, page, 576] of the input's type, or uint8 [P, page, 656].
         slots: [T]. One outside its pages, like -1, is skipped.
         index_pages, index_slots: uint8 [P, page, 132] and [T], if the weights have an indexer.
+            If its pages are as far apart as those of `pages`, the two may be views of one pool,
+            which gives each page to one of them.
         implementation: "sm90" or "reference"; by default the device decides.
     """
     device = checks.leading("x", x, (None, None), checks.FLOATS)
@@ -64,7 +67,11 @@ def project_latent(
             x.new_empty((tokens, index_heads, INDEX_DIM), dtype=torch.float8_e4m3fn),
             x.new_empty((tokens, index_heads), dtype=torch.float32),
         )
-    checks.disjoint({"pages": pages, "index_pages": index_pages}, x=x)
+    if index_pages is not None and strides(pages, 1) == strides(index_pages, 1):
+        checks.disjoint({"pages": pages}, x=x)
+        checks.disjoint({"index_pages": index_pages}, x=x)
+    else:
+        checks.disjoint({"pages": pages, "index_pages": index_pages}, x=x)
     _refuse_gradient("project_latent", x)
     q = x.new_empty((tokens, heads, LATENT_DIM)), x.new_empty((tokens, heads, ROPE_DIM))
     rows, out = Destination(pages, slots), LatentQueries(q, index)

@@ -36,6 +36,12 @@ class InterpretedPlatform(CpuPlatform):
         return selected_backend.get_path()
 
     @classmethod
+    def get_hisparse_backend_cls(cls):
+        from tests.backend.vllm import cpu_offload  # which patches what the model's layers call
+
+        return f"{cpu_offload.__name__}.Backend"
+
+    @classmethod
     def check_and_update_config(cls, vllm_config):
         vllm_config.parallel_config.worker_cls = "tests.backend.vllm.cpu_worker.InterpretedWorker"
         vllm_config.scheduler_config.async_scheduling = False

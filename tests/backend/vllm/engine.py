@@ -27,7 +27,7 @@ from vllm.platforms import current_platform
 
 from dsa_backend.offline.small_model import build_tokenizer
 from dsa_backend.vllm import register
-from tests.backend.vllm import crowd, recorded, vision
+from tests.backend.vllm import crowd, offloaded, recorded, vision
 
 VOCABULARY = len(build_tokenizer())
 
@@ -71,6 +71,23 @@ class Engine:
 
     def crowded(self):
         return crowd.run(self.llm, *(self.job[x] for x in ("prompts", "others", "new_tokens")))
+
+    def warmed(self):
+        """The steps without requests that a GPU's worker takes before it serves."""
+        return self.llm.collective_rpc(offloaded.warm_up)
+
+    def rounds(self):
+        return offloaded.run(self.llm, self.job["rounds"], self.job["new_tokens"], _figures)
+
+    def stale_hot_row(self, fault="stale_hot_row"):
+        """The last round again, with one of `cpu_offload`'s faults."""
+        from tests.backend.vllm import cpu_offload
+
+        cpu_offload.pending_faults.add(fault)
+        return offloaded.run(self.llm, self.job["rounds"][-1:], self.job["new_tokens"], _figures)
+
+    def shifted_staged_page(self):
+        return self.stale_hot_row("shifted_staged_page")
 
     def profile(self):
         """What runs, and what waits for the GPU, on a prompt of which no chunk fits in top-k."""
