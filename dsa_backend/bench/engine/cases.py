@@ -1,7 +1,7 @@
 """The engine cases, and the models that they run. Cases with equal engines share one pair."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class Engine:
     fp8: bool = False
     ranks: int = 1  # of which this engine is one
     skips_prefill: bool = False  # in decode cases, which then read random pages
+    offloads_into: int = 0  # under HiSparse, the bytes of the GPU's cache
     dense_config: dict[str, Any] | None = None  # of the other side, if it differs
     folder: Path | None = None  # with real weights, in place of random ones
     text: str = ""  # from which to cut prompts, in place of made-up ones
@@ -57,11 +58,12 @@ class Engine:
 
     @property
     def cache_bytes(self) -> int:
-        row = formats.FP8_LATENT_BYTES if self.fp8 else 2 * (formats.LATENT_DIM + formats.ROPE_DIM)
-        if self.is_converted:
-            row = 4 * self.config["num_key_value_heads"] * self._head_width
-        tokens = self.tokens + max(self.batches) * NEW_TOKENS + 4096
-        return tokens * self.layers * (row + formats.FP8_INDEX_BYTES)
+        index_bytes = self._rows * formats.FP8_INDEX_BYTES
+        return self.offloads_into or self._rows * self._row_bytes + index_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        return self._rows * self._row_bytes if self.offloads_into else 0
 
     @property
     def gpu_bytes(self) -> int:
@@ -75,6 +77,16 @@ class Engine:
             self.layers * (attention + 3 * config["intermediate_size"]) + 2 * config["vocab_size"]
         )
         return int(self.cache_bytes + (6 << 30) + 2 * rows * config["hidden_size"])
+
+    @property
+    def _rows(self) -> int:
+        return self.layers * (self.tokens + max(self.batches) * NEW_TOKENS + 4096)
+
+    @property
+    def _row_bytes(self) -> int:
+        if self.is_converted:
+            return int(4 * self.config["num_key_value_heads"] * self._head_width)
+        return formats.FP8_LATENT_BYTES if self.fp8 else 2 * (formats.LATENT_DIM + formats.ROPE_DIM)
 
     @property
     def _head_width(self) -> int:
@@ -100,6 +112,8 @@ def _converted(dense: dict[str, Any]) -> dict[str, Any]:
 _V32 = Engine(
     rank_config("v32", 8, 16), (1, 4, 16, 64), 131072, 524288, fp8=True, ranks=8, skips_prefill=True
 )
+# That engine's cache holds 4 such requests, or the index keys and hot buffers of 20.
+_OFFLOAD = replace(_V32, batches=(20,), tokens=20 * 131072, ranks=1, offloads_into=_V32.cache_bytes)
 _QWEN = Engine(
     _converted(_QWEN3_8B), (1, 2, 8), 131072, 262144, skips_prefill=True, dense_config=_QWEN3_8B
 )
@@ -108,6 +122,7 @@ CASES = {
     "engine_decode/v32/b16/32k": Case(_V32, 32768, 16, 5),
     "engine_decode/v32/b64/8k": Case(_V32, 8192, 64, 5),
     "engine_decode/v32/b4/128k": Case(_V32, 131072, 4, 5),
+    "engine_decode/offload/128k": Case(_OFFLOAD, 131072, 20, 5),
     "engine_prefill/v32/1k": Case(_V32, 1024, None, 21, 1),
     "engine_prefill/v32/32k": Case(_V32, 32768, None, 3, 1),
     "engine_prefill/v32/128k": Case(_V32, 131072, None, 1, 1),

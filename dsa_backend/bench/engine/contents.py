@@ -44,19 +44,22 @@ def correlate_neighbours(model: nn.Module) -> None:
 @torch.inference_mode()
 def randomise_pages(model: nn.Module) -> None:
     for module in model.modules():
-        if (pool := getattr(module, "kv_cache", None)) is None:
-            continue
-        if pool.ndim > 3:  # keys and values
-            pool.normal_()
-            continue
-        for pages in pool.split(_ROWS_AT_ONCE // pool.shape[1]):
-            slots = torch.arange(pages.shape[0] * pages.shape[1], device=pool.device)
-            width = INDEX_DIM if pool.shape[2] == FP8_INDEX_BYTES else LATENT_DIM + ROPE_DIM
-            rows = torch.randn(len(slots), width, dtype=torch.bfloat16, device=pool.device)
-            if width == INDEX_DIM:
-                dsa_kv_cache.write_index_keys(pages, rows, slots)
-            else:
-                dsa_kv_cache.write_latent(pages, rows[:, :LATENT_DIM], rows[:, LATENT_DIM:], slots)
+        if (pool := getattr(module, "kv_cache", None)) is not None:
+            randomise_pool(pool)
+
+
+def randomise_pool(pool: Tensor) -> None:
+    if pool.ndim > 3:  # keys and values
+        pool.normal_()
+        return
+    for pages in pool.split(_ROWS_AT_ONCE // pool.shape[1]):
+        slots = torch.arange(pages.shape[0] * pages.shape[1], device=pool.device)
+        width = INDEX_DIM if pool.shape[2] == FP8_INDEX_BYTES else LATENT_DIM + ROPE_DIM
+        rows = torch.randn(len(slots), width, dtype=torch.bfloat16, device=pool.device)
+        if width == INDEX_DIM:
+            dsa_kv_cache.write_index_keys(pages, rows, slots)
+        else:
+            dsa_kv_cache.write_latent(pages, rows[:, :LATENT_DIM], rows[:, LATENT_DIM:], slots)
 
 
 def _damp_rotary_channels(query_weight: Tensor) -> None:

@@ -18,7 +18,7 @@ from vllm.sampling_params import RequestOutputKind
 from dsa_backend import models, serving
 from dsa_backend.bench import released, timing
 from dsa_backend.bench.compare.original import link_original
-from dsa_backend.bench.engine import contents, host, rank
+from dsa_backend.bench.engine import contents, host, offload, rank
 from dsa_backend.bench.engine.cases import CHUNK, NEW_TOKENS, Case, Engine
 from dsa_backend.bench.workloads.lists import union_growth
 from dsa_backend.convert.folder import write_json
@@ -58,6 +58,7 @@ class Runner:
                 enable_prefix_caching=False,
                 compilation_config={"cudagraph_capture_sizes": list(engine.batches)},
                 kernel_config=dict.fromkeys(_WARM_UPS, False),
+                **offload.options(engine) if engine.offloads_into else {},
             )
             self._text = None if is_random else self._llm.get_tokenizer().encode(engine.text)
         if is_random:
@@ -71,7 +72,9 @@ class Runner:
             self._requests, self._prepared = [], None
             if case not in self._remarks:
                 self._remarks[case] = "; ".join(self._warm_up(case))
-            if case.batch is not None:
+            if case.batch is not None and self._engine.offloads_into:
+                self._remarks[case] += self._start_offloaded_decodes(case, case.batch)
+            elif case.batch is not None:
                 self._start_decodes(case, case.batch)
             self._prepared = case
         return self._remarks[case]
@@ -117,6 +120,22 @@ class Runner:
             self._llm.apply_model(contents.randomise_pages)
         self._run(case, _TIMED_STEPS)
 
+    def _start_offloaded_decodes(self, case: Case, batch: int) -> str:
+        """The tokens go on counting up, so that consecutive steps select alike on both sides."""
+        engine: Any = self._llm.llm_engine
+        self._requests = [f"decode-{case.prompt}-{n}" for n in range(batch)]
+        for name in self._requests:
+            prompt = self._prompt(case.prompt + NEW_TOKENS)
+            tokens = prompt["prompt_token_ids"]
+            sampling = _options(NEW_TOKENS, trace_decode_token_ids=tokens[case.prompt :])
+            engine.add_request(name, prompt | {"prompt_token_ids": tokens[: case.prompt]}, sampling)
+        self._run(case, _TIMED_STEPS)
+        offload.randomise_pages(self._llm)
+        for _ in range(2):  # the first fills the hot buffers
+            self._run(case, _TIMED_STEPS)
+            ((hits, misses),) = self._llm.apply_model(offload.hits_and_misses)
+        return f"; {misses / (hits + misses):.0%} of the selected rows come from the host"
+
     def _run(self, case: Case, steps: int) -> float:
         """The microseconds of one prompt, or of one of these decode steps."""
         prompts = [self._prompt(case.prompt)] if case.batch is None else []
@@ -156,13 +175,14 @@ class Runner:
         return {"type": "token", "prompt_token_ids": tokens}
 
 
-def _options(tokens: int) -> SamplingParams:
+def _options(tokens: int, **others: Any) -> SamplingParams:
     return SamplingParams(
         temperature=0,
         max_tokens=tokens,
         ignore_eos=True,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
+        **others,
     )
 
 

@@ -1,7 +1,9 @@
-"""The engine benchmark, without its engines: sharing a GPU, recording, and the made-up contents."""
+"""The engine benchmark, mostly without engines: sharing a GPU, recording, and made-up contents."""
 
 import contextlib
 import json
+import os
+import re
 import time
 from types import SimpleNamespace
 
@@ -17,6 +19,7 @@ from dsa_kernels import formats
 from dsa_kernels.projection.reference import rotate
 from dsa_kernels.runtime import dispatch
 from tests.backend.bench.test_bench import bench
+from tests.backend.vllm import jobs, plugin
 
 SMOL = "engine_decode/smollm2/b128/8k"
 SMOL_SIZES = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
@@ -184,6 +187,22 @@ def test_every_slot_of_the_random_pages_holds_a_key_of_its_own(monkeypatch, widt
     slots = torch.arange(5 * 64)
     rows = formats.dequantise(formats.gather(layer.kv_cache, slots // 64, slots % 64)).float()
     assert len(rows.unique(dim=0)) == len(slots) and 0.95 < rows.std() < 1.05
+
+
+@pytest.mark.skipif(not os.environ.get("DSA_TEST_SLOW"), reason="set DSA_TEST_SLOW=1")
+def test_the_offload_case_decodes_its_whole_batch_from_the_host(tmp_path):
+    environment = plugin.environment(tmp_path) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    arguments = ["-m", "tests.backend.bench.offloaded_runner"]
+    process = jobs.Process(arguments, tmp_path / "log.txt", 600, environment)
+    try:
+        assert process.succeeds(), jobs.tail(process.log)
+    finally:
+        process.stop()
+    (found,) = [json.loads(x) for x in process.log.read_text().splitlines() if x.startswith("{")]
+    first, second = found["steps"]
+    assert len(first) == 2 and second == [token + 1 for token in first]
+    # Equal keys would select the same rows at every step, and unrelated queries nearly none.
+    assert 0 < int(re.search(r"(\d+)% of the selected", found["remarks"])[1]) < 50
 
 
 @pytest.mark.gpu("portable")
