@@ -7,6 +7,7 @@ import torch
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if not torch.amp.is_autocast_available(device.type):
+    # PyTorch 2.11 cannot trace the question.
+    if not torch.compiler.is_compiling() and not torch.amp.is_autocast_available(device.type):
         return contextlib.nullcontext()
     return torch.autocast(device.type, enabled=False)
