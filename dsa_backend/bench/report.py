@@ -76,7 +76,7 @@ def table(rows: list[Row], wanted: Mapping[str, float]) -> str:
             "" if ratio is None else f"{ratio:.2f}",
             "" if target is None else f"{target:.2f}{' (missed)' * missed}",
             row["peer"] or "",
-            row["gpu"].removeprefix("NVIDIA "),
+            _card(row),
             row["commit"][:7],
         )
     text = io.StringIO()
@@ -84,11 +84,16 @@ def table(rows: list[Row], wanted: Mapping[str, float]) -> str:
     return text.getvalue().strip()
 
 
+def _card(row: results.Row) -> str:
+    """H100, for "NVIDIA H100 80GB HBM3"."""
+    return row["gpu"].removeprefix("NVIDIA ").removesuffix(" 80GB HBM3")
+
+
 def chart(rows: list[Row], wanted: Mapping[str, float]) -> str:
     """One bar for each case that has a target and a peer."""
     bars = {row["case"]: ratio for row in rows if row["case"] in wanted and (ratio := _ratio(row))}
     names, ratios, marks = list(bars), list(bars.values()), [wanted[name] for name in bars]
-    gpus = ", ".join(sorted({row["gpu"] for row in rows}))
+    gpus = ", ".join(sorted(set(map(_card, rows))))
     # Text stays text, and the same rows give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 8}):
         figure = Figure((8, 1 + 0.17 * len(bars)), layout="constrained")
