@@ -2,6 +2,12 @@
 
 from typing import Any
 
+BLOCK_FP8 = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
 _COMMON = {
     "dtype": "bfloat16",
     "hidden_act": "silu",
@@ -17,12 +23,7 @@ _COMMON = {
     "topk_method": "noaux_tc",
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
-    "quantization_config": {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-    },
+    "quantization_config": BLOCK_FP8,
 }
 CONFIGS: dict[str, dict[str, Any]] = {
     "v32": _COMMON

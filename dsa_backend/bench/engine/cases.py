@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dsa_backend import models
+from dsa_backend.bench.engine.shapes import SHAPES, Shape
 from dsa_backend.bench.released import rank_config
 from dsa_backend.convert import texts
 from dsa_backend.convert.folder import converted_fields
@@ -43,7 +44,10 @@ class Engine:
     fp8: bool = False
     ranks: int = 1  # of which this engine is one
     skips_prefill: bool = False  # in decode cases, which then read random pages
+    counts_up: bool = False  # in the decoded tokens too, so that both sides decode the same
+    has_alike_neighbours: bool = True  # among the tokens of a random model
     offloads_into: int = 0  # under HiSparse, the bytes of the GPU's cache
+    stated_gib: tuple[int, int] | None = None  # of the weights and the cache, or else derived
     dense_config: dict[str, Any] | None = None  # of the other side, if it differs
     folder: Path | None = None  # with real weights, in place of random ones
     text: str = ""  # from which to cut prompts, in place of made-up ones
@@ -53,11 +57,17 @@ class Engine:
         return "dsa_format_version" in self.config
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config") or self.config
+
+    @property
     def layers(self) -> int:
-        return int(self.config["num_hidden_layers"])
+        return int(self.text_config["num_hidden_layers"])
 
     @property
     def cache_bytes(self) -> int:
+        if self.stated_gib:
+            return self.stated_gib[1] << 30
         index_bytes = self._rows * formats.FP8_INDEX_BYTES
         return self.offloads_into or self._rows * self._row_bytes + index_bytes
 
@@ -68,6 +78,8 @@ class Engine:
     @property
     def gpu_bytes(self) -> int:
         """Weights, activations and the process's own share are a generous estimate."""
+        if self.stated_gib:
+            return (sum(self.stated_gib) + 7) << 30
         config, heads = self.config, self.config["num_attention_heads"]
         if not self.is_converted:
             experts = 3 * config["n_routed_experts"] * config["moe_intermediate_size"]
@@ -109,11 +121,20 @@ def _converted(dense: dict[str, Any]) -> dict[str, Any]:
     return converted_fields(dense, family, 2048, ["full"] * dense["num_hidden_layers"])
 
 
+def _prefilling(shape: Shape) -> Case:
+    """Such a model's pages lie over its recurrent states, which random ones would overwrite."""
+    sizes, gib = ((16,), 32768, 16 * 32768), (shape.weights_gib, shape.cache_gib)
+    engine = Engine(shape.config, *sizes, fp8=shape.fp8_cache, stated_gib=gib)
+    return Case(replace(engine, counts_up=True, has_alike_neighbours=False), 32768, 16, 5)
+
+
 _V32 = Engine(
     rank_config("v32", 8, 16), (1, 4, 16, 64), 131072, 524288, fp8=True, ranks=8, skips_prefill=True
 )
 # That engine's cache holds 4 such requests, or the index keys and hot buffers of 20.
-_OFFLOAD = replace(_V32, batches=(20,), tokens=20 * 131072, ranks=1, offloads_into=_V32.cache_bytes)
+_OFFLOAD = replace(
+    _V32, batches=(20,), tokens=20 * 131072, ranks=1, counts_up=True, offloads_into=_V32.cache_bytes
+)
 _QWEN = Engine(
     _converted(_QWEN3_8B), (1, 2, 8), 131072, 262144, skips_prefill=True, dense_config=_QWEN3_8B
 )
@@ -123,6 +144,7 @@ CASES = {
     "engine_decode/v32/b64/8k": Case(_V32, 8192, 64, 5),
     "engine_decode/v32/b4/128k": Case(_V32, 131072, 4, 5),
     "engine_decode/offload/128k": Case(_OFFLOAD, 131072, 20, 5),
+    **{f"engine_decode/{name}/b16/32k": _prefilling(shape) for name, shape in SHAPES.items()},
     "engine_prefill/v32/1k": Case(_V32, 1024, None, 21, 1),
     "engine_prefill/v32/32k": Case(_V32, 32768, None, 3, 1),
     "engine_prefill/v32/128k": Case(_V32, 131072, None, 1, 1),

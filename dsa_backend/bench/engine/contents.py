@@ -1,5 +1,7 @@
 """Random weights and pages with which the indexers have a real model's work to do."""
 
+import re
+
 import torch
 from torch import Tensor, nn
 
@@ -12,13 +14,16 @@ _EMBEDDING_SLOPE, _EMBEDDING_NOISE, _ROTARY_SHARE = 0.6, 0.12, 0.2
 _EMBEDDING_SIZE = 64.0  # dwarfs what the layers add
 _ROWS_AT_ONCE, _VALUES_AT_ONCE = 1 << 16, 1 << 28
 _FP8_SCALE = 2.0**-6
+_DECODE_COPY = re.compile(r"\bdecode_\w+_weight$")
 
 
 @torch.inference_mode()
 def randomise_weights(model: nn.Module) -> None:
     """vLLM's dummy weights are so small that all scores crowd together, unlike a real model's."""
     torch.manual_seed(0)
-    for name, weight in model.named_parameters():
+    # Only a checkpoint's loader writes these copies for a fused decode. They may hold NaNs.
+    copies = [(name, x) for name, x in model.named_buffers() if _DECODE_COPY.search(name)]
+    for name, weight in (*model.named_parameters(), *copies):
         if "weight_scale" in name:
             weight.fill_(_FP8_SCALE)
         elif weight.ndim > 1:
@@ -39,6 +44,14 @@ def correlate_neighbours(model: nn.Module) -> None:
             _damp_rotary_channels(weight[: len(weight) // (INDEX_DIM + 1) * INDEX_DIM])
         elif name.endswith("indexer.wq_b.weight"):
             _damp_rotary_channels(weight)
+
+
+@torch.inference_mode()
+def separate_tokens(model: nn.Module) -> None:
+    """Keep tokens unrelated through every layer, so that they spread over keys and experts."""
+    for name, weight in model.named_parameters():
+        if name.endswith("embed_tokens.weight"):
+            weight.normal_(std=_EMBEDDING_SIZE)
 
 
 @torch.inference_mode()

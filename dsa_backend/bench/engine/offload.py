@@ -20,7 +20,7 @@ def options(engine: Engine) -> dict[str, Any]:
     }
     connectors = [_connector(name, extra) for name, extra in extras.items()]
     transfer = _connector("MultiConnector", {"connectors": connectors})
-    return {"kv_transfer_config": transfer, "enable_trace_replay": True}
+    return {"kv_transfer_config": transfer}
 
 
 def _connector(name: str, extra: dict[str, Any]) -> dict[str, Any]:

@@ -56,6 +56,8 @@ class Runner:
                 max_num_seqs=max(engine.batches),
                 max_num_batched_tokens=CHUNK,
                 enable_prefix_caching=False,
+                enable_trace_replay=engine.counts_up,
+                language_model_only="text_config" in engine.config,
                 compilation_config={"cudagraph_capture_sizes": list(engine.batches)},
                 kernel_config=dict.fromkeys(_WARM_UPS, False),
                 **offload.options(engine) if engine.offloads_into else {},
@@ -63,7 +65,10 @@ class Runner:
             self._text = None if is_random else self._llm.get_tokenizer().encode(engine.text)
         if is_random:
             self._llm.apply_model(contents.randomise_weights)
-            self._llm.apply_model(contents.correlate_neighbours)
+            is_alike = engine.has_alike_neighbours
+            self._llm.apply_model(
+                contents.correlate_neighbours if is_alike else contents.separate_tokens
+            )
 
     def prepare(self, case: Case) -> str:
         """Compile what the case needs, and bring its requests to a steady state. Return remarks."""
@@ -94,7 +99,7 @@ class Runner:
 
     def _warm_up(self, case: Case) -> Iterator[str]:
         yield f"{self._engine.layers} layers"
-        if case.batch is not None and self._engine.skips_prefill:
+        if case.batch is not None and self._engine.folder is None:
             return
         length = min(case.prompt, _LONGEST_WARM_UP)
         with _watching_lists(self._engine.layers) as unions:
@@ -104,11 +109,18 @@ class Runner:
             found = (f"{n} list {mean:.2f}" for n, mean in zip(_NEIGHBOURS, means, strict=True))
             yield f"at {length} tokens, neighbours' unions: {', '.join(found)}"
 
-    def _start_decodes(self, case: Case, batch: int) -> None:
+    def _add_requests(self, case: Case, batch: int) -> None:
         engine: Any = self._llm.llm_engine
         self._requests = [f"decode-{case.prompt}-{n}" for n in range(batch)]
         for name in self._requests:
-            engine.add_request(name, self._prompt(case.prompt), _options(NEW_TOKENS))
+            prompt = self._prompt(case.prompt + (NEW_TOKENS if self._engine.counts_up else 0))
+            tokens = prompt["prompt_token_ids"]
+            sampling = _options(NEW_TOKENS, trace_decode_token_ids=tokens[case.prompt :] or None)
+            engine.add_request(name, prompt | {"prompt_token_ids": tokens[: case.prompt]}, sampling)
+
+    def _start_decodes(self, case: Case, batch: int) -> None:
+        engine: Any = self._llm.llm_engine
+        self._add_requests(case, batch)
         if self._engine.skips_prefill:
             # Prefill would take longer than all the rest. The scheduler still allots the pages.
             for request in engine.engine_core.engine_core.scheduler.requests.values():
@@ -121,14 +133,7 @@ class Runner:
         self._run(case, _TIMED_STEPS)
 
     def _start_offloaded_decodes(self, case: Case, batch: int) -> str:
-        """The tokens go on counting up, so that consecutive steps select alike on both sides."""
-        engine: Any = self._llm.llm_engine
-        self._requests = [f"decode-{case.prompt}-{n}" for n in range(batch)]
-        for name in self._requests:
-            prompt = self._prompt(case.prompt + NEW_TOKENS)
-            tokens = prompt["prompt_token_ids"]
-            sampling = _options(NEW_TOKENS, trace_decode_token_ids=tokens[case.prompt :])
-            engine.add_request(name, prompt | {"prompt_token_ids": tokens[: case.prompt]}, sampling)
+        self._add_requests(case, batch)
         self._run(case, _TIMED_STEPS)
         offload.randomise_pages(self._llm)
         for _ in range(2):  # the first fills the hot buffers
@@ -165,7 +170,7 @@ class Runner:
 
     def _prompt(self, length: int) -> dict[str, Any]:
         """A passage of the text, or else tokens that count up."""
-        vocabulary, text = self._engine.config["vocab_size"], self._text
+        vocabulary, text = self._engine.text_config["vocab_size"], self._text
         starts = vocabulary if text is None else len(text) - length + 1
         first = int(torch.randint(starts, (), generator=self._generator))
         if text is None:

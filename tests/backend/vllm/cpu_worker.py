@@ -37,6 +37,7 @@ ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)
 
 _STAND_INS = dict.fromkeys(CONVERTED_MODELS, "cpu_converted") | {
     "DeepseekV4ForCausalLM": "cpu_v4",
+    "Glm5NextForCausalLM": "cpu_pooled",
     "Glm5NextForConditionalGeneration": "cpu_pooled",
     "HYV4ForCausalLM": "cpu_hunyuan",
     "HYV4VLForConditionalGeneration": "cpu_hunyuan_vision",
