@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tests.backend.vllm import oracle
+from tests.backend.vllm import jobs, oracle
 from tests.backend.vllm.checkpoints import build_model, random_tokens, round_weights
 
 SECONDS = float(os.environ.get("DSA_TEST_SECONDS", 900))
@@ -62,6 +62,36 @@ _OUR_KERNELS = {
     "qwen sm90": ("dsa_indexer", "dsa_gqa_decode", "dsa_gqa_prefill"),
     "qwen portable": ("dsa_score", "dsa_gqa_attend"),
 }
+
+
+def describe_job(name, logs, models, **options):
+    """A third part of the name says stock, portable, mtp or ngram."""
+    model, cache, *kind = name.split("-")
+    options |= ENGINE | {
+        "model": models / model,
+        "attention_backend": None if kind == ["stock"] else "DSA",
+        "kv_cache_dtype": "fp8" if cache == "fp8" else "auto",
+        "kernel_config": jobs.NO_WARM_UP,
+        "kv_cache_memory_bytes": 2 << 30,  # V4's compressors keep FP32 states for a whole step
+        "skip_tokenizer_init": True,
+    }
+    settings = {"phases": ["ready", "fresh", "cached", "profile", "compilations", "wrong"]}
+    if kind in (["mtp"], ["ngram"]):
+        options["speculative_config"] = TWO_DRAFTS | (MTP if kind == ["mtp"] else NGRAM)
+    else:
+        options["enable_trace_replay"] = True
+        settings["continuations"] = CONTINUATIONS
+    if kind == ["stock"]:
+        settings["phases"] = ["fresh"]
+    if kind == ["portable"]:
+        settings["environment"] = {"DSA_IMPLEMENTATION": "portable"}
+    return jobs.Job(
+        logs / name,
+        options=options,
+        prompts=PROMPTS,
+        new_tokens=NEW_TOKENS,
+        **settings,
+    )
 
 
 def running(start_fleet, request, tmp_path_factory):

@@ -17,6 +17,7 @@ pytestmark = [
 PLAIN = ["minimax-bf16", "minimax-fp8", "qwen-bf16", "qwen-fp8"]
 SPECULATIVE = ["minimax-bf16-ngram", "qwen-bf16-ngram"]
 ANY_CARD = ["minimax-bf16-portable", "qwen-bf16-portable"]
+OPTIONS = {"enable_prefix_caching": True}
 # MiniMax's indexer and dense layer; Qwen's delta layer and router.
 KEPT_KERNELS = {
     "minimax": "topk_index|flash|prepare_varlen",
@@ -31,40 +32,10 @@ def start_fleet(stack, logs, models, needed):
     for model in {name.split("-")[0] for name in names}:
         family, config = checks.MODELS[model]
         blocked.save_checkpoint(models / model, family, **config)
-    engines = {name: describe_job(name, logs, models) for name in names}
+    engines = {name: checks.describe_job(name, logs, models, **OPTIONS) for name in names}
     for job in engines.values():
         stack.callback(jobs.launch([job], checks.SECONDS).stop)
     return SimpleNamespace(engines=engines)
-
-
-def describe_job(name, logs, models):
-    model, cache, *kind = name.split("-")
-    options = checks.ENGINE | {
-        "model": models / model,
-        "attention_backend": None if kind == ["stock"] else "DSA",
-        "kv_cache_dtype": "fp8" if cache == "fp8" else "auto",
-        "kernel_config": jobs.NO_WARM_UP,
-        "kv_cache_memory_bytes": 2 << 30,
-        "enable_prefix_caching": True,
-        "skip_tokenizer_init": True,
-    }
-    settings = {"phases": ["ready", "fresh", "cached", "profile", "compilations", "wrong"]}
-    if kind == ["ngram"]:
-        options["speculative_config"] = checks.TWO_DRAFTS | checks.NGRAM
-    else:
-        options["enable_trace_replay"] = True
-        settings["continuations"] = checks.CONTINUATIONS
-    if kind == ["stock"]:
-        settings["phases"] = ["fresh"]
-    if kind == ["portable"]:
-        settings["environment"] = {"DSA_IMPLEMENTATION": "portable"}
-    return jobs.Job(
-        logs / name,
-        options=options,
-        prompts=checks.PROMPTS,
-        new_tokens=checks.NEW_TOKENS,
-        **settings,
-    )
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,7 @@ MODELS = {"glmnext": (glm_next, {"hidden_size": 1024}), "kimi": (kimi, {})}
 PLAIN = ["glmnext-bf16", "glmnext-fp8", "kimi-fp8"]
 SPECULATIVE = "glmnext-bf16-mtp"
 PORTABLE = "glmnext-bf16-portable"
+OPTIONS = {"language_model_only": True, "enable_prefix_caching": True}
 LARGEST_BLOCK = 2048  # of the cache, which is as large as a recurrent state
 
 
@@ -40,16 +41,12 @@ def start_fleet(stack, logs, models, needed):
         stack.enter_context(plain_pytorch(reference_model(model).model))
         if model == "glmnext":
             glm_next.Draft(**config).add_to(models / model)
-    engines = {name: describe_job(name, logs, models) for name in sorted(needed | stock)}
+    engines = {
+        name: checks.describe_job(name, logs, models, **OPTIONS) for name in sorted(needed | stock)
+    }
     for job in engines.values():
         stack.callback(jobs.launch([job], checks.SECONDS).stop)
     return SimpleNamespace(engines=engines)
-
-
-def describe_job(name, logs, models):
-    settings = test_models_gpu.describe_job(name, logs, models).settings
-    settings["options"] |= {"language_model_only": True, "enable_prefix_caching": True}
-    return jobs.Job(logs / name, **settings)
 
 
 @pytest.fixture(scope="module")

@@ -38,39 +38,10 @@ def start_fleet(stack, logs, models, needed):
         save_checkpoint(models / model, family, **config)
         if model == "v4":
             V4Draft(family, **config).add_to(models / model)
-    engines = {name: describe_job(name, logs, models) for name in names}
+    engines = {name: checks.describe_job(name, logs, models) for name in names}
     for job in engines.values():
         stack.callback(jobs.launch([job], checks.SECONDS).stop)
     return SimpleNamespace(engines=engines)
-
-
-def describe_job(name, logs, models):
-    model, cache, *kind = name.split("-")
-    options = checks.ENGINE | {
-        "model": models / model,
-        "attention_backend": None if kind == ["stock"] else "DSA",
-        "kv_cache_dtype": "fp8" if cache == "fp8" else "auto",
-        "kernel_config": jobs.NO_WARM_UP,
-        "kv_cache_memory_bytes": 2 << 30,  # V4's compressors keep FP32 states for a whole step
-        "skip_tokenizer_init": True,
-    }
-    settings = {"phases": ["ready", "fresh", "cached", "profile", "compilations", "wrong"]}
-    if kind == ["mtp"]:
-        options["speculative_config"] = checks.TWO_DRAFTS | checks.MTP
-    else:
-        options["enable_trace_replay"] = True
-        settings["continuations"] = checks.CONTINUATIONS
-    if kind == ["stock"]:
-        settings["phases"] = ["fresh"]
-    if kind == ["portable"]:
-        settings["environment"] = {"DSA_IMPLEMENTATION": "portable"}
-    return jobs.Job(
-        logs / name,
-        options=options,
-        prompts=checks.PROMPTS,
-        new_tokens=checks.NEW_TOKENS,
-        **settings,
-    )
 
 
 @pytest.fixture(scope="module")
