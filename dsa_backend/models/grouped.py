@@ -1,4 +1,4 @@
-"""What the converted families have in common: grouped-query attention with added indexers."""
+"""What the families with grouped-query attention have in common, native or converted."""
 
 from typing import Any
 
@@ -9,6 +9,19 @@ INDEX_HEADS = 8
 INDEX_WIDTH = 128
 _INDEX_ROTARY = Rotary(64, interleaved=False)
 _HEAD_WIDTHS = (64, 128, 256)
+
+
+def dense_layer(config: Any) -> Layer:
+    """Of a native model, which may rotate only a part of each head."""
+    fraction = config.rope_parameters.get("partial_rotary_factor", 1)
+    return Layer(
+        kind="grouped",
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        key_width=config.head_dim,
+        value_width=config.head_dim,
+        rotary=Rotary(int(config.head_dim * fraction), interleaved=False),
+    )
 
 
 def converted_family(name: str, model_type: str, architecture: str) -> Family:

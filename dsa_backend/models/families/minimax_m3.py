@@ -3,22 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from dsa_backend.models.description import Family, Indexer, Layer, Rotary
+from dsa_backend.models import grouped
+from dsa_backend.models.description import Family, Indexer, Layer
 
 _SPARSE = ("indexed_attention", "minimax_m3_sparse")  # transformers renamed it in 5.26
 
 
 def _describe(config: Any) -> tuple[Layer, ...]:
-    fraction = config.rope_parameters.get("partial_rotary_factor", 1)
-    rotary = Rotary(int(config.head_dim * fraction), interleaved=False)
-    dense = Layer(
-        kind="grouped",
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        key_width=config.head_dim,
-        value_width=config.head_dim,
-        rotary=rotary,
-    )
+    dense = grouped.dense_layer(config)
+    rotary = dense.rotary
     indexer = Indexer(config.index_n_heads, config.index_head_dim, config.index_topk_blocks, rotary)
     sparse = replace(dense, kind="blocked", indexer=indexer, block=config.index_block_size)
     return tuple(sparse if kind in _SPARSE else dense for kind in config.layer_types)

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from dsa_backend.models.description import Family, Indexer, Layer, Rotary
+from dsa_backend.models import grouped
+from dsa_backend.models.description import Family, Indexer, Layer
 
 
 def _describe(config: Any) -> tuple[Layer, ...]:
@@ -16,17 +17,8 @@ def _describe(config: Any) -> tuple[Layer, ...]:
         compression=None,
         extras=("one decay for each head", "hyper-connections"),
     )
-    fraction = config.rope_parameters.get("partial_rotary_factor", 1)
-    rotary = Rotary(int(config.head_dim * fraction), interleaved=False)
-    attention = Layer(
-        kind="grouped",
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        key_width=config.head_dim,
-        value_width=config.head_dim,
-        rotary=rotary,
-        extras=("gated output", "hyper-connections"),
-    )
+    attention = replace(grouped.dense_layer(config), extras=("gated output", "hyper-connections"))
+    rotary = attention.rotary
     if config.indexer_n_heads is not None:
         block = config.indexer_compress_ratio
         top_k = config.indexer_budget // block
