@@ -75,12 +75,14 @@ def check_gpu(config: Any, capability: int) -> None:
     if capability // 10 not in GPU_GENERATIONS:
         _refuse([f"SM{capability} GPUs (only SM80 to SM89, SM90, SM10x and SM12x)"])
     family, name = family_of(config), config.model_config.architecture
-    needs_hopper = name in family.wrappers and adapters.find(family).wrapper_needs_hopper
-    if needs_hopper and capability < HOPPER:
+    if capability >= HOPPER:
+        return
+    adapter = adapters.find(family)
+    if name in family.wrappers and adapter.wrapper_needs_hopper:
         _refuse([f"{name} on SM{capability}: vLLM's indexer for it converts to FP8 in Triton"])
-    if adapters.find(family).is_hybrid and capability < HOPPER:
+    if adapter.is_hybrid:
         _refuse([f"{name} on SM{capability}: vLLM's kernels for it need SM90 or later"])
-    if family.kind == "compressed" and capability < HOPPER:
+    if family.kind == "compressed":
         _refuse(
             [
                 f"DeepSeek-V4 on SM{capability}: vLLM runs its hyper-connections and its FP8 "
