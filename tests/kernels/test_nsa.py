@@ -5,9 +5,11 @@ import itertools
 import pytest
 import torch
 
-from dsa_kernels import native_sparse_attention
+from dsa_kernels import gqa_sparse_attention, native_sparse_attention
 from dsa_kernels.gqa import nsa
 from dsa_kernels.gqa.blocks import choose_blocks
+from dsa_kernels.gqa.selected import attend_to_blocks
+from dsa_kernels.runtime import workspace
 from tests.kernels.compare import assert_same, assert_within
 from tests.triton_host import recorded
 
@@ -134,14 +136,55 @@ def test_it_matches_fla_core(target, monkeypatch):
     assert_within("out", out, theirs[0].double(), 1e-4)
 
 
+@pytest.mark.interpreted
+def test_long_lists_of_scores_are_ranked_in_chunks(target, monkeypatch):
+    monkeypatch.setattr(workspace, "BYTES", 4 * 600 * 2)
+    q, keys = (torch.randn(*shape, 64).bfloat16() for shape in ((3, 3), (600, 1)))
+    keys[300:] = keys[:300]  # ties
+    starts, counts = torch.tensor([[0, 70, 9], [600, 290, 2]], dtype=torch.int32)
+    arguments = q, keys, torch.randn(3, 3), starts, counts, 0.125, 6
+    expected = choose_blocks(*arguments, "reference")
+    assert_same("chosen", target.call(choose_blocks, *arguments), expected)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize(("heads", "block"), [(6, 80), (32, 64)])
+def test_the_backward_pass_by_block(target, monkeypatch, heads, block):
+    """Queries 0 and 1 end inside a block. One is NaN, and so is the key after the other's end."""
+    tokens, count, width = target.sized(gpu=(900, 9, 128), cpu=(9, 4, 64), interpreted=(9, 4, 64))
+    if target.name == "sm90":
+        block = 1 << (block - 1).bit_length()  # as its forward pass needs
+    if target.name == "interpreted":
+        for name, value in (("_CHUNK_QUERIES", 0), ("_LEAST_CHUNK", 6)):
+            monkeypatch.setattr(f"dsa_kernels.gqa.portable.by_block.{name}", value)
+    q, dout = torch.randn(2, tokens, heads, width).bfloat16()
+    k, v = torch.randn(2, count * block, 2, width).bfloat16()
+    chosen = torch.rand(tokens, 2, count - 1).argsort(2)[:, :, :2].int() + 1
+    ends = torch.randint(3 * block + 1, count * block, (tokens,), dtype=torch.int32)
+    chosen[:2], chosen[2], ends[:2] = torch.tensor([0, -1]), -1, torch.tensor([5, 20])
+
+    exact = [x.double().requires_grad_() for x in (q, k, v)]
+    out, _ = gqa_sparse_attention(*exact, chosen, 0.125, block=block, ends=ends)
+    expected = torch.autograd.grad(out, exact, dout.double())
+    q[0] = dout[0] = k[20] = v[20] = torch.nan
+    tensors = [x.requires_grad_() for x in (q, k, v)]
+    out, _ = target.call(attend_to_blocks, *tensors, chosen, ends, 0.125, block)
+    found = torch.autograd.grad(out, tensors, dout)
+    for name, spoilt, gradient, wanted in zip("qkv", (1, 5, 5), found, expected, strict=True):
+        assert gradient[:spoilt].isnan().all(), name
+        assert_rows_near(f"d{name}", gradient[spoilt:], wanted[spoilt:], 2**-7)
+
+
 @pytest.mark.parametrize(
-    ("capability", "width"), [(90, 128), pytest.param(89, 256, marks=pytest.mark.rare_variant)]
+    ("capability", "width"),
+    [(90, 128), *(pytest.param(89, n, marks=pytest.mark.rare_variant) for n in (128, 256))],
 )
-def test_the_selection_kernel_fits(capability, width):
-    (q, k, _, _), bounds = inputs([2], 64, 4, width)
+def test_the_kernels_fit(capability, width):
+    tensors, bounds = inputs([2], 64, 4, width)
     with recorded(capability) as kernels:
-        choose_blocks(
-            q.detach(), k.detach(), torch.zeros(2, 64), bounds, bounds, 1.0, 16, "portable"
-        )
-    (kernel,) = kernels
-    kernel.assert_fits()
+        out = native_sparse_attention(*tensors, bounds, implementation="portable")
+        out.backward(out)
+    own = [kernel for kernel in kernels if "block" in kernel.name or "gated" in kernel.name]
+    assert len(own) == (6 if width == 128 else 4)
+    for kernel in own:
+        kernel.assert_fits()

@@ -12,6 +12,15 @@ _REFERENCE_VALUES = 1 << 24
 _MOST_BLOCKS = _MOST_HEADS = 128
 
 
+def runs_in_triton(q: Tensor, implementation: str | None, verdict: Verdict = True) -> bool:
+    """Whether a step of Native Sparse Attention takes its Triton kernels, which serve all GPUs."""
+    if q.dtype not in (torch.bfloat16, torch.float16):
+        verdict = Unsupported(f"the queries are {q.dtype}, not BF16 or FP16")
+    kernels = dict.fromkeys(("sm90", "portable"), lambda: verdict)
+    chosen = dispatch.choose("native_sparse_attention", q.device, implementation, **kernels)
+    return chosen != "reference" and q.numel() > 0
+
+
 @torch.library.custom_op("dsa::choose_blocks", mutates_args=())
 def choose_blocks(
     q: Tensor,
@@ -29,18 +38,12 @@ def choose_blocks(
     KV head's query heads, with NaN as 0. Ties go to the lower index, and -1 pads.
     """
     out = q.new_full((len(q), keys.shape[1], blocks), -1, dtype=torch.int32)
-
-    def can_implement() -> Verdict:
-        if q.dtype not in (torch.bfloat16, torch.float16):
-            return Unsupported(f"the queries are {q.dtype}, not BF16 or FP16")
-        fits = blocks <= _MOST_BLOCKS and q.shape[1] <= _MOST_HEADS * keys.shape[1]
-        return fits or Unsupported("a KV head may have up to 128 blocks and 128 query heads")
-
-    kernels = {"sm90": can_implement, "portable": can_implement}  # one Triton kernel serves both
-    chosen = dispatch.choose("native_sparse_attention", q.device, implementation, **kernels)
-    if q.numel():
-        run = _reference if chosen == "reference" else dispatch.portable("gqa").choose_blocks
-        run(q, keys, lse, starts, counts, scale, out)
+    fits = blocks <= _MOST_BLOCKS and q.shape[1] <= _MOST_HEADS * keys.shape[1]
+    verdict = fits or Unsupported("a KV head may have up to 128 blocks and 128 query heads")
+    if runs_in_triton(q, implementation, verdict):
+        dispatch.portable("gqa").choose_blocks(q, keys, lse, starts, counts, scale, out)
+    elif q.numel():
+        _reference(q, keys, lse, starts, counts, scale, out)
     return out
 
 

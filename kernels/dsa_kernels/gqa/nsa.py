@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from dsa_kernels.gqa.blocks import choose_blocks
+from dsa_kernels.gqa.gates import gated_sum
 from dsa_kernels.gqa.ops import gqa_sparse_attention
+from dsa_kernels.gqa.selected import attend_to_blocks
 from dsa_kernels.runtime import checks
-from dsa_kernels.runtime.precision import without_autocast
 
 Compressor = Callable[[Tensor], Tensor]
 
@@ -93,14 +94,13 @@ def native_sparse_attention(
     chosen = choose_blocks(*scored, (seen + block - 1) // block, scale, blocks, implementation)
     chosen = torch.where(chosen < 0, -1, chosen + rows.first[:, None, None])
     whole = k_blocks.flatten(0, 1), v_blocks.flatten(0, 1)
-    selected, _ = attend(*whole, chosen, block=block, ends=rows.places + 1)
+    selected, _ = attend_to_blocks(q, *whole, chosen, rows.places + 1, scale, block, implementation)
 
     latest = _count(tokens, device)[:, None] - _count(min(window, tokens), device)
     recent, _ = attend(k, v, latest, lengths=seen.clamp(max=window))
 
-    with without_autocast(device):
-        factors = gates.to(q.dtype).masked_fill(~is_real[:, None, None], 0).split(1, 2)
-        return (compressed * factors[0]).addcmul(selected, factors[1]).addcmul(recent, factors[2])
+    gates = gates.masked_fill(~is_real[:, None, None], 0)
+    return gated_sum(compressed, selected, recent, gates, implementation)
 
 
 def _aligned(bounds: Tensor, count: int, size: int) -> _Aligned:

@@ -253,7 +253,7 @@ def _differentiable_op(
 
 
 @torch.library.custom_op("dsa::gqa_sparse_attention_backward", mutates_args=())
-def _backward_op(
+def backward_op(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -283,7 +283,7 @@ def _fake_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _outputs(q, None, None)
 
 
-@_backward_op.register_fake
+@backward_op.register_fake
 def _fake_gradients(*inputs: Any) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(x.shape) for x in inputs[:3])
 
@@ -295,7 +295,7 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 
 
 def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
-    grads = _backward_op(*ctx.saved_tensors, out_grad, lse_grad, *ctx.options)
+    grads = backward_op(*ctx.saved_tensors, out_grad, lse_grad, *ctx.options)
     return (*grads, *[None] * 7)
 
 
