@@ -41,7 +41,7 @@ class Lists(NamedTuple):
     indices: list[list[Int32]]
 
 
-def read(p: Attend, work: WorkTile, count: Int32, queries: int) -> Lists:
+def _read(p: Attend, work: WorkTile, count: Int32, queries: int) -> Lists:
     """Start all the loads. The block has `count` of at most `queries` queries."""
     first, lists = work.first_tile * TILE, Lists([], [], [])
     stop = ptx.imin(first + p.split_tiles * TILE, p.slots)
@@ -57,15 +57,18 @@ def read(p: Attend, work: WorkTile, count: Int32, queries: int) -> Lists:
 
 
 @cute.jit
-def build(p: Attend, work: WorkTile, lists: Lists, union: Int32, barrier: Constexpr) -> Int32:
-    """Returns the union's size. Others may read it once all `THREADS` have passed a barrier."""
+def join(
+    p: Attend, work: WorkTile, count: Int32, queries: Constexpr, union: Int32, barrier: Constexpr
+) -> list[Int32]:
+    """Complete the first list's masks. Returns the queries' requests, for `append`."""
+    lists = _read(p, work, count, queries)
     _store_lists(work, lists, union)
     sync.named_barrier_sync(barrier, THREADS)
-    for query in range_constexpr(1, len(lists.requests)):
+    for query in range_constexpr(1, queries):
         for slot in cutlass.range(ptx.thread(), p.split_tiles * TILE, THREADS, unroll=1):
             _join_earlier(p, lists.requests, union, query, slot)
     sync.named_barrier_sync(barrier, THREADS)
-    return _append_the_rest(p, work, lists.requests, union, barrier)
+    return lists.requests
 
 
 def size(union: Int32) -> Int32:
@@ -122,10 +125,8 @@ def _join_earlier(p: Attend, requests: list[Int32], union: Int32, query: int, sl
     memory.store(own, key - MASK, when=moves)
 
 
-def _append_the_rest(
-    p: Attend, work: WorkTile, requests: list[Int32], union: Int32, barrier: int
-) -> Int32:
-    """Close up what is left of the later lists, after the first one's tiles."""
+def append(p: Attend, work: WorkTile, requests: list[Int32], union: Int32, barrier: int) -> Int32:
+    """Close up what is left of the later lists, after the first one's tiles. Returns the size."""
     lane, warp, per_list = ptx.lane(), ptx.thread() >> 5, BLOCK_UNION_SLOTS // len(requests)
     per_thread = (BLOCK_UNION_SLOTS - per_list) // THREADS
     first, entries, located = per_list + ptx.thread() * per_thread, [], []

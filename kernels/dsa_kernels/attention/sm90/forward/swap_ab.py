@@ -6,19 +6,19 @@ and then channels, are the rows of the products and heads their columns. The cac
 arrived, one bulk copy each, and are dequantised in registers, at four instructions a pair. A tile
 then takes 1.5 us, even from the L2 cache. `cp.async`, prefetching or a third consumer do not help.
 
-A producer warpgroup keeps the pipeline's stages filled. The consumers take tiles in turn, each with
-a softmax of its own, and the epilogue combines their results.
+A producer warpgroup keeps the pipeline's stages filled. Two warpgroups take tiles in turn for QK and
+the softmax, and two more each run PV for half of every tile's channels.
 
 With several `queries`, a request's speculative tokens fill up to 32 columns and share the rows of
 `block_union.py`. A value is finite whatever its row holds, so P = 0 hides it from the other tokens.
 """
 
 from collections.abc import Sequence
-from operator import add
+from operator import add, mul
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.attention.sm90 import rows
 from dsa_kernels.attention.sm90.forward import block_union, epilogue, transposed
@@ -35,68 +35,80 @@ from dsa_kernels.attention.sm90.tile_scheduler import (
     settled,
     with_split_length,
 )
-from dsa_kernels.formats import FP8_LATENT_BYTES, FP8_ROPE_OFFSET, FP8_SCALES_OFFSET
+from dsa_kernels.formats import (
+    FP8_LATENT_BYTES,
+    FP8_ROPE_OFFSET,
+    FP8_SCALES_OFFSET,
+    GROUP_SIZE,
+    LATENT_DIM,
+)
 from dsa_kernels.sm90 import e4m3, memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
 
-STAGES, CONSUMERS = 4, 2  # a stage always goes to the same consumer
-UNITED, BOTH = 14, 15  # named barriers; each consumer has one too
+STAGES = 4
+PV_WARPS, PV_BLOCKS = 8, LATENT_BLOCKS // 2
+QK, PV, FINISHED = 3, 4, 5  # named barriers; each QK warpgroup has one too
 PITCH = FP8_LATENT_BYTES  # an odd number of chunks, so eight rows never share a bank
 TILE_BYTES = TILE * PITCH
 RESCALE_MARGIN = 16.0  # a stale maximum is kept while probabilities stay below 2**16
 
 
-class Tile(NamedTuple):
-    rows: Int32
-    present: Int32  # a bit for each of the warp's 16 rows; the others hold stale bytes
-    entries: Int32  # of the union
-    empty: Int32  # the barrier that returns it to the producer
-
-
-class State(NamedTuple):
+class Softmax(NamedTuple):
     """For the columns that a thread holds. Sums cover its own keys alone."""
 
     maxima: list[Float32]
     sums: list[Float32]
-    total: list[Float32]
 
 
 class Kernel:
     Parameters = Attend
-    threads = 128 * (CONSUMERS + 1)
     resident_blocks = 1
 
-    def __init__(self, rope: bool, heads: int, queries: int) -> None:
+    def __init__(
+        self, rope: bool, heads: int, queries: int, groups: int = 2, steps: int = 2, a: int = 0, b: int = 0, c: int = 40
+    ) -> None:
+        self.groups, self.steps, self.threads = groups, steps, 128 * (3 + groups)
+        self.regs = (a, b, c) if a else (120, 96, 40) if groups == 2 else (152, 168, 40)
         self.rope, self.heads, self.queries = rope, heads, queries
         self.columns = columns = heads * queries
         self.row_bytes = PITCH if rope else FP8_ROPE_OFFSET
         self.block_bytes = columns * ROW_BYTES  # the queries are nine such blocks
         self.p_at = (LATENT_BLOCKS + 1) * self.block_bytes
         self.p_bytes = max(columns, 16) * ROW_BYTES
-        self.tiles_at = self.p_at + CONSUMERS * self.p_bytes
-        self.factors_at = self.tiles_at + STAGES * TILE_BYTES
-        self.maxima_at = self.factors_at + CONSUMERS * 4 * FACTOR_BYTES  # [warpgroup, column, warp]
-        self.sums_at = self.factors_at  # laid out alike, in the epilogue
-        self.present_at = self.maxima_at + CONSUMERS * columns * 16  # [stage, warp]
+        self.tiles_at = self.p_at + 2 * self.p_bytes
+        # Each of these has a part for either P.
+        self.factors_at = self.tiles_at + STAGES * TILE_BYTES  # [scale, key]
+        self.cells_at = self.factors_at + 2 * 4 * FACTOR_BYTES  # [column, warp]
+        self.rises_at = self.cells_at + 2 * columns * 16  # [column]: the factor and new maximum
+        self.rose_at = self.rises_at + 2 * columns * 8
+        self.totals_at = self.rose_at + 16  # [column]: the last maxima, and then its share
+        self.present_at = self.totals_at + columns * 8  # [stage, warp]: a bit for each of 16 rows
         self.full_at = self.present_at + STAGES * 16
-        self.empty_at = self.full_at + STAGES * 8
-        self.union_at = self.empty_at + STAGES * 8
+        self.p_ready_at = self.full_at + STAGES * 8
+        self.empty_at = self.p_ready_at + STAGES * 8
+        self.masked_at = self.empty_at + STAGES * 8  # the union's first list is final
+        self.united_at = self.masked_at + 8
+        self.union_at = self.united_at + 8
         self.shared_bytes = self.union_at + block_union.SHARED_BYTES * (queries > 1)
 
     @cute.kernel
     def run(self, p: Attend) -> None:
         shared, warp, thread = memory.shared_base(), ptx.warp(), ptx.thread()
         sync.initialise(shared + self.full_at + thread * 8, 4, when=thread < 2 * STAGES)
+        sync.initialise(shared + self.empty_at + thread * 8, PV_WARPS, when=thread < STAGES + 2)
         work, count = decode_work(p, self.queries)
         transposed.prefetch_lookups(p, work)
         sync.block()
         sync.griddepcontrol_wait()
-        if warp >= 4 * CONSUMERS:
-            sync.set_registers(40, grow=False)
-            self.produce(p, with_split_length(p, work), shared, warp & 3)
+        if warp < PV_WARPS:
+            sync.set_registers(self.regs[0], grow=True)
+            self.accumulate(p, with_split_length(p, work), count, shared, warp)
+        elif warp < PV_WARPS + 4 * self.groups:
+            sync.set_registers(self.regs[1], grow=self.regs[1] >= 96)
+            self.score(p, with_split_length(p, work), count, shared, warp - PV_WARPS)
         else:
-            sync.set_registers(232, grow=True)
-            self.consume(p, with_split_length(p, work), count, shared, warp)
+            sync.set_registers(self.regs[2], grow=False)
+            self.produce(p, with_split_length(p, work), shared, warp & 3)
 
     @cute.jit
     def produce(self, p: Attend, work: WorkTile, shared: Int32, warp: Int32) -> None:
@@ -113,7 +125,7 @@ class Kernel:
             for tile in cutlass.range(2 * pair, ptx.imin(2 * pair + 2, work.tiles), unroll=1):
                 self.fill(p, shared, warp, tile, source, exists & (lane >> 4 == tile & 1))
         if const_expr(self.queries > 1):
-            sync.named_barrier_sync(UNITED, self.threads)
+            sync.wait(shared + self.united_at, 0)
             size = ptx.shuffle(block_union.size(shared + self.union_at), 0)
             for tile in cutlass.range(work.tiles, (size + (TILE - 1)) >> 6, 1, unroll=1):
                 slot = tile * TILE + 16 * warp + lane
@@ -129,60 +141,56 @@ class Kernel:
         """Start copying the warp's 16 rows of a tile, which either half of its lanes may `own`."""
         lane, stage, owners = ptx.lane(), tile & (STAGES - 1), ptx.ballot(own)
         full, present = shared + self.full_at + stage * 8, (owners | owners >> 16) & 0xFFFF
-        sync.wait(shared + self.empty_at + stage * 8, ~tile >> 2 & 1)
+        _wait_for(shared + self.empty_at, tile - STAGES)
         memory.store(shared + self.present_at + stage * 16 + warp * 4, present, when=lane == 0)
         sync.arrive_expecting(full, ptx.count_bits(present) * self.row_bytes, when=lane == 0)
         sync.warp()
-        target = self.tile_at(shared, stage) + (16 * warp + (lane & 15)) * PITCH
+        target = self.tile_at(shared, tile) + (16 * warp + (lane & 15)) * PITCH
         memory.copy_bulk(target, source, self.row_bytes, full, policy=p.kv_policy, when=own)
 
     @cute.jit
-    def consume(self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32) -> None:
-        tiles, consumer = self.start_up(p, work, count, shared, warp), warp >> 2
-        held = self.columns // 4
-        zeros = [Float32(0)] * (LATENT_BLOCKS * 2 * held)
-        state = State([Float32(ptx.NO_MAXIMUM)] * held, zeros[:held], zeros)
-        for index in cutlass.range(consumer, tiles, CONSUMERS, unroll=1):
-            stage = index & (STAGES - 1)
-            sync.wait(shared + self.full_at + stage * 8, index >> 2 & 1)
-            present = memory.load(shared + self.present_at + stage * 16 + (warp & 3) * 4)
-            entries, empty = shared + self.union_at + index * (TILE * 4), shared + self.empty_at
-            tile = Tile(self.tile_at(shared, stage), present, entries, empty + stage * 8)
-            scores = self.qk(shared, warp, tile)
-            # This barrier also shows that every warp has finished with the last P.
-            if sync.named_barrier_any(1 + consumer, 128, _rises(p, scores, state.maxima)):
-                state = self.rescaled(p, shared, warp, scores, state)
-            sums = self.write_p(p, shared, warp, tile, scores, state)
-            state = State(state.maxima, sums, self.pv(shared, warp, tile, state.total))
-        total = self.normalised(p, work, count, shared, warp, state)
-        for block in range_constexpr(LATENT_BLOCKS):
-            if consumer != block % CONSUMERS:
-                self.send(shared, consumer, block, total)
-        sync.named_barrier_sync(BOTH, 128 * CONSUMERS)
-        first = 2 * (ptx.lane() & 3)
-        columns = [self.query_in(p, work, count, first + at) for at in range(0, self.columns, 8)]
-        if p.partial_out == 0:
-            self.write_outputs(p, columns, work, shared, warp, total, True)
-        else:
-            self.write_outputs(p, columns, work, shared, warp, total, False)
+    def score(self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32) -> None:
+        """The warpgroups share the running maxima, so their softmaxes go in the tiles' order."""
+        self.copy_queries(p, work, count, shared, warp)
+        held, tile = self.columns // 4, warp >> 2
+        state = Softmax([Float32(ptx.NO_MAXIMUM)] * held, [Float32(0)] * held)
+        tiles = self.tiles_known(work, shared, tile)
+        while tile < tiles:
+            _wait_for(shared + self.full_at, tile)
+            scores = self.masked(shared, warp, tile, self.qk(shared, warp, tile))
+            if const_expr(self.groups == 2):
+                _wait_for(shared + self.p_ready_at, tile - 1)
+                if self.rose(shared, tile - 1):
+                    state = self.followed(shared, tile - 1, state)
+            _wait_for(shared + self.empty_at, tile - 2)
+            rises = sync.named_barrier_any(1 + (warp >> 2), 128, _rises(p, scores, state.maxima))
+            if rises:
+                state = self.raised(p, shared, warp, tile, scores, state)
+            memory.store(shared + self.rose_at + (tile & 1) * 4, Int32(rises))
+            state = self.write_p(p, shared, warp, tile, scores, state)
+            tile += self.groups
+            tiles = self.tiles_known(work, shared, tile)
+        self.write_shares(p, work, count, shared, warp, state)
 
-    def start_up(
-        self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32
-    ) -> Int32:
-        """Store the queries and make the union. Returns the number of tiles."""
-        lists = block_union.read(p, work, count, self.queries) if self.queries > 1 else None
-        columns = [warp + first for first in range(0, self.columns, 4 * CONSUMERS)]
-        queries = [self.read_queries(p, self.query_in(p, work, count, at)) for at in columns]
+    @cute.jit
+    def tiles_known(self, work: WorkTile, shared: Int32, tile: Int32) -> Int32:
+        """Waits for the union only if `tile` lies after its first list."""
         tiles = work.tiles
-        if lists is not None:
-            size = block_union.build(p, work, lists, shared + self.union_at, BOTH)
-            sync.named_barrier_arrive(UNITED, self.threads)
-            tiles = (size + (TILE - 1)) >> 6
+        if const_expr(self.queries > 1):
+            if tile >= tiles:
+                sync.wait(shared + self.united_at, 0)
+                tiles = (block_union.size(shared + self.union_at) + (TILE - 1)) >> 6
+        return ptx.shuffle(tiles, 0)
+
+    def copy_queries(
+        self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32
+    ) -> None:
+        columns = [warp + first for first in range(0, self.columns, 4 * self.groups)]
+        queries = [self.read_queries(p, self.query_in(p, work, count, at)) for at in columns]
         for column, words in zip(columns, queries, strict=True):
             self.store_queries(shared, column, words)
         sync.fence_proxy_async()
-        sync.named_barrier_sync(BOTH, 128 * CONSUMERS)
-        return ptx.shuffle(tiles, 0)
+        sync.named_barrier_sync(QK, 128 * self.groups)
 
     def query_in(self, p: Attend, work: WorkTile, count: Int32, column: Int32) -> Query:
         query, head = column >> (self.heads.bit_length() - 1), column & (self.heads - 1)
@@ -207,191 +215,257 @@ class Kernel:
         for half in range(2):
             target = shared + (lane >> 2) * self.block_bytes
             target += memory.swizzled(column, (lane & 3) * 2 + half)
-            memory.store(target, *boosted[half::2], when=column < self.columns)
+            memory.store(target, *boosted[half::2])
         if self.rope:
             target = shared + LATENT_BLOCKS * self.block_bytes + memory.swizzled(column, lane & 7)
-            memory.store(target, *words[8:], when=(column < self.columns) & (lane < 8))
+            memory.store(target, *words[8:], when=lane < 8)
 
-    def tile_at(self, shared: Int32, stage: Int32) -> Int32:
-        return shared + self.tiles_at + stage * TILE_BYTES
+    def tile_at(self, shared: Int32, tile: Int32) -> Int32:
+        return shared + self.tiles_at + (tile & (STAGES - 1)) * TILE_BYTES
 
-    def qk(self, shared: Int32, warp: Int32, tile: Tile) -> list[Float32]:
-        """The dot products of two keys, laid out as an accumulator; -inf where they are unseen."""
-        lane = ptx.lane()
-        row = tile.rows + (16 * (warp & 3) + (lane & 15)) * PITCH + (lane >> 4) * 16
-        keys = [16 * (warp & 3) + 8 * half + (lane >> 2) for half in range(2)]
-        scales = [memory.load_vector(_scales_of(tile, key), "ffff") for key in keys]
+    def qk(self, shared: Int32, warp: Int32, tile: Int32) -> list[Float32]:
+        """The dot products of the thread's two keys, laid out as an accumulator."""
+        lane, first = ptx.lane(), self.tile_at(shared, tile)
+        row = first + (16 * (warp & 3) + (lane & 15)) * PITCH + (lane >> 4) * 16
+        scales = [memory.load_vector(_scales_of(first, key), "ffff") for key in _keys(warp)]
         factors = [[ptx.pack_bf16(s * BOOST, s * BOOST) for s in own] for own in scales]
         dots: Sequence[Float32] | int = self.columns
-        upcoming = _load_words(row, row + 32)
-        for block in range(LATENT_BLOCKS):
+        width = 16 * self.steps
+        upcoming = _load_words(row, width, 32)
+        for at in range(0, LATENT_DIM, width):
             words = upcoming
-            if block + 1 < LATENT_BLOCKS:
-                upcoming = _load_words(row + 64 * (block + 1), row + 64 * (block + 1) + 32)
+            if at + width < LATENT_DIM:
+                upcoming = _load_words(row + (at + width), width, 32)
             fragments = [
                 [
-                    e4m3.pair(words[first + half], byte, byte + 1, factors[half][block // 2])
+                    e4m3.pair(words[i + half], byte, byte + 1, factors[half][at // GROUP_SIZE])
                     for byte in (0, 2)
                     for half in range(2)
                 ]
-                for first in range(0, 8, 2)
+                for i in range(0, len(words), 2)
             ]
-            dots = _start_product(dots, fragments, shared, block * self.block_bytes)
-        if self.rope:
-            fragments = [memory.load_matrices(row + FP8_ROPE_OFFSET + 32 * i) for i in range(4)]
-            dots = _start_product(dots, fragments, shared, LATENT_BLOCKS * self.block_bytes)
-        seen = [tile.present >> (key & 15) & 1 for key in keys]
-        if self.queries > 1:
-            masks = [memory.load(tile.entries + key * 4) for key in keys]
-            seen = [mask & -there for mask, there in zip(masks, seen, strict=True)]
+            offset = at // 64 * self.block_bytes + at % 64 * 2
+            dots = _start_product(dots, fragments, shared, offset)
+        for at in range(0, 64 * self.rope, width):
+            steps = range(FP8_ROPE_OFFSET + 2 * at, FP8_ROPE_OFFSET + 2 * (at + width), 32)
+            fragments = [memory.load_matrices(row + step) for step in steps]
+            offset = LATENT_BLOCKS * self.block_bytes + 2 * at
+            dots = _start_product(dots, fragments, shared, offset)
         assert not isinstance(dots, int)
+        return list(dots)
+
+    def masked(self, shared: Int32, warp: Int32, tile: Int32, dots: list[Float32]) -> list[Float32]:
+        """-inf for unseen keys. Rows that are not present hold stale bytes."""
+        present = memory.load(
+            shared + self.present_at + (tile & (STAGES - 1)) * 16 + (warp & 3) * 4
+        )
+        seen = [present >> (key & 15) & 1 for key in _keys(warp)]
+        if self.queries > 1:
+            sync.wait(shared + self.masked_at, 0)
+            entries = shared + self.union_at + tile * (TILE * 4)
+            masks = [memory.load(entries + key * 4) for key in _keys(warp)]
+            seen = [mask & -there for mask, there in zip(masks, seen, strict=True)]
         return [
             ptx.choose(seen[i >> 1 & 1] & 1 << i // 4 * 8 // self.heads != 0, dot, -ptx.INF, "f")
             for i, dot in enumerate(wgmma.wait(dots))
         ]
 
-    def cells(self, table: Int32, warp: Int32) -> list[Int32]:
-        """In a [warpgroup, column, warp] table, the rows of the thread's columns."""
-        first = table + ((warp >> 2) * self.columns + 2 * (ptx.lane() & 3)) * 16
-        return [first + _offset(held) * 16 for held in range(self.columns // 4)]
+    def cells(self, table: Int32, part: Int32, size: int) -> list[Int32]:
+        """In a part of a table with `size` bytes a column, those of the thread's columns."""
+        first = table + ((part & 1) * self.columns + 2 * (ptx.lane() & 3)) * size
+        return [first + _offset(held) * size for held in range(self.columns // 4)]
 
-    def rescaled(
-        self, p: Attend, shared: Int32, warp: Int32, scores: list[Float32], state: State
-    ) -> State:
-        lane, cells = ptx.lane(), self.cells(shared + self.maxima_at, warp)
+    def rose(self, shared: Int32, tile: Int32) -> Boolean:
+        """Whether the tile raised the maxima."""
+        flag = memory.load(shared + self.rose_at + (tile & 1) * 4, when=tile >= 0)
+        return ptx.shuffle(flag, 0) != 0
+
+    def rises_of(self, shared: Int32, tile: Int32) -> tuple[list[Float32], list[Float32]]:
+        cells = self.cells(shared + self.rises_at, tile, 8)[::2]
+        words = [word for cell in cells for word in memory.load_vector(cell, "ffff")]
+        return words[::2], words[1::2]
+
+    def followed(self, shared: Int32, tile: Int32, state: Softmax) -> Softmax:
+        factors, maxima = self.rises_of(shared, tile)
+        return Softmax(maxima, list(map(mul, state.sums, factors)))
+
+    def raised(
+        self,
+        p: Attend,
+        shared: Int32,
+        warp: Int32,
+        tile: Int32,
+        scores: list[Float32],
+        state: Softmax,
+    ) -> Softmax:
+        cells = self.cells(shared + self.cells_at, warp >> 2, 16)
         for held, cell in enumerate(cells):
-            top = (
-                ptx.largest([s for i, s in enumerate(scores) if column_of(i) == held])
-                * p.scale_log2
-            )
-            top = ptx.across_lanes(ptx.fmax, top, (4, 8, 16))
-            memory.store(cell + (warp & 3) * 4, ptx.fmax(top, state.maxima[held]), when=lane < 4)
+            top = ptx.largest([s for i, s in enumerate(scores) if column_of(i) == held])
+            top = ptx.across_lanes(ptx.fmax, top * p.scale_log2, (4, 8, 16))
+            memory.store(cell + (warp & 3) * 4, ptx.fmax(top, state.maxima[held]))
         sync.named_barrier_sync(1 + (warp >> 2), 128)
         maxima = [ptx.largest(memory.load_vector(cell, "ffff")) for cell in cells]
         factors = [ptx.exp2(old - new) for old, new in zip(state.maxima, maxima, strict=True)]
-        sums = [value * factor for value, factor in zip(state.sums, factors, strict=True)]
-        return State(maxima, sums, transposed.columns_scaled(state.total, factors))
+        for held, cell in enumerate(self.cells(shared + self.rises_at, tile, 8)):
+            memory.store(cell, factors[held], maxima[held], when=ptx.thread() & 127 < 4)
+        return Softmax(maxima, list(map(mul, state.sums, factors)))
 
     def write_p(
-        self, p: Attend, shared: Int32, warp: Int32, tile: Tile, scores: list[Float32], state: State
-    ) -> list[Float32]:
-        """Store the probabilities, and the values' factors. Returns the new sums."""
+        self,
+        p: Attend,
+        shared: Int32,
+        warp: Int32,
+        tile: Int32,
+        scores: list[Float32],
+        state: Softmax,
+    ) -> Softmax:
+        """Store the probabilities, and the values' factors."""
         lane, sums = ptx.lane(), list(state.sums)
         key, group = 16 * (warp & 3) + 2 * (lane >> 2), lane & 3
-        scales = _scales_of(tile, key) + group * 4
+        scales = _scales_of(self.tile_at(shared, tile), key) + group * 4
         factors = [_finite(memory.load(scales + i * PITCH, "f") * BOOST) for i in range(2)]
-        table = self.factors_of(shared, warp) + group * FACTOR_BYTES
+        table = self.factors_of(shared, tile, group)
         memory.store(transposed.factor_at(table, key), ptx.pack_bf16(*factors))
 
         weights = [ptx.exp2(logit) for logit in _logits(p, scores, state.maxima)]
         for index, weight in enumerate(weights):
             sums[column_of(index)] += weight
         pairs = [ptx.pack_bf16(*weights[i:][:2]) for i in range(0, len(weights), 2)]
-        target = shared + self.p_at + (warp >> 2) * self.p_bytes
+        target = shared + self.p_at + (tile & 1) * self.p_bytes
         target += memory.swizzled((lane >> 4) * 8 + (lane & 7), 2 * (warp & 3) + (lane >> 3 & 1))
         for first in range(0, len(pairs), 4):  # 8 columns fill half of a store
             four = (pairs + pairs)[first:][:4]
             memory.store_matrices(target + first * 4 * ROW_BYTES, four, transpose=True)
         sync.fence_proxy_async()
-        sync.named_barrier_sync(1 + (warp >> 2), 128)
-        return sums
+        _arrive_at(shared + self.p_ready_at + (tile & (STAGES - 1)) * 8)
+        return Softmax(state.maxima, sums)
 
-    def factors_of(self, shared: Int32, warp: Int32) -> Int32:
-        """The first of four tables, one for each scale."""
-        return shared + self.factors_at + (warp >> 2) * (4 * FACTOR_BYTES)
-
-    def pv(self, shared: Int32, warp: Int32, tile: Tile, total: list[Float32]) -> list[Float32]:
-        """In product b, a warp's rows r and r + 8 are channels 64b + 16 warp + 2r and + 1."""
-        first = tile.rows + ptx.lane() * PITCH + (warp & 3) * 16
-        table = self.factors_of(shared, warp)
-        weights = shared + self.p_at + (warp >> 2) * self.p_bytes
-        size, updated, total = self.columns // 2, [], wgmma.pin(total)
-        upcoming = _load_words(first, first + 32 * PITCH, transpose=True)
-        factors = transposed.load_factors(table)
-        for block in range(LATENT_BLOCKS):
-            words, chunk = upcoming, first + 64 * (block + 1)
-            if block + 1 < LATENT_BLOCKS:
-                upcoming = _load_words(chunk, chunk + 32 * PITCH, transpose=True)
-            fragments = [
-                [e4m3.pair(words[i], b, b + 2, factors[i]) for i in (j, j + 1) for b in (0, 1)]
-                for j in range(0, 8, 2)
-            ]
-            if block in (1, 3, 5):
-                factors = transposed.load_factors(table + (block + 1) // 2 * FACTOR_BYTES)
-            if block + 1 == LATENT_BLOCKS:
-                fragments = [wgmma.pin(fragment, "r") for fragment in fragments]
-                sync.warp()
-                sync.arrive(tile.empty, when=ptx.lane() == 0)
-            updated += _start_product(total[block * size :][:size], fragments, weights, 0)
-        return wgmma.wait(updated)
-
-    def normalised(
-        self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32, state: State
-    ) -> list[Float32]:
-        """Write the LSEs, and return this consumer's term of the outputs."""
-        lane, threads = ptx.lane(), 128 * CONSUMERS
-        sums = [ptx.across_lanes(add, value, (4, 8, 16)) for value in state.sums]
-        sync.named_barrier_sync(BOTH, threads)
-        for held, cell in enumerate(self.cells(shared + (warp & 3) * 4, warp)):
-            memory.store(cell + self.sums_at, sums[held])
-            memory.store(cell + self.maxima_at, state.maxima[held])
-        sync.named_barrier_sync(BOTH, threads)
-
-        column = lane & (self.columns - 1)
-        cells = [shared + (other * self.columns + column) * 16 for other in range(CONSUMERS)]
-        maxima = [memory.load(cell + self.maxima_at, "f") for cell in cells]
-        maximum = ptx.largest(maxima)
-        parts = [sum(memory.load_vector(cell + self.sums_at, "ffff")) for cell in cells]
-        total = sum(x * ptx.exp2(own - maximum) for x, own in zip(parts, maxima, strict=True))
-        query, writes = self.query_in(p, work, count, column), ptx.thread() < self.columns
-        share = epilogue.finish_row(p, work, query, maximum, total, writes)
-        own = memory.load(cells[0] + (warp >> 2) * (self.columns * 16) + self.maxima_at, "f")
-        factor = ptx.exp2(own - maximum) * REMAINDER * share
-        sources = [2 * (lane & 3) + _offset(held) for held in range(len(sums))]
-        return transposed.columns_scaled(
-            state.total, [ptx.shuffle(factor, at, "f") for at in sources]
-        )
-
-    def parcels(self, shared: Int32, consumer: Int32, block: int) -> list[Int32]:
-        """Where a consumer leaves its term of 64 channels, over the tiles: four values in each."""
-        groups = self.columns // 8
-        first = shared + self.tiles_at + (ptx.thread() & 127) * 16
-        first += (consumer * LATENT_BLOCKS + block) * (groups * 2048)
-        return [first + group * 2048 for group in range(groups)]
-
-    def send(self, shared: Int32, consumer: Int32, block: int, total: list[Float32]) -> None:
-        for group, parcel in enumerate(self.parcels(shared, consumer, block)):
-            memory.store(parcel, *total[block * self.columns // 2 + 4 * group :][:4])
+    def factors_of(self, shared: Int32, tile: Int32, scale: Int32) -> Int32:
+        return shared + self.factors_at + ((tile & 1) * 4 + scale) * FACTOR_BYTES
 
     @cute.jit
+    def write_shares(
+        self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32, state: Softmax
+    ) -> None:
+        """Write the LSEs, and leave each column's normalising factor, while the last PV runs."""
+        group, column = warp >> 2, ptx.lane() & (self.columns - 1)
+        sums = [ptx.across_lanes(add, value, (4, 8, 16)) for value in state.sums]
+        sync.named_barrier_sync(1 + group, 128)
+        cells = self.cells(shared + self.cells_at, group, 16)
+        totals = self.cells(shared + self.totals_at, 0, 8)
+        for held in range_constexpr(len(sums)):
+            memory.store(cells[held] + (warp & 3) * 4, sums[held])
+            memory.store(totals[held] + group * 4, state.maxima[held])
+        sync.named_barrier_sync(QK, 128 * self.groups)
+        if warp == 0:
+            maximum, total = self.combined(shared, column)
+            query, writes = self.query_in(p, work, count, column), ptx.lane() < self.columns
+            share = epilogue.finish_row(p, work, query, maximum, total, writes)
+            sync.warp()
+            memory.store(shared + self.totals_at + column * 8, share * REMAINDER)
+            sync.named_barrier_arrive(FINISHED, 32 * (PV_WARPS + 1))
+
+    def combined(self, shared: Int32, column: Int32) -> tuple[Float32, Float32]:
+        maxima = memory.load_vector(shared + self.totals_at + column * 8, "f" * self.groups)
+        cells = [self.cells_at + (i * self.columns + column) * 16 for i in range(self.groups)]
+        sums = [sum(memory.load_vector(shared + cell, "ffff")) for cell in cells]
+        maximum = ptx.largest(maxima)
+        return maximum, sum(
+            x * ptx.exp2(own - maximum) for x, own in zip(sums, maxima, strict=True)
+        )
+
+    @cute.jit
+    def accumulate(
+        self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32
+    ) -> None:
+        tiles = work.tiles
+        if const_expr(self.queries > 1):
+            union = shared + self.union_at
+            requests = block_union.join(p, work, count, self.queries, union, PV)
+            _arrive_at(shared + self.masked_at)
+            tiles = (block_union.append(p, work, requests, union, PV) + (TILE - 1)) >> 6
+            _arrive_at(shared + self.united_at)
+        total = [Float32(0)] * (PV_BLOCKS * self.columns // 2)
+        for tile in cutlass.range(ptx.shuffle(tiles, 0), unroll=1):
+            _wait_for(shared + self.p_ready_at, tile)
+            if self.rose(shared, tile):
+                total = transposed.columns_scaled(total, self.rises_of(shared, tile)[0])
+            total = self.pv(shared, warp, tile, total)
+            _arrive_at(shared + self.empty_at + (tile & (STAGES - 1)) * 8)
+        sync.named_barrier_sync(FINISHED, 32 * (PV_WARPS + 1))
+        if p.partial_out == 0:
+            self.write_outputs(p, work, count, shared, warp, total, True)
+        else:
+            self.write_outputs(p, work, count, shared, warp, total, False)
+
+    def pv(self, shared: Int32, warp: Int32, tile: Int32, total: list[Float32]) -> list[Float32]:
+        """In product b, a warp's rows r and r + 8 are channels 64b + 16 warp + 2r and + 1."""
+        half, keys, size = warp >> 2, 16 * self.steps, self.columns // 2
+        first = self.tile_at(shared, tile) + ptx.lane() * PITCH + half * 256 + (warp & 3) * 16
+        table = self.factors_of(shared, tile, 2 * half) + (ptx.lane() & 3) * 32
+        weights, total = shared + self.p_at + (tile & 1) * self.p_bytes, wgmma.pin(total)
+        blocks = [total[block * size :][:size] for block in range(PV_BLOCKS)]
+        order = [
+            (block, key)
+            for pair in range(0, PV_BLOCKS, 2)
+            for key in range(0, TILE, keys)
+            for block in (pair, pair + 1)
+        ]
+
+        def words_of(block: int, key: int) -> list[Int32]:
+            return _load_words(first + (64 * block + key * PITCH), keys, 32 * PITCH, transpose=True)
+
+        def factors_of(block: int, key: int) -> list[Int32]:
+            own = [block // 2 * FACTOR_BYTES + at // 2 for at in range(key, key + keys, 32)]
+            return [word for at in own for word in memory.load_vector(table + at, "rrrr")]
+
+        upcoming, factors = words_of(0, 0), factors_of(0, 0)
+        for (block, key), later in zip(order, [*order[1:], None], strict=True):
+            words = upcoming
+            if later:
+                upcoming = words_of(*later)
+            fragments = [
+                [e4m3.pair(words[i], b, b + 2, factors[i]) for i in (j, j + 1) for b in (0, 1)]
+                for j in range(0, len(words), 2)
+            ]
+            if later and block % 2:
+                factors = factors_of(*later)
+            blocks[block] = _start_product(blocks[block], fragments, weights, 2 * key)
+        return wgmma.wait([value for block in blocks for value in block])
+
     def write_outputs(
         self,
         p: Attend,
-        columns: list[Query],
         work: WorkTile,
+        count: Int32,
         shared: Int32,
         warp: Int32,
         total: list[Float32],
-        whole: Constexpr,
+        whole: bool,
     ) -> None:
-        """`columns` has the first of the thread's two in each group of eight."""
-        targets = [transposed.target_of(p, work, query, warp & 3, whole) for query in columns]
-        for block in range_constexpr(LATENT_BLOCKS):
-            if warp >> 2 == block % CONSUMERS:
-                values = self.received(shared, block, total)
-                for group in range_constexpr(len(columns)):
-                    own = values[4 * group :][:4]
-                    transposed.store_chunk(p, columns[group], targets[group], 4 * block, own, whole)
+        chunk = (warp >> 2) * (4 * PV_BLOCKS) + (warp & 3)
+        for group, cell in enumerate(self.cells(shared + self.totals_at, 0, 8)[::2]):
+            query = self.query_in(p, work, count, 8 * group + 2 * (ptx.lane() & 3))
+            target = transposed.target_of(p, work, query, chunk, whole)
+            shares = memory.load_vector(cell, "ffff")[::2]
+            for block in range(PV_BLOCKS):
+                own = total[block * self.columns // 2 + 4 * group :][:4]
+                values = transposed.columns_scaled(own, shares)
+                transposed.store_chunk(p, query, target, 4 * block, values, whole)
 
-    def received(self, shared: Int32, block: int, total: list[Float32]) -> list[Float32]:
-        """The sum of every consumer's term, in the consumer that writes the block."""
-        values = total[block * self.columns // 2 :][: self.columns // 2]
-        for other in range(CONSUMERS):
-            if other != block % CONSUMERS:
-                parcels = self.parcels(shared, other, block)
-                terms = [x for parcel in parcels for x in memory.load_vector(parcel, "ffff")]
-                values = [a + b for a, b in zip(values, terms, strict=True)]
-        return values
+
+def _wait_for(barriers: Int32, tile: Int32) -> None:
+    """At the barrier of the tile's stage. Tiles before the first count as done."""
+    sync.wait(barriers + (tile & (STAGES - 1)) * 8, tile >> 2 & 1)
+
+
+def _arrive_at(barrier: Int32) -> None:
+    sync.warp()
+    sync.arrive(barrier, when=ptx.lane() == 0)
+
+
+def _keys(warp: Int32) -> list[Int32]:
+    return [16 * (warp & 3) + 8 * half + (ptx.lane() >> 2) for half in range(2)]
 
 
 def _start_product(
@@ -413,12 +487,14 @@ def _start_product(
     return list(total)
 
 
-def _load_words(*addresses: Int32, transpose: bool = False) -> list[Int32]:
+def _load_words(first: Int32, depth: int, stride: int, transpose: bool = False) -> list[Int32]:
+    """The codes for `depth` of a product's depth; `stride` bytes pass for every 32."""
+    addresses = [first + i * stride for i in range(depth // 32)]
     return [word for at in addresses for word in memory.load_matrices(at, transpose=transpose)]
 
 
-def _scales_of(tile: Tile, key: Int32) -> Int32:
-    return tile.rows + key * PITCH + FP8_SCALES_OFFSET
+def _scales_of(tile: Int32, key: Int32) -> Int32:
+    return tile + key * PITCH + FP8_SCALES_OFFSET
 
 
 def _finite(factor: Float32) -> Float32:
