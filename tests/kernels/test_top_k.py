@@ -105,6 +105,15 @@ def test_rows_that_a_cluster_shares(target, monkeypatch, blocks, width):
 
 
 @pytest.mark.only("emulated", "sm90")
+@pytest.mark.parametrize("width", [pytest.param(20000, marks=[small, memcheck]), 32768, 131072])
+def test_best_scores_spread_evenly_among_a_clusters_threads(target, monkeypatch, width):
+    """Then fewer than k scores may reach the least of the threads' maxima."""
+    peaks = torch.stack([torch.arange(width) % period == 3 for period in (8, 16, 64)])
+    monkeypatch.setattr(driver, "multiprocessors", lambda device: 8 * len(peaks))
+    check(target, torch.rand(peaks.shape) + 2 * peaks)
+
+
+@pytest.mark.only("emulated", "sm90")
 @pytest.mark.parametrize("width", [pytest.param(20000, marks=[small, memcheck]), 32768, 200000])
 @pytest.mark.parametrize("resolution", [1e6, 300, 30, 5])
 @pytest.mark.parametrize("k", [512, K])

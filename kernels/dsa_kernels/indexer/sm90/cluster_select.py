@@ -76,16 +76,13 @@ class Kernel(select.Kernel):
             share = _read(scores, count, rank, turns)
             bins = self.count_values(share, shared, rank)
             decision = self.decide(p.k, shared, rank)
-            done = (decision.size > 0) & (decision.size <= FINALISTS)
+            done = (decision.kept == p.k) & (decision.size <= FINALISTS)
             sync.cluster_arrive(release=False)
             if done:
                 self.announce_finalists(share, bins, decision.bin, shared)
                 _receive(shared + GOT_RIVALS, decision.size)
                 indices = p.indices + Int64(row) * p.indices_stride
                 _write_kept(share, decision, shared, indices, view.origin)
-                first = decision.kept + rank * THREADS + ptx.thread()
-                for slot in cutlass.range(first, p.k, self.cluster * THREADS, unroll=1):
-                    memory.store(indices + Int64(slot * 4), -1)
             sync.warp()
             sync.cluster_wait()  # no block still reads this one's histogram
         if ~done & (rank == 0):
@@ -101,12 +98,17 @@ class Kernel(select.Kernel):
 
     @cute.jit
     def count_values(self, share: Share, shared: Int32, rank: Int32) -> EvenBins:
-        """Fill this block's histogram, whose bins span the whole row. It may stay empty."""
-        low, high = Float32(ptx.INF), Float32(-ptx.INF)
+        """Fill this block's histogram. It may stay empty.
+
+        The bins reach down to the least of the lane pairs' maxima, which nearly always leaves k
+        values above and spares most of a long row its conflicting atomics.
+        """
+        high = Float32(-ptx.INF)
         for turn in range_constexpr(TURNS):
             if turn < share.turns:
-                low, high = threshold.widened(low, high, share.values[turn])
-        own = threshold.warp_extremes(low, high)
+                high = ptx.largest([high, *share.values[turn]])
+        high = ptx.across_lanes(ptx.fmax, high, (1,))
+        own = threshold.warp_extremes(ptx.choose(high > -ptx.INF, high, ptx.INF, "f"), high)
         self.all_gather(shared + EXTREMES, shared + GOT_EXTREMES, rank, *own)
         bins = threshold.even_bins(
             *threshold.joined_extremes(shared + EXTREMES, self.cluster * WARPS)

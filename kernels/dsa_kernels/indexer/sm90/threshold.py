@@ -68,17 +68,11 @@ def clear_histogram(shared: Int32, threads: int) -> None:
         memory.store(_own_bins(shared, threads) + at, 0, 0, 0, 0)
 
 
-def widened(low: Float32, high: Float32, values: list[Float32]) -> tuple[Float32, Float32]:
-    for value in values:
-        low, high = ptx.fmin(low, value), ptx.fmax(high, value)
-    return low, high
-
-
 @cute.jit
 def _own_extremes(held: Held) -> tuple[Float32, Float32]:
     low, high = Float32(ptx.INF), Float32(-ptx.INF)
     if held.any:
-        low, high = widened(low, high, held.values)
+        low, high = reduce(ptx.fmin, held.values, low), reduce(ptx.fmax, held.values, high)
     return low, high
 
 

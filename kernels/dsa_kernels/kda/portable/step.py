@@ -15,8 +15,8 @@ from dsa_kernels.runtime.layout import contiguous
 from dsa_kernels.verdict import Unsupported, Verdict
 
 _WIDEST_KEY = 512
-_COLUMNS = 32  # of FP32, a whole cache line
-_ENTRIES_PER_WARP = 1024
+_COLUMNS = 64  # 32 and 128 are slower
+_ENTRIES_PER_WARP = 2048
 
 _LEAST_GATE = tl.constexpr(LEAST_LINEAR_GATE)
 _EPSILON = tl.constexpr(NORM_EPSILON)
