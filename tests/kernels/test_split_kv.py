@@ -31,3 +31,28 @@ def test_a_batch_just_above_a_wave(target):
     problem.lengths, problem.sink = int32(torch.randint(600, (count,))), torch.randn(40)
     problem.lengths[-1] = 48 * 64
     problem.check(target.attend(problem.paged()))
+
+
+@pytest.mark.small
+@pytest.mark.memcheck
+@pytest.mark.only("emulated", "sm90")
+@pytest.mark.parametrize(
+    ("tokens", "heads", "width"),
+    [(1, 13, 576), (2, 16, 576), pytest.param(4, 5, 512, marks=pytest.mark.large)],
+)
+def test_two_splits_combine_within_a_cluster(target, monkeypatch, tokens, heads, width):
+    names, run, k = [], driver.run, 18 * 64
+    monkeypatch.setattr(driver, "multiprocessors", lambda device: 8)
+    monkeypatch.setattr(
+        driver, "run", lambda kind, *rest: names.append(kind.name) or run(kind, *rest)
+    )
+    requests = torch.arange(4 * tokens) // tokens
+    problem = AttentionProblem.random(
+        requests, heads, k, cache="fp8", pattern="shared", width=width, length=2 * k
+    )
+    # The second split is empty, short or whole, and in one request both are empty.
+    problem.lengths = int32(torch.tensor([0, 70, k // 2 + 3, k])[requests])
+    problem.sink = torch.randn(heads) + 4
+    problem.q[:, ::2, 7] *= 300  # so that one split far outweighs the other
+    problem.check(target.attend(problem.paged(), tokens_per_request=tokens))
+    assert len(names) == 1 and names[0].endswith("cluster2"), names

@@ -82,13 +82,15 @@ def load_in_cluster(address: Int32, kinds: str = "ffff", *, when: Any = None) ->
     )
 
 
-def send(address: Int32, barrier: Int32, rank: Int32, *pair: Int32, when: Any = None) -> None:
-    """Start storing two words in a block of the cluster, and report them to its `barrier`.
+def send(address: Int32, barrier: Int32, rank: Int32, *words: Int32, when: Any = None) -> None:
+    """Start storing words in a block of the cluster, and report them to its `barrier`.
 
     This needs no fence, whereas a cluster barrier's waits for the L2 cache.
     """
-    text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [$0], {$2, $3}, [$1];"
-    emit(text, "", "rrrr", in_block(address, rank), in_block(barrier, rank), *pair, when=when)
+    kinds, sources = "r" * len(words), operand_list(2, len(words)) if len(words) > 1 else "$2"
+    name = f"st.async.shared::cluster.mbarrier::complete_tx::bytes{_shape(kinds)}"
+    remote = in_block(address, rank), in_block(barrier, rank)
+    emit(f"{name} [$0], {sources}, [$1];", "", "rr" + kinds, *remote, *words, when=when)
 
 
 def store_byte(address: Int32, value: Int32, *, when: Any = None) -> None:

@@ -249,13 +249,18 @@ Handler decode_bulk_copy(Decoder& op) {
 // Two words for a block of the cluster, which land as a bulk copy does.
 Handler decode_async_store(Decoder& op) {
   require(op.take("shared::cluster") && op.take("mbarrier::complete_tx::bytes"));
-  require(op.take("v2") && op.take("b32"));
+  const int count = op.take("v4") ? 4 : op.take("v2") ? 2 : 1;
+  require(op.take("b32"));
   Address target(op, 0, Space::CLUSTER), signal(op, 2, Space::CLUSTER);
-  return each_lane([=, low = op.slot(1, 0), high = op.slot(1, 1)](Warp& warp, int lane) {
-    u64 value = u32(warp[low][lane]) | warp[high][lane] << 32;
-    BulkCopy copy{target.at(warp, lane, 8), nullptr, 8, value};
-    std::memcpy(copy.target, &POISON, 8);
-    find_mbarrier(warp, lane, signal).bulk_copies.push_back(copy);
+  std::vector<decltype(op.slot(1))> words;
+  for (int i = 0; i < count; ++i) words.push_back(op.slot(1, i));
+  return each_lane([=](Warp& warp, int lane) {
+    auto* first = target.at(warp, lane, 4 * count);
+    for (int i = 0; i < count; ++i) {
+      BulkCopy copy{first + 4 * i, nullptr, 4, u32(warp[words[i]][lane])};
+      std::memcpy(copy.target, &POISON, 4);
+      find_mbarrier(warp, lane, signal).bulk_copies.push_back(copy);
+    }
     for (Block& block : *warp.block->cluster) block.stalls = 0;
   });
 }

@@ -47,13 +47,14 @@ def current_work(
     return with_split_length(p, work, window and queries == 1) if ahead is None else work
 
 
-def decode_work(p: Attend, queries: int) -> tuple[WorkTile, Int32]:
+def decode_work(p: Attend, queries: int, cluster: int = 1) -> tuple[WorkTile, Int32]:
     """For a block of up to `queries` of one request's tokens: the first, and how many.
 
-    The list's length is not read.
+    A cluster's blocks share a split's keys. The list's length is not read.
     """
-    token, split, _ = (Int32(index) for index in cute.arch.block_idx())
-    count = Int32(1)
+    block, split, _ = (Int32(index) for index in cute.arch.block_idx())
+    token, count = block >> (cluster.bit_length() - 1), Int32(1)
+    first_tile = (split * cluster + (block & (cluster - 1))) * p.split_tiles
     if queries > 1:
         groups = (p.tokens_per_request + (queries - 1)) // queries
         request = token // groups
@@ -61,7 +62,7 @@ def decode_work(p: Attend, queries: int) -> tuple[WorkTile, Int32]:
         token = request * p.tokens_per_request + within
         count = ptx.imin(ptx.imin(p.tokens_per_request - within, p.tokens - token), queries)
     zero = Int32(0)
-    return WorkTile(token, token, zero, split, split * p.split_tiles, zero, zero), count
+    return WorkTile(token, token, zero, split, first_tile, zero, zero), count
 
 
 def with_split_length(p: Attend, work: WorkTile, window: bool = False) -> WorkTile:

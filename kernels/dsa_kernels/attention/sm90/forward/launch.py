@@ -1,6 +1,7 @@
 """Choose the forward pass's kernels by shape and launch them."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -71,9 +72,8 @@ def variants(heads: int, rows: Format) -> list[Variant]:
         padded = ceil_div(heads, 8) * 8
         found.append(_few_heads_variant(rows, padded))
         if not rows.window:
-            found += [
-                _swap_ab_variant(rows.rope, padded, n) for n in {1, 2, SWAP_AB_COLUMNS // padded}
-            ]
+            kinds = itertools.product({1, 2, SWAP_AB_COLUMNS // padded}, (1, 2))
+            found += [_swap_ab_variant(rows.rope, padded, *kind) for kind in kinds]
     return found if rows.window else [*found, _SPLIT_CHANNELS[rows.fp8]]
 
 
@@ -139,7 +139,7 @@ def _attend_singly(p: Attend, rows: Format, splits: int) -> Combine | None:
         if ceil_div(p.split_tiles, splits) <= FEW_HEADS_TILES[rows.window, heads]:
             variant = _few_heads_variant(rows, heads)
         elif not rows.window:
-            variant = _swap_ab_variant(rows.rope, heads, 1)
+            return _launch(*_swap_ab(p, rows, 1, p.tokens, splits))
     return _launch(p, variant, p.tokens * ceil_div(p.heads, TILE), splits)
 
 
@@ -159,7 +159,21 @@ def _speculation(p: Attend, rows: Format) -> tuple[Attend, Variant, int, int] | 
     splits = split_kv.splits_of_unions(blocks, queries, heads, p.split_tiles, p.multiprocessors)
     if splits is None:
         return None
-    return p, _swap_ab_variant(rows.rope, heads, queries), blocks, splits
+    return _swap_ab(p, rows, queries, blocks, splits)
+
+
+def _swap_ab(
+    p: Attend, rows: Format, queries: int, blocks: int, splits: int
+) -> tuple[Attend, Variant, int, int]:
+    """Two splits are a cluster, which combines them itself."""
+    cluster = _cluster(splits)
+    variant = _swap_ab_variant(rows.rope, ceil_div(p.heads, 8) * 8, queries, cluster)
+    p = p._replace(split_tiles=ceil_div(p.split_tiles, cluster))
+    return p, variant, blocks * cluster, splits // cluster
+
+
+def _cluster(splits: int) -> int:
+    return 2 if splits == 2 else 1
 
 
 def _attend_invariantly(p: Attend, rows: Format) -> None:
@@ -250,6 +264,6 @@ def _few_heads_variant(rows: Format, heads: int) -> Variant:
 
 
 @functools.cache
-def _swap_ab_variant(rope: bool, heads: int, queries: int) -> Variant:
-    options = {"heads": heads, "queries": queries}
+def _swap_ab_variant(rope: bool, heads: int, queries: int, cluster: int) -> Variant:
+    options = {"heads": heads, "queries": queries, "cluster": cluster}
     return Variant.of("attention.sm90.forward.swap_ab", rope=rope, **options)

@@ -42,7 +42,7 @@ from dsa_kernels.formats import (
     GROUP_SIZE,
     LATENT_DIM,
 )
-from dsa_kernels.sm90 import e4m3, memory, ptx, sync, wgmma
+from dsa_kernels.sm90 import e4m3, memory, ptx, softmax, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
 
 STAGES = 4
@@ -65,11 +65,20 @@ class Kernel:
     resident_blocks = 1
 
     def __init__(
-        self, rope: bool, heads: int, queries: int, groups: int = 2, steps: int = 2, a: int = 0, b: int = 0, c: int = 40
+        self,
+        rope: bool,
+        heads: int,
+        queries: int,
+        cluster: int = 1,
+        groups: int = 2,
+        steps: int = 2,
+        a: int = 0,
+        b: int = 0,
+        c: int = 40,
     ) -> None:
         self.groups, self.steps, self.threads = groups, steps, 128 * (3 + groups)
         self.regs = (a, b, c) if a else (120, 96, 40) if groups == 2 else (152, 168, 40)
-        self.rope, self.heads, self.queries = rope, heads, queries
+        self.rope, self.heads, self.queries, self.cluster = rope, heads, queries, cluster
         self.columns = columns = heads * queries
         self.row_bytes = PITCH if rope else FP8_ROPE_OFFSET
         self.block_bytes = columns * ROW_BYTES  # the queries are nine such blocks
@@ -79,16 +88,22 @@ class Kernel:
         # Each of these has a part for either P.
         self.factors_at = self.tiles_at + STAGES * TILE_BYTES  # [scale, key]
         self.cells_at = self.factors_at + 2 * 4 * FACTOR_BYTES  # [column, warp]
-        self.rises_at = self.cells_at + 2 * columns * 16  # [column]: the factor and new maximum
-        self.rose_at = self.rises_at + 2 * columns * 8
-        self.totals_at = self.rose_at + 16  # [column]: the last maxima, and then its share
+        self.shrink_at = self.cells_at + 2 * columns * 16  # [column]: what a rise does to sums
+        self.rose_at = self.shrink_at + 2 * columns * 4
+        self.maxima_at = self.rose_at + 16
+        self.other_lses_at = self.maxima_at + columns * 4
+        self.totals_at = (
+            self.other_lses_at + columns * 4
+        )  # [column]: the last maxima, and then its share
         self.present_at = self.totals_at + columns * 8  # [stage, warp]: a bit for each of 16 rows
         self.full_at = self.present_at + STAGES * 16
         self.p_ready_at = self.full_at + STAGES * 8
         self.empty_at = self.p_ready_at + STAGES * 8
         self.masked_at = self.empty_at + STAGES * 8  # the union's first list is final
         self.united_at = self.masked_at + 8
-        self.union_at = self.united_at + 8
+        self.got_lses_at = self.united_at + 8
+        self.got_terms_at = self.got_lses_at + 8
+        self.union_at = self.got_terms_at + 8
         self.shared_bytes = self.union_at + block_union.SHARED_BYTES * (queries > 1)
 
     @cute.kernel
@@ -96,7 +111,11 @@ class Kernel:
         shared, warp, thread = memory.shared_base(), ptx.warp(), ptx.thread()
         sync.initialise(shared + self.full_at + thread * 8, 4, when=thread < 2 * STAGES)
         sync.initialise(shared + self.empty_at + thread * 8, PV_WARPS, when=thread < STAGES + 2)
-        work, count = decode_work(p, self.queries)
+        if const_expr(self.cluster > 1):
+            sync.initialise(shared + self.got_lses_at + thread * 8, 1, when=thread < 2)
+            sync.warp()
+            sync.cluster_arrive(release=True)
+        work, count = decode_work(p, self.queries, self.cluster)
         transposed.prefetch_lookups(p, work)
         sync.block()
         sync.griddepcontrol_wait()
@@ -109,6 +128,13 @@ class Kernel:
         else:
             sync.set_registers(self.regs[2], grow=False)
             self.produce(p, with_split_length(p, work), shared, warp & 3)
+            self.wait_for_cluster()
+
+    def wait_for_cluster(self) -> None:
+        """Until the other block has set up its barriers."""
+        if self.cluster > 1:
+            sync.warp()
+            sync.cluster_wait()
 
     @cute.jit
     def produce(self, p: Attend, work: WorkTile, shared: Int32, warp: Int32) -> None:
@@ -280,14 +306,12 @@ class Kernel:
         flag = memory.load(shared + self.rose_at + (tile & 1) * 4, when=tile >= 0)
         return ptx.shuffle(flag, 0) != 0
 
-    def rises_of(self, shared: Int32, tile: Int32) -> tuple[list[Float32], list[Float32]]:
-        cells = self.cells(shared + self.rises_at, tile, 8)[::2]
-        words = [word for cell in cells for word in memory.load_vector(cell, "ffff")]
-        return words[::2], words[1::2]
+    def read_columns(self, table: Int32, part: Int32) -> list[Float32]:
+        return [x for at in self.cells(table, part, 4)[::2] for x in memory.load_vector(at, "ff")]
 
     def followed(self, shared: Int32, tile: Int32, state: Softmax) -> Softmax:
-        factors, maxima = self.rises_of(shared, tile)
-        return Softmax(maxima, list(map(mul, state.sums, factors)))
+        sums = map(mul, state.sums, self.read_columns(shared + self.shrink_at, tile))
+        return Softmax(self.read_columns(shared + self.maxima_at, 0), list(sums))
 
     def raised(
         self,
@@ -306,8 +330,9 @@ class Kernel:
         sync.named_barrier_sync(1 + (warp >> 2), 128)
         maxima = [ptx.largest(memory.load_vector(cell, "ffff")) for cell in cells]
         factors = [ptx.exp2(old - new) for old, new in zip(state.maxima, maxima, strict=True)]
-        for held, cell in enumerate(self.cells(shared + self.rises_at, tile, 8)):
-            memory.store(cell, factors[held], maxima[held], when=ptx.thread() & 127 < 4)
+        for table, part, values in (self.shrink_at, tile, factors), (self.maxima_at, 0, maxima):
+            for cell, value in zip(self.cells(shared + table, part, 4), values, strict=True):
+                memory.store(cell, value, when=ptx.thread() & 127 < 4)
         return Softmax(maxima, list(map(mul, state.sums, factors)))
 
     def write_p(
@@ -357,13 +382,28 @@ class Kernel:
             memory.store(cells[held] + (warp & 3) * 4, sums[held])
             memory.store(totals[held] + group * 4, state.maxima[held])
         sync.named_barrier_sync(QK, 128 * self.groups)
+        self.wait_for_cluster()
         if warp == 0:
-            maximum, total = self.combined(shared, column)
-            query, writes = self.query_in(p, work, count, column), ptx.lane() < self.columns
-            share = epilogue.finish_row(p, work, query, maximum, total, writes)
-            sync.warp()
-            memory.store(shared + self.totals_at + column * 8, share * REMAINDER)
+            self.finish_rows(p, work, count, shared, column)
             sync.named_barrier_arrive(FINISHED, 32 * (PV_WARPS + 1))
+
+    def finish_rows(
+        self, p: Attend, work: WorkTile, count: Int32, shared: Int32, column: Int32
+    ) -> None:
+        maximum, total = self.combined(shared, column)
+        writes, weight = ptx.lane() < self.columns, Float32(1)
+        if self.cluster > 1:
+            at, barrier = shared + self.other_lses_at + column * 4, shared + self.got_lses_at
+            lse = maximum + ptx.log2(total)
+            memory.send(at, barrier, _rank() ^ 1, ptx.bits(lse), when=writes)
+            _receive(barrier, 4 * self.columns, ptx.lane() == 0)
+            lses, terms = [lse, memory.load(at, "f")], [[softmax.normaliser(total)], [Float32(0)]]
+            maximum, total, (weight,) = softmax.combine(lses, terms)
+            writes &= _rank() == 0
+        query = self.query_in(p, work, count, column)
+        share = epilogue.finish_row(p, work, query, maximum, total, writes)
+        sync.warp()
+        memory.store(shared + self.totals_at + column * 8, share * weight * REMAINDER)
 
     def combined(self, shared: Int32, column: Int32) -> tuple[Float32, Float32]:
         maxima = memory.load_vector(shared + self.totals_at + column * 8, "f" * self.groups)
@@ -389,14 +429,36 @@ class Kernel:
         for tile in cutlass.range(ptx.shuffle(tiles, 0), unroll=1):
             _wait_for(shared + self.p_ready_at, tile)
             if self.rose(shared, tile):
-                total = transposed.columns_scaled(total, self.rises_of(shared, tile)[0])
+                factors = self.read_columns(shared + self.shrink_at, tile)
+                total = transposed.columns_scaled(total, factors)
             total = self.pv(shared, warp, tile, total)
             _arrive_at(shared + self.empty_at + (tile & (STAGES - 1)) * 8)
+        self.wait_for_cluster()
         sync.named_barrier_sync(FINISHED, 32 * (PV_WARPS + 1))
-        if p.partial_out == 0:
-            self.write_outputs(p, work, count, shared, warp, total, True)
-        else:
-            self.write_outputs(p, work, count, shared, warp, total, False)
+        shares = [memory.load(at, "f") for at in self.cells(shared + self.totals_at, 0, 8)]
+        total, writes = transposed.columns_scaled(total, shares), Boolean(True)
+        if const_expr(self.cluster > 1):
+            writes = warp >> 2 == _rank()
+            if ~writes:
+                self.send_term(shared, total)
+        if writes:
+            if const_expr(self.cluster > 1):
+                total = self.with_other_term(shared, total)
+            if p.partial_out == 0:
+                self.write_outputs(p, work, count, warp, total, True)
+            else:
+                self.write_outputs(p, work, count, warp, total, False)
+
+    def send_term(self, shared: Int32, total: list[Float32]) -> None:
+        """Over the other block's queries, which it finished with before it sent its LSEs."""
+        for at in range(0, len(total), 4):
+            words = map(ptx.bits, total[at:][:4])
+            memory.send(_parcel(shared, at), shared + self.got_terms_at, _rank() ^ 1, *words)
+
+    def with_other_term(self, shared: Int32, total: list[Float32]) -> list[Float32]:
+        _receive(shared + self.got_terms_at, 512 * len(total), ptx.thread() & 127 == 0)
+        parcels = [_parcel(shared, at) for at in range(0, len(total), 4)]
+        return list(map(add, total, [x for at in parcels for x in memory.load_vector(at, "ffff")]))
 
     def pv(self, shared: Int32, warp: Int32, tile: Int32, total: list[Float32]) -> list[Float32]:
         """In product b, a warp's rows r and r + 8 are channels 64b + 16 warp + 2r and + 1."""
@@ -438,20 +500,31 @@ class Kernel:
         p: Attend,
         work: WorkTile,
         count: Int32,
-        shared: Int32,
         warp: Int32,
         total: list[Float32],
         whole: bool,
     ) -> None:
         chunk = (warp >> 2) * (4 * PV_BLOCKS) + (warp & 3)
-        for group, cell in enumerate(self.cells(shared + self.totals_at, 0, 8)[::2]):
-            query = self.query_in(p, work, count, 8 * group + 2 * (ptx.lane() & 3))
+        for first in range(0, self.columns, 8):
+            query = self.query_in(p, work, count, first + 2 * (ptx.lane() & 3))
             target = transposed.target_of(p, work, query, chunk, whole)
-            shares = memory.load_vector(cell, "ffff")[::2]
             for block in range(PV_BLOCKS):
-                own = total[block * self.columns // 2 + 4 * group :][:4]
-                values = transposed.columns_scaled(own, shares)
+                values = total[(block * self.columns + first) // 2 :][:4]
                 transposed.store_chunk(p, query, target, 4 * block, values, whole)
+
+
+def _rank() -> Int32:
+    return Int32(cute.arch.block_idx()[0]) & 1
+
+
+def _parcel(shared: Int32, entry: int) -> Int32:
+    return shared + (ptx.thread() & 127) * 16 + entry * 512
+
+
+def _receive(barrier: Int32, size: int, leader: Boolean) -> None:
+    sync.warp()
+    sync.arrive_expecting(barrier, size, when=leader)
+    sync.wait(barrier, 0)
 
 
 def _wait_for(barriers: Int32, tile: Int32) -> None:
