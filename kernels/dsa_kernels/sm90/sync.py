@@ -23,6 +23,13 @@ def cluster_arrive(*, release: bool) -> None:
     emit(f"barrier.cluster.arrive.{'release' if release else 'relaxed'}.aligned;")
 
 
+def publish_barriers() -> None:
+    """Arrive, so that the cluster may use this block's new mbarriers. Cheaper than a release."""
+    emit("fence.mbarrier_init.release.cluster;")
+    warp()
+    cluster_arrive(release=False)
+
+
 def cluster_wait() -> None:
     emit("barrier.cluster.wait.aligned;")
 

@@ -1,8 +1,8 @@
 """The union of a request's speculative tokens' lists, made inside the block that attends to it.
 
 The block takes the same slots of each list. Its union is the first list as it is, and then what the
-others add. So the first list's rows are on their way before the union is known, and the consumers,
-which would wait for those rows, make it meanwhile.
+others add. So the first list's rows are on their way before the union is known, and the PV
+warpgroups, which would wait for those rows, make it meanwhile.
 
 Each entry looks for itself in the earlier lists by bisection. That finds nearly all of an ascending
 list's keys. An entry that is not found, as in a shuffled list or another request's, or that repeats

@@ -166,14 +166,10 @@ def _swap_ab(
     p: Attend, rows: Format, queries: int, blocks: int, splits: int
 ) -> tuple[Attend, Variant, int, int]:
     """Two splits are a cluster, which combines them itself."""
-    cluster = _cluster(splits)
+    cluster = 2 if splits == 2 else 1
     variant = _swap_ab_variant(rows.rope, ceil_div(p.heads, 8) * 8, queries, cluster)
     p = p._replace(split_tiles=ceil_div(p.split_tiles, cluster))
     return p, variant, blocks * cluster, splits // cluster
-
-
-def _cluster(splits: int) -> int:
-    return 2 if splits == 2 else 1
 
 
 def _attend_invariantly(p: Attend, rows: Format) -> None:
