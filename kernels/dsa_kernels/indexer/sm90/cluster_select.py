@@ -39,7 +39,6 @@ class Share(NamedTuple):
     scores: Int64
     first: Int32  # column of this thread's first turn
     turns: Int32
-    top: Float32  # the highest of the thread's values, which arrives before them
     values: list[list[Float32]]  # NaN past the row's end
 
 
@@ -66,6 +65,7 @@ class Kernel(select.Kernel):
         threshold.clear_histogram(shared, THREADS)
         sync.initialise(shared + GOT_EXTREMES + ptx.thread() * 8, 1, when=ptx.thread() < 3)
         sync.publish_barriers()
+        sync.block()
         view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
         scores, count = pyramid_of(p.rows, row), view.spans * SPAN
         turns = (count + (self.cluster * THREADS * GROUP - 1)) // (self.cluster * THREADS * GROUP)
@@ -73,7 +73,7 @@ class Kernel(select.Kernel):
         sync.cluster_wait()  # every block has started, so its shared memory may be written
         sync.griddepcontrol_wait()
         if (count > THREADS * PER_THREAD) & (turns <= TURNS):
-            share = _read(scores, p.rows.width, count, rank, turns)
+            share = _read(scores, count, rank, turns)
             bins = self.count_values(share, shared, rank)
             decision = self.decide(p.k, shared, rank)
             done = (decision.kept == p.k) & (decision.size <= FINALISTS)
@@ -103,7 +103,11 @@ class Kernel(select.Kernel):
         The bins reach down to the least of the lane pairs' maxima, which nearly always leaves k
         values above and spares most of a long row its conflicting atomics.
         """
-        high = ptx.across_lanes(ptx.fmax, ptx.fmax(share.top, -ptx.INF), (1,))
+        high = Float32(-ptx.INF)
+        for turn in range_constexpr(TURNS):
+            if turn < share.turns:
+                high = ptx.largest([high, *share.values[turn]])
+        high = ptx.across_lanes(ptx.fmax, high, (1,))
         own = threshold.warp_extremes(ptx.choose(high > -ptx.INF, high, ptx.INF, "f"), high)
         self.all_gather(shared + EXTREMES, shared + GOT_EXTREMES, rank, *own)
         bins = threshold.even_bins(
@@ -180,20 +184,15 @@ def _receive(barrier: Int32, pairs: Int32) -> None:
     sync.wait(barrier, 0)
 
 
-def _read(scores: Int64, width: Int32, count: Int32, rank: Int32, turns: Int32) -> Share:
+def _read(scores: Int64, count: Int32, rank: Int32, turns: Int32) -> Share:
     first = ((rank * WARPS + (ptx.thread() >> 5)) * turns * 32 + ptx.lane()) * GROUP
-    real = [(turn < turns) & (first + turn * (32 * GROUP) < count) for turn in range(TURNS)]
-    at = scores + Int64(width * 4 + (first >> 1))
-    maxima = [memory.load(at + 128 * i, "f", when=x, otherwise=ptx.NAN) for i, x in enumerate(real)]
-    at, values = scores + Int64(first) * 4, []
-    for turn, wanted in enumerate(real):
-        halves = [at + (turn * 128 * GROUP + i) for i in (0, 16)]
-        low, high = (memory.load_vector(x, "ffff", when=wanted, otherwise=ptx.NAN) for x in halves)
-        values.append(low + high)
-    # Always true. Without it the assembler waits for the maxima before it loads the scores.
-    started = sync.named_barrier_any(0, THREADS, Boolean(True))
-    top = ptx.largest([ptx.choose(started, x, ptx.NAN, "f") for x in maxima])
-    return Share(scores, first, turns, top, values)
+    share = Share(scores, first, turns, [])
+    for turn in range(TURNS):
+        column = _column(share, turn)
+        at, real = scores + Int64(column) * 4, (turn < turns) & (column < count)
+        halves = [memory.load_vector(at + i, "ffff", when=real, otherwise=ptx.NAN) for i in (0, 16)]
+        share.values.append(halves[0] + halves[1])
+    return share
 
 
 def _column(share: Share, turn: Int32) -> Int32:
