@@ -5,8 +5,6 @@ from torch import Tensor
 
 from dsa_kernels.runtime import checks
 
-_INTEGERS = (torch.int32, torch.int64)
-
 
 def causal_ranges(
     cu_seqlens_q: Tensor,
@@ -29,8 +27,8 @@ def causal_ranges(
             and decode must pass it.
     """
     device = cu_seqlens_q.device
-    checks.tensor("cu_seqlens_q", cu_seqlens_q, (None,), _INTEGERS, device)
-    checks.tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, _INTEGERS, device)
+    checks.tensor("cu_seqlens_q", cu_seqlens_q, (None,), checks.INTEGERS, device)
+    checks.tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, checks.INTEGERS, device)
     sequences = cu_seqlens_q.shape[0] - 1
     checks.at_least("the length of cu_seqlens_q", sequences + 1, 1)
     checks.at_least("total_queries", total_queries, 0)
@@ -41,7 +39,7 @@ def causal_ranges(
     sequence = torch.searchsorted(cu_seqlens_q[1:].contiguous(), rows, right=True)
     positions = rows - cu_seqlens_q[sequence]
     if query_offsets is not None:
-        checks.tensor("query_offsets", query_offsets, (sequences,), _INTEGERS, device)
+        checks.tensor("query_offsets", query_offsets, (sequences,), checks.INTEGERS, device)
         positions = positions + torch.nn.functional.pad(query_offsets, (0, 1))[sequence]
     starts = cu_seqlens_k[sequence]
     limits = cu_seqlens_k[(sequence + 1).clamp(max=sequences)]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dsa_kernels import formats
 from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime.library import Operator
 from dsa_kv_cache import reference
 from dsa_kv_cache.pages import FLOAT_DTYPES, check_index_pages, check_latent_pages
 
@@ -23,7 +24,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
     DeepSeek-V4, whose RoPE channels are the last 64 of `latent`.
     """
     check_latent_pages(pages)
-    _check_slots(slots, pages)
+    checks.tensor("slots", slots, (None,), checks.INTEGERS, pages.device)
     _check_rows("latent", latent, formats.LATENT_DIM, slots)
     if rope is not None:
         _check_rows("rope", rope, formats.ROPE_DIM, slots)
@@ -32,39 +33,34 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
         raise ValueError(f"pages of width {width} need rope")
     if rope is not None and width in (formats.LATENT_DIM, formats.PLANAR_LATENT_BYTES):
         raise ValueError(f"pages of width {width} have no room for rope")
-    write = _write_latent_op if torch.compiler.is_compiling() else _write_latent
-    write(pages, latent, rope, slots)
+    _write_latent_op(pages, latent, rope, slots)
 
 
 def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
     """Store `keys` [T, 128] at `slots` [T], quantising for FP8 pages."""
     check_index_pages(pages)
-    _check_slots(slots, pages)
+    checks.tensor("slots", slots, (None,), checks.INTEGERS, pages.device)
     _check_rows("keys", keys, formats.INDEX_DIM, slots)
-    write = _write_index_keys_op if torch.compiler.is_compiling() else _write_index_keys
-    write(pages, keys, slots)
+    _write_index_keys_op(pages, keys, slots)
 
 
 def read_latent(pages: Tensor, slots: Tensor) -> Tensor:
     """Return the rows at `slots` [T]; FP8 pages give BF16 [T, 576], or [T, 512] if planar."""
     check_latent_pages(pages)
-    _check_slots(slots, pages)
+    checks.tensor("slots", slots, (None,), checks.INTEGERS, pages.device)
     return reference.read(pages, slots)
 
 
 def read_index_keys(pages: Tensor, slots: Tensor) -> Tensor:
     """Return the keys at `slots` [T]; FP8 pages give BF16 [T, 128]."""
     check_index_pages(pages)
-    _check_slots(slots, pages)
+    checks.tensor("slots", slots, (None,), checks.INTEGERS, pages.device)
     return reference.read(pages, slots)
 
 
 def quantize_index_queries(q: Tensor) -> tuple[Tensor, Tensor]:
     """Return E4M3 queries for FP8 index pages, and FP32 scales [T, heads] for their weights."""
-    if q.ndim != 3 or q.shape[2] != formats.INDEX_DIM or q.dtype not in FLOAT_DTYPES:
-        raise ValueError(
-            f"q must be bfloat16 or float32 [T, heads, 128]; got {q.dtype} {list(q.shape)}"
-        )
+    checks.leading("q", q, (None, None, formats.INDEX_DIM), FLOAT_DTYPES)
     return formats.quantize(q, formats.MIN_INDEX_SCALE)
 
 
@@ -80,12 +76,9 @@ def _write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
         _writers(pages.device).write_index_keys(pages, keys, slots)
 
 
-# Eager calls skip the dispatcher, which costs more than a launch.
-_write_latent_op = torch.library.custom_op(
-    "dsa_kv_cache::write_latent", _write_latent, mutates_args=["pages"]
-)
-_write_index_keys_op = torch.library.custom_op(
-    "dsa_kv_cache::write_index_keys", _write_index_keys, mutates_args=["pages"]
+_write_latent_op = Operator("dsa_kv_cache::write_latent", _write_latent, mutates=("pages",))
+_write_index_keys_op = Operator(
+    "dsa_kv_cache::write_index_keys", _write_index_keys, mutates=("pages",)
 )
 
 
@@ -97,20 +90,8 @@ def _writers(device: torch.device) -> ModuleType:
     return importlib.import_module(f"dsa_kv_cache.{chosen}")
 
 
-def _check_slots(slots: Tensor, pages: Tensor) -> None:
-    if slots.ndim != 1 or slots.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"slots must be int32 or int64 [T]; got {slots.dtype} {list(slots.shape)}")
-    if slots.device != pages.device:
-        raise ValueError(f"slots are on {slots.device} but pages are on {pages.device}")
-
-
 def _check_rows(name: str, rows: Tensor, width: int, slots: Tensor) -> None:
-    if rows.shape != (len(slots), width) or rows.dtype not in FLOAT_DTYPES:
-        raise ValueError(
-            f"{name} must be bfloat16 or float32 [{len(slots)}, {width}], one row per slot; "
-            f"got {rows.dtype} {list(rows.shape)}"
-        )
+    shape = (slots.shape[0], width)
+    checks.tensor(f"{name} (one row per slot)", rows, shape, FLOAT_DTYPES, slots.device)
     if len(slots) and rows.stride(1) != 1:
         raise ValueError(f"each row of {name} must be contiguous; got strides {rows.stride()}")
-    if rows.device != slots.device:
-        raise ValueError(f"{name} is on {rows.device} but pages are on {slots.device}")

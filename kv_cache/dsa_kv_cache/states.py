@@ -90,4 +90,4 @@ def write_states(pool: Tensor, states: Tensor, slots: Tensor) -> None:
 def _check(pool: Tensor, slots: Tensor) -> None:
     if pool.ndim == 0 or pool.shape[0] == 0:
         raise ValueError(f"pool must hold at least one state, not shape {list(pool.shape)}")
-    checks.tensor("slots", slots, (None,), (torch.int32, torch.int64), pool.device)
+    checks.tensor("slots", slots, (None,), checks.INTEGERS, pool.device)

@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor
 
+from dsa_kernels.runtime import checks
+
 
 def slot_mapping(
     block_table: Tensor, requests: Tensor, positions: Tensor, page_size: int
 ) -> Tensor:
     """Return the int64 slot of each (request, position), or -1 where the table has no page."""
-    _check_page_size(page_size)
-    _check_integers("block_table", block_table, 2)
-    _check_integers("requests", requests, 1)
-    _check_integers("positions", positions, 1)
+    checks.at_least("page_size", page_size, 1)
+    checks.leading("block_table", block_table, (None, None), checks.INTEGERS)
+    checks.leading("requests", requests, (None,), checks.INTEGERS)
+    checks.leading("positions", positions, (None,), checks.INTEGERS)
     if len(requests) != len(positions):
         raise ValueError(f"got {len(requests)} requests for {len(positions)} positions")
     if block_table.numel() == 0:
@@ -37,10 +39,10 @@ def block_table_from_csr(
     last one. Given `max_pages`, the table's width, nothing waits for the GPU: GPU values are then
     not checked, and longer requests are cut to it.
     """
-    _check_page_size(page_size)
-    _check_integers("indptr", indptr, 1)
-    _check_integers("indices", indices, 1)
-    _check_integers("last_page_len", last_page_len, 1)
+    checks.at_least("page_size", page_size, 1)
+    checks.leading("indptr", indptr, (None,), checks.INTEGERS)
+    checks.leading("indices", indices, (None,), checks.INTEGERS)
+    checks.leading("last_page_len", last_page_len, (None,), checks.INTEGERS)
     if len(indptr) != len(last_page_len) + 1:
         raise ValueError(
             f"indptr must have one more entry than last_page_len; "
@@ -75,17 +77,4 @@ def _check_csr_values(
         request = int(wrong.nonzero()[0])
         raise ValueError(
             f"last_page_len[{request}] is {int(last_page_len[request])}, outside [1, {page_size}]"
-        )
-
-
-def _check_page_size(page_size: int) -> None:
-    if page_size < 1:
-        raise ValueError(f"page_size must be positive, not {page_size}")
-
-
-def _check_integers(name: str, tensor: Tensor, ndim: int) -> None:
-    if tensor.ndim != ndim or tensor.dtype not in (torch.int32, torch.int64):
-        raise ValueError(
-            f"{name} must be a {ndim}-dimensional int32 or int64 tensor; "
-            f"got {tensor.dtype} {list(tensor.shape)}"
         )

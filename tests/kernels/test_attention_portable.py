@@ -12,6 +12,7 @@ import torch
 from dsa_kernels import sparse_attention
 from dsa_kernels.attention import ops
 from dsa_kernels.attention.call import AttentionCall
+from dsa_kernels.attention.portable import launch as portable
 from dsa_kernels.jit import driver
 from dsa_kernels.runtime import dispatch, workspace
 from tests.kernels.attention_problem import AttentionProblem, WindowProblem
@@ -104,7 +105,7 @@ def test_queries_beyond_32_bit_offsets():
     problem = crowded_lists(3, 2, 8)
     near = contiguous_call(problem)
     latent, rope = ops.split_queries(far_apart(problem.q))
-    far, portable = replace(near, q_latent=latent, q_rope=rope), dispatch.portable("attention")
+    far = replace(near, q_latent=latent, q_rope=rope)
     out, lse = torch.empty(3, 2, 512).bfloat16(), torch.empty(3, 2)
     upstream = torch.randn_like(out), torch.randn_like(lse)
     with interpreted():
@@ -128,7 +129,7 @@ def test_only_deterministic_sums_ignore_the_order_of_blocks():
 
     def rows_gradient(seed):
         with interpreted(seed=seed):  # in FP32, where autograd's BF16 would hide differences
-            return dispatch.portable("attention").backward(call, *results, *upstream)[1]
+            return portable.backward(call, *results, *upstream)[1]
 
     call = contiguous_call(problem)
     floats = rows_gradient(0)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from dsa_kernels import dense_dynamic_mask_attention, dynamic_mask_attention
-from dsa_kernels.dynamic_mask import portable
-from dsa_kernels.dynamic_mask.call import MaskCall, PagedCall, outputs
+from dsa_kernels.dynamic_mask.call import MaskCall, PagedCall
+from dsa_kernels.dynamic_mask.portable import launch as portable
+from dsa_kernels.runtime.checks import out_and_lse
 from tests.kernels.dynamic_mask_problem import make_inputs
 from tests.kernels.pools import int32
 from tests.triton_host import recorded
@@ -31,7 +32,7 @@ def decode(tokens, pages, keep, width=128):
     rows = int32([0] * tokens)
     call = PagedCall(q, pool, pool, importance, int32([range(pages)]), rows, rows, 0.1, 0.0)
     portable.gather_importance(call)
-    portable.attend_pages(call, rows.new_empty(tokens, 2, keep), *outputs(q, None, None))
+    portable.attend_pages(call, rows.new_empty(tokens, 2, keep), *out_and_lse(q))
 
 
 def test_lengths_batches_and_keep_compile_nothing_new():

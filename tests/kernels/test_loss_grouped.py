@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dsa_kernels import indexer_loss
-from dsa_kernels.loss import divergence, portable
+from dsa_kernels.loss import divergence
+from dsa_kernels.loss.portable import launch as portable
 from tests.kernels.compare import assert_same
 from tests.kernels.compile_cases import matrix
 from tests.kernels.loss_problem import STUDENT, LossProblem

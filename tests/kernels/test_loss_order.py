@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from dsa_kernels.loss import portable
 from dsa_kernels.loss.call import Student, Support
+from dsa_kernels.loss.portable import launch as portable
 from tests.kernels.determinism import deterministic_algorithms
 from tests.kernels.loss_problem import LossProblem
 from tests.triton_host import interpreted

@@ -136,12 +136,12 @@ def test_new_pages_have_vllms_sizes():
         ("pages", lambda pages: pages[..., :132], "latent pages must be"),
         ("pages", lambda pages: pages[:, ::2], "must be contiguous"),
         ("latent", lambda latent: latent[1:], "one row per slot"),
-        ("latent", lambda latent: latent.half(), "bfloat16 or float32"),
+        ("latent", lambda latent: latent.half(), "torch.bfloat16 or torch.float32"),
         ("latent", lambda latent: latent.T.contiguous().T, "must be contiguous"),
         ("rope", lambda rope: None, "need rope"),
         ("pages", lambda _: torch.empty(9, 8, 584, dtype=torch.uint8), "have no room for rope"),
-        ("rope", lambda rope: rope.to("meta"), "rope is on meta"),
-        ("slots", lambda slots: slots.float(), "slots must be int32 or int64"),
+        ("rope", lambda rope: rope.to("meta"), "rope .* is on meta"),
+        ("slots", lambda slots: slots.float(), "slots must be torch.int32 or torch.int64"),
     ],
 )
 def test_bad_arguments_are_named_and_write_nothing(argument, spoil, message):
@@ -149,6 +149,6 @@ def test_bad_arguments_are_named_and_write_nothing(argument, spoil, message):
     arguments = {"pages": problem.pages, "latent": problem.values, "rope": problem.rope}
     arguments["slots"] = problem.slots
     arguments[argument] = spoil(arguments[argument])
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         dsa_kv_cache.write_latent(**arguments)
     assert (problem.pool.view(torch.uint8) == 0xFF).all()

@@ -1,23 +1,22 @@
 """The public attention operators: check the arguments, then run an implementation."""
 
+import functools
 import math
-from types import ModuleType
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from dsa_kernels.attention import reference
 from dsa_kernels.attention.call import AttentionCall, Window
 from dsa_kernels.attention.sm90 import launch as sm90
 from dsa_kernels.formats import FP8_LATENT_BYTES, LATENT_DIM, PLANAR_LATENT_BYTES, ROPE_DIM
 from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime.library import Operator
 from dsa_kernels.runtime.precision import without_autocast
 
-_NO_WINDOW = (None, None, None, 0)
-_NO_PAGES = (None, None, None, *_NO_WINDOW)
-
 Queries = Tensor | tuple[Tensor, Tensor]
+
+_module = functools.partial(dispatch.module, "attention")
 
 
 def sparse_attention(
@@ -54,14 +53,14 @@ def sparse_attention(
     latent, rope = split_queries(q)
     _check_rows("kv", kv, (None,), latent, rope)
     _check_lists(latent, indices, scale, lengths, sink)
-    inputs = (latent, rope, kv, indices, float(scale), lengths, sink, bool(batch_invariant))
+    inputs = (latent, rope, kv, indices, float(scale), lengths, sink)
+    call = AttentionCall(*inputs, batch_invariant=bool(batch_invariant))
     if checks.needs_gradient(latent, rope, kv, sink):
         if out is not None or lse is not None:
             raise ValueError("out and lse cannot be given when an input requires a gradient")
-        return _differentiable_op(*inputs, implementation)
-    out, lse = _outputs(latent, out, lse)
-    run = _attend_op if dispatch.is_traced(latent) else _attend
-    run(*inputs, *_NO_PAGES, out, lse, implementation)
+        return _differentiable_op(call, implementation)
+    out, lse = checks.out_and_lse(latent, out, lse)
+    _attend_op(call, out, lse, implementation)
     return out, lse
 
 
@@ -104,11 +103,10 @@ def paged_sparse_attention(
         _check_window(window, pages, latent, rope)
     if checks.needs_gradient(latent, rope, pages, sink, None if window is None else window.pages):
         raise ValueError("paged_sparse_attention has no gradient; call it under torch.no_grad()")
-    out, lse = _outputs(latent, out, lse)
-    inputs = (latent, rope, pages, indices, float(scale), lengths, sink, bool(batch_invariant))
-    run = _attend_op if dispatch.is_traced(latent) else _attend
-    recent: tuple[Any, Any, Any, int] = window or _NO_WINDOW
-    run(*inputs, block_table, requests, tokens_per_request, *recent, out, lse, implementation)
+    out, lse = checks.out_and_lse(latent, out, lse)
+    inputs = (latent, rope, pages, indices, float(scale), lengths, sink, block_table, requests)
+    call = AttentionCall(*inputs, window, tokens_per_request, bool(batch_invariant))
+    _attend_op(call, out, lse, implementation)
     return out, lse
 
 
@@ -191,55 +189,25 @@ def _check_lists(
         checks.tensor("sink", sink, (heads,), checks.FLOATS, device)
 
 
-def _outputs(latent: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    (queries, heads, _), device = latent.shape, latent.device
-    return (
-        checks.output("out", out, (queries, heads, LATENT_DIM), latent.dtype, device),
-        checks.output("lse", lse, (queries, heads), checks.statistics_dtype(latent), device),
-    )
-
-
-def _attend(
-    latent: Tensor,
-    rope: Tensor | None,
-    kv: Tensor,
-    indices: Tensor,
-    scale: float,
-    lengths: Tensor | None,
-    sink: Tensor | None,
-    batch_invariant: bool,
-    block_table: Tensor | None,
-    requests: Tensor | None,
-    tokens_per_request: int | None,
-    window_pages: Tensor | None,
-    window_table: Tensor | None,
-    window_ends: Tensor | None,
-    window_size: int,
-    out: Tensor,
-    lse: Tensor,
-    implementation: str | None,
-) -> None:
-    rows = {"kv" if block_table is None else "pages": kv, "window.pages": window_pages}
-    tables = {"block_table": block_table, "window.block_table": window_table, "requests": requests}
-    lists = {"indices": indices, "lengths": lengths, "window.ends": window_ends}
-    queries = {"q": latent, "q[1]": rope, "sink": sink}
-    checks.disjoint({"out": out, "lse": lse}, **queries, **rows, **tables, **lists)
-    window = None
-    if window_pages is not None and window_table is not None and window_ends is not None:
-        is_empty = window_size == 0 or window_pages.numel() == 0 or window_table.numel() == 0
-        window = None if is_empty else Window(window_pages, window_table, window_ends, window_size)
-    no_keys = indices.numel() == 0 or kv.numel() == 0
-    no_keys = no_keys or (block_table is not None and block_table.numel() == 0)
+def _attend(call: AttentionCall, out: Tensor, lse: Tensor, implementation: str | None) -> None:
+    table, window = call.block_table, call.window
+    queries = {"q": call.q_latent, "q[1]": call.q_rope, "sink": call.sink}
+    rows = {"kv" if table is None else "pages": call.kv, "block_table": table}
+    lists = {"indices": call.indices, "lengths": call.lengths, "requests": call.requests}
+    if window is not None:
+        rows |= {f"window.{name}": x for name, x in zip(Window._fields, window[:3], strict=False)}
+    checks.disjoint({"out": out, "lse": lse}, **queries, **rows, **lists)
+    if window is not None and 0 in (window.size, window.pages.numel(), window.block_table.numel()):
+        call, window = replace(call, window=None), None
+    no_keys = call.indices.numel() == 0 or call.kv.numel() == 0
+    no_keys = no_keys or (table is not None and table.numel() == 0)
     if out.numel() == 0 or (no_keys and window is None):
         out.zero_()
         lse.fill_(-math.inf)
         return
     if no_keys and window is not None:  # so that implementations never see an empty cache
-        kv, block_table, indices = window.pages, window.block_table, indices[:, :0]
-    inputs = (latent, rope, kv, indices, scale, lengths, sink)
-    call = AttentionCall(
-        *inputs, block_table, requests, window, tokens_per_request, batch_invariant
-    )
+        no_list = call.indices[:, :0]
+        call = replace(call, kv=window.pages, block_table=window.block_table, indices=no_list)
     _module(_choose(call, implementation)).attend(call, out, lse)
 
 
@@ -263,93 +231,54 @@ def _choose_backward(call: AttentionCall, implementation: str | None) -> str:
     return dispatch.first_able("sparse_attention's backward", call.q_latent.device, **kernels)
 
 
-def _module(implementation: str) -> ModuleType:
-    if implementation == "portable":
-        return dispatch.portable("attention")
-    return sm90 if implementation == "sm90" else reference
-
-
-_attend_op = torch.library.custom_op("dsa::sparse_attention", _attend, mutates_args=["out", "lse"])
-
-
-@torch.library.custom_op("dsa::differentiable_sparse_attention", mutates_args=())
-def _differentiable_op(
-    latent: Tensor,
-    rope: Tensor | None,
-    kv: Tensor,
-    indices: Tensor,
-    scale: float,
-    lengths: Tensor | None,
-    sink: Tensor | None,
-    batch_invariant: bool,
-    implementation: str | None,
-) -> tuple[Tensor, Tensor]:
-    out, lse = _outputs(latent, None, None)
-    inputs = (latent, rope, kv, indices, scale, lengths, sink, batch_invariant)
-    _attend(*inputs, *_NO_PAGES, out, lse, implementation)
+def _attend_anew(call: AttentionCall, implementation: str | None) -> tuple[Tensor, Tensor]:
+    out, lse = checks.out_and_lse(call.q_latent)
+    _attend(call, out, lse, implementation)
     return out, lse
 
 
-@torch.library.custom_op("dsa::sparse_attention_backward", mutates_args=())
-def _backward_op(
-    latent: Tensor,
-    rope: Tensor | None,
-    kv: Tensor,
-    indices: Tensor,
-    lengths: Tensor | None,
-    sink: Tensor | None,
+def _gradients(
+    call: AttentionCall,
+    implementation: str | None,
     out: Tensor,
     lse: Tensor,
     dout: Tensor,
     dlse: Tensor,
-    scale: float,
-    implementation: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    call = AttentionCall(latent, rope, kv, indices, scale, lengths, sink)
-    has_work = indices.numel() > 0 and kv.numel() > 0 and out.numel() > 0
+    call = replace(call, batch_invariant=False)  # a promise of the forward pass alone
+    has_work = call.indices.numel() > 0 and call.kv.numel() > 0 and out.numel() > 0
     chosen = _choose_backward(call, implementation) if has_work else "reference"
-    with without_autocast(latent.device):
+    with without_autocast(out.device):
         dq, dkv, dsink = _module(chosen).backward(call, out, lse, dout, dlse)
-    return dq, dkv.to(latent.dtype), dsink
+    return dq, dkv.to(out.dtype), dsink
 
 
-@_differentiable_op.register_fake
-def _fake_results(latent: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _outputs(latent, None, None)
-
-
-@_backward_op.register_fake
-def _fake_gradients(
-    latent: Tensor, rope: Tensor | None, kv: Tensor, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    (queries, heads), dtype = latent.shape[:2], checks.statistics_dtype(latent)
+def _fake_gradients(call: AttentionCall, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    q, width = call.q_latent, LATENT_DIM if call.q_rope is None else LATENT_DIM + ROPE_DIM
     return (
-        latent.new_empty((queries, heads, LATENT_DIM if rope is None else LATENT_DIM + ROPE_DIM)),
-        latent.new_empty((0,) if kv.dtype == torch.uint8 else kv.shape),
-        kv.new_empty(heads, dtype=dtype),
+        q.new_empty((*q.shape[:2], width)),
+        q.new_empty((0,) if call.kv.dtype == torch.uint8 else call.kv.shape),
+        q.new_empty(q.shape[1], dtype=checks.statistics_dtype(q)),
     )
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    latent, rope, kv, indices, ctx.scale, lengths, sink, _, ctx.implementation = inputs
-    ctx.save_for_backward(latent, rope, kv, indices, lengths, sink, *output)
-
-
-def _backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    _, rope, kv, _, _, sink, _, _ = saved
-    dq, dkv, dsink = _backward_op(*saved, dout, dlse, ctx.scale, ctx.implementation)
+def _assign(
+    call: AttentionCall, dq: Tensor, dkv: Tensor, dsink: Tensor
+) -> tuple[Tensor | None, ...]:
     return (
         dq[:, :, :LATENT_DIM],
-        None if rope is None else dq[:, :, LATENT_DIM:],
-        None if kv.dtype == torch.uint8 else dkv,
-        None,
-        None,
-        None,
-        None if sink is None else dsink.to(sink.dtype),
-        None,
-        None,
+        None if call.q_rope is None else dq[:, :, LATENT_DIM:],
+        None if call.kv.dtype == torch.uint8 else dkv,
+        *[None] * 3,  # indices, scale and lengths
+        None if call.sink is None else dsink.to(call.sink.dtype),
     )
 
 
-_differentiable_op.register_autograd(_backward, setup_context=_save_for_backward)
+_attend_op = Operator("dsa::sparse_attention", _attend, mutates=("out", "lse"))
+_backward_op = Operator("dsa::sparse_attention_backward", _gradients, fake=_fake_gradients)
+_differentiable_op = Operator(
+    "dsa::differentiable_sparse_attention",
+    _attend_anew,
+    fake=lambda call, _: checks.out_and_lse(call.q_latent),
+)
+_differentiable_op.register_autograd(_backward_op, _assign)

@@ -58,10 +58,3 @@ def scale_and_softcap(q: Tensor, scale: float | None, softcap: float) -> tuple[f
     if not 0 <= softcap < float("inf"):
         raise ValueError(f"softcap must be positive and finite, or 0 for none, not {softcap}")
     return q.shape[-1] ** -0.5 if scale is None else float(scale), float(softcap)
-
-
-def outputs(q: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    return (
-        checks.output("out", out, tuple(q.shape), q.dtype, q.device),
-        checks.output("lse", lse, tuple(q.shape[:2]), checks.statistics_dtype(q), q.device),
-    )

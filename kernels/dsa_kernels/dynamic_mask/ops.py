@@ -1,21 +1,16 @@
 """The trainable dynamic mask operators: check the arguments, then run an implementation."""
 
 import math
+from dataclasses import replace
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsa_kernels.dynamic_mask import reference
-from dsa_kernels.dynamic_mask.call import (
-    MaskCall,
-    check_heads,
-    outputs,
-    scale_and_softcap,
-)
+from dsa_kernels.dynamic_mask.call import MaskCall, check_heads, scale_and_softcap
 from dsa_kernels.dynamic_mask.dropout import draw_seed
 from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime.library import Operator
 from dsa_kernels.runtime.precision import without_autocast
 from dsa_kernels.verdict import Verdict
 
@@ -62,15 +57,15 @@ def dynamic_mask_attention(
     check_heads(q, k)
     checks.tensor("importance", importance, k.shape[:2], checks.FLOATS, device)
     checks.at_least("keep", keep, 1)
-    checks.tensor("cu_seqlens", cu_seqlens, (None,), (torch.int32, torch.int64), device)
+    checks.tensor("cu_seqlens", cu_seqlens, (None,), checks.INTEGERS, device)
     checks.at_least("the length of cu_seqlens", cu_seqlens.shape[0], 1)
     options = (keep, bool(causal), *scale_and_softcap(q, scale, softcap), float(dropout))
     bias = importance.T.contiguous().to(checks.statistics_dtype(q))
     bias = bias.nan_to_num(-math.inf, math.inf, -math.inf)
-    inputs = (q, k, v, bias, cu_seqlens, draw_seed(dropout, device), *options, implementation)
+    call = MaskCall(q, k, v, bias, cu_seqlens, draw_seed(dropout, device), *options)
     if not dispatch.is_traced(q):  # the operator sees only its copy, the bias
         checks.disjoint({"out": out, "lse": lse}, importance=importance)
-    return _run(inputs, out, lse)
+    return _run(call, out, lse, implementation)
 
 
 def dense_dynamic_mask_attention(
@@ -112,18 +107,18 @@ def dense_dynamic_mask_attention(
         active = active.tril(k.shape[1] - queries)
     # With a row per key, the kernels read the bias of scattered keys in whole cache lines.
     bias = zoh.where(active, -math.inf).permute(1, 0, 3, 2).contiguous().flatten(1, 2)
-    rows = (x.flatten(0, 1) for x in (q, k, v))
-    inputs = (*rows, bias, None, draw_seed(dropout, device), *options, implementation)
-    out, lse = _run(inputs, None, None)
+    seed = draw_seed(dropout, device)
+    call = MaskCall(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), bias, None, seed, *options)
+    out, lse = _run(call, None, None, implementation)
     return out.view(q.shape), lse.view(q.shape[:3]).mT.contiguous()
 
 
 def choose(operator: str, q: Tensor, implementation: str | None) -> ModuleType:
     def can_implement() -> Verdict:
-        return dispatch.portable("dynamic_mask").can_implement(q)
+        return dispatch.module("dynamic_mask", "portable").can_implement(q)
 
     chosen = dispatch.choose(operator, q.device, implementation, portable=can_implement)
-    return dispatch.portable("dynamic_mask") if chosen == "portable" else reference
+    return dispatch.module("dynamic_mask", chosen)
 
 
 def _check_pairs(
@@ -138,21 +133,22 @@ def _check_pairs(
         raise ValueError(f"{name} must broadcast to {list(shape)}, but is {list(value.shape)}")
 
 
-def _run(inputs: tuple[Any, ...], out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    if checks.needs_gradient(*inputs[:4]):
+def _run(
+    call: MaskCall, out: Tensor | None, lse: Tensor | None, implementation: str | None
+) -> tuple[Tensor, Tensor]:
+    if checks.needs_gradient(call.q, call.k, call.v, call.bias):
         if out is not None or lse is not None:
             raise ValueError("out and lse cannot be given when an input requires a gradient")
-        return _differentiable_op(*inputs)
-    out, lse = outputs(inputs[0], out, lse)
-    (_attend_op if dispatch.is_traced(inputs[0]) else _attend)(out, lse, *inputs)
+        return _differentiable_op(call, implementation)
+    out, lse = checks.out_and_lse(call.q, out, lse)
+    _attend_op(call, out, lse, implementation)
     return out, lse
 
 
-def _make_call(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, cu_seqlens: Tensor | None, *options: Any
-) -> MaskCall:
-    bounds = None if cu_seqlens is None else _bounds(cu_seqlens, q.shape[0])
-    return MaskCall(q, k, v, bias.contiguous(), bounds, *options)
+def _prepared(call: MaskCall) -> MaskCall:
+    """Until here, `bounds` is the caller's `cu_seqlens`, whose values a trace cannot read."""
+    bounds = None if call.bounds is None else _bounds(call.bounds, call.q.shape[0])
+    return replace(call, bias=call.bias.contiguous(), bounds=bounds)
 
 
 def _bounds(cu_seqlens: Tensor, tokens: int) -> Tensor:
@@ -164,78 +160,50 @@ def _bounds(cu_seqlens: Tensor, tokens: int) -> Tensor:
     return bounds
 
 
-def _attend(out: Tensor, lse: Tensor, *inputs: Any) -> None:
-    call = _make_call(*inputs[:-1])
-    read = {"q": call.q, "k": call.k, "v": call.v, "cu_seqlens": inputs[4]}
-    checks.disjoint({"out": out, "lse": lse}, **read)
+def _attend(call: MaskCall, out: Tensor, lse: Tensor, implementation: str | None) -> None:
+    checks.disjoint({"out": out, "lse": lse}, q=call.q, k=call.k, v=call.v, cu_seqlens=call.bounds)
+    call = _prepared(call)
     if call.bias.numel() == 0:
         out.zero_()
         lse.fill_(-math.inf)
         return
     with without_autocast(out.device):
-        choose("dynamic_mask_attention", call.q, inputs[-1]).attend(call, out, lse)
+        choose("dynamic_mask_attention", call.q, implementation).attend(call, out, lse)
 
 
-def _attend_anew(*inputs: Any) -> tuple[Tensor, Tensor]:
-    out, lse = outputs(inputs[0], None, None)
-    _attend(out, lse, *inputs)
+def _attend_anew(call: MaskCall, implementation: str | None) -> tuple[Tensor, Tensor]:
+    out, lse = checks.out_and_lse(call.q)
+    _attend(call, out, lse, implementation)
     return out, lse
 
 
 def _gradients(
-    out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, *inputs: Any
-) -> tuple[Tensor, ...]:
-    call = _make_call(*inputs[:-1])
+    call: MaskCall,
+    implementation: str | None,
+    out: Tensor,
+    lse: Tensor,
+    out_grad: Tensor,
+    lse_grad: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if call.bias.numel() == 0:
-        return tuple(x.zero_() for x in _empty_gradients(out, lse, out_grad, lse_grad, *inputs))
+        return _zero_gradients(call)
     with without_autocast(out.device):
-        module = choose("dynamic_mask_attention", call.q, inputs[-1])
-        return module.backward(call, out, lse, out_grad, lse_grad)
+        module = choose("dynamic_mask_attention", call.q, implementation)
+        return module.backward(_prepared(call), out, lse, out_grad, lse_grad)
 
 
-def _empty_gradients(
-    out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, *inputs: Any
-) -> tuple[Tensor, ...]:
-    return *(x.new_empty(x.shape) for x in inputs[:3]), lse.new_empty(inputs[3].shape)
+def _zero_gradients(call: MaskCall, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    q, k, v = (x.new_zeros(x.shape) for x in (call.q, call.k, call.v))
+    return q, k, v, q.new_zeros(call.bias.shape, dtype=checks.statistics_dtype(q))
 
 
-# The fields of `MaskCall`, then the implementation.
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? cu_seqlens, Tensor? seed, SymInt keep, "
-    "bool causal, float scale, float softcap, float dropout, str? implementation"
-)
-_attend_op = torch.library.custom_op(
-    "dsa::dynamic_mask_attention",
-    _attend,
-    mutates_args=["out", "lse"],
-    schema=f"(Tensor(a!) out, Tensor(b!) lse, {_INPUTS}) -> ()",
-)
-_differentiable_op = torch.library.custom_op(
+_attend_op = Operator("dsa::dynamic_mask_attention", _attend, mutates=("out", "lse"))
+_differentiable_op = Operator(
     "dsa::differentiable_dynamic_mask_attention",
     _attend_anew,
-    mutates_args=(),
-    schema=f"({_INPUTS}) -> (Tensor, Tensor)",
+    fake=lambda call, _: checks.out_and_lse(call.q),
 )
-_backward_op = torch.library.custom_op(
-    "dsa::dynamic_mask_attention_backward",
-    _gradients,
-    mutates_args=(),
-    schema=f"(Tensor out, Tensor lse, Tensor out_grad, Tensor lse_grad, {_INPUTS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+_differentiable_op.register_autograd(
+    Operator("dsa::dynamic_mask_attention_backward", _gradients, fake=_zero_gradients),
+    lambda call, dq, dk, dv, bias_grad: (dq, dk, dv, bias_grad.to(call.bias.dtype)),
 )
-
-
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:6])
-    ctx.options = inputs[6:]
-
-
-def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
-    *grads, bias_grad = _backward_op(out, lse, out_grad, lse_grad, *tensors, *ctx.options)
-    return *grads, bias_grad.to(tensors[3].dtype), None, None, *(None for _ in ctx.options)
-
-
-_differentiable_op.register_fake(lambda q, *_: outputs(q, None, None))
-_differentiable_op.register_autograd(_backward, setup_context=_save_for_backward)
-_backward_op.register_fake(_empty_gradients)

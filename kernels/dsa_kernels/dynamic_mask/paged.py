@@ -3,18 +3,13 @@
 import math
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from dsa_kernels.dynamic_mask.call import (
-    PagedCall,
-    check_heads,
-    outputs,
-    scale_and_softcap,
-)
+from dsa_kernels.dynamic_mask.call import PagedCall, check_heads, scale_and_softcap
 from dsa_kernels.dynamic_mask.ops import choose
 from dsa_kernels.indexer.ops import top_k
-from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime import checks
+from dsa_kernels.runtime.library import Operator
 from dsa_kernels.runtime.precision import without_autocast
 
 _SCORE_BYTES = 128 << 20  # of gathered importances at a time
@@ -62,35 +57,24 @@ def paged_dynamic_mask_attention(
         raise ValueError(
             "paged_dynamic_mask_attention has no gradient; call it under torch.no_grad()"
         )
-    out, lse = outputs(q, out, lse)
+    out, lse = checks.out_and_lse(q, out, lse)
     inputs = (q, k_pages, v_pages, importance_pages, block_table, requests, ends)
-    run = _attend_op if dispatch.is_traced(q) else _attend
-    run(*inputs, *scale_and_softcap(q, scale, softcap), keep, out, lse, implementation)
+    call = PagedCall(*inputs, *scale_and_softcap(q, scale, softcap))
+    _attend_op(call, keep, out, lse, implementation)
     return out, lse
 
 
 def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    importance: Tensor,
-    block_table: Tensor,
-    requests: Tensor,
-    ends: Tensor,
-    scale: float,
-    softcap: float,
-    keep: int,
-    out: Tensor,
-    lse: Tensor,
-    implementation: str | None,
+    call: PagedCall, keep: int, out: Tensor, lse: Tensor, implementation: str | None
 ) -> None:
-    pages = {"k_pages": k, "v_pages": v, "importance_pages": importance, "block_table": block_table}
-    checks.disjoint({"out": out, "lse": lse}, q=q, **pages, requests=requests, ends=ends)
-    if 0 in (q.numel(), k.numel(), block_table.numel()):
+    q, k, table, requests, ends = call.q, call.k, call.block_table, call.requests, call.ends
+    pages = {"k_pages": k, "v_pages": call.v, "importance_pages": call.importance}
+    lists = {"block_table": table, "requests": requests, "ends": ends}
+    checks.disjoint({"out": out, "lse": lse}, q=q, **pages, **lists)
+    if 0 in (q.numel(), k.numel(), table.numel()):
         out.zero_()
         lse.fill_(-math.inf)
         return
-    call = PagedCall(q, k, v, importance, block_table, requests, ends, scale, softcap)
     module, key_heads = choose("paged_dynamic_mask_attention", q, implementation), k.shape[2]
     keep = min(keep, call.capacity)
     step = max(1, _SCORE_BYTES // (4 * key_heads * call.capacity))
@@ -104,6 +88,4 @@ def _attend(
             module.attend_pages(part, positions.view(-1, key_heads, keep), out[rows], lse[rows])
 
 
-_attend_op = torch.library.custom_op(
-    "dsa::paged_dynamic_mask_attention", _attend, mutates_args=["out", "lse"]
-)
+_attend_op = Operator("dsa::paged_dynamic_mask_attention", _attend, mutates=("out", "lse"))

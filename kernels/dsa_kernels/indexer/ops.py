@@ -1,20 +1,22 @@
 """The public selection operators: check the arguments, then run an implementation."""
 
+import functools
 import math
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from dsa_kernels.formats import FP8_INDEX_BYTES, INDEX_DIM
-from dsa_kernels.indexer import reference
 from dsa_kernels.indexer.call import IndexerCall, Selection
 from dsa_kernels.indexer.sm90 import launch as sm90
 from dsa_kernels.mxfp8 import BLOCK, SCALE_DTYPES
 from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime.library import Operator
 
 _QUERY_DTYPES = (torch.float8_e4m3fn, *checks.FLOATS)
 _SELECTION_NAMES = [f"out.{field}" for field in Selection._fields]
+
+_module = functools.partial(dispatch.module, "indexer")
 
 
 def top_k(
@@ -41,10 +43,7 @@ def top_k(
     checks.tensor("lengths", lengths, (rows,), checks.INT32, device)
     checks.columns("k", k, 1, scores.shape[1])
     out = checks.output("out", out, (rows, k), torch.int32, device, any_row_stride=True)
-    if dispatch.is_traced(scores):
-        _top_k_op(scores.detach(), lengths, out, implementation)
-    else:
-        _top_k(scores, lengths, out, implementation)
+    _top_k_op(scores.detach(), lengths, out, implementation)
     return out
 
 
@@ -82,14 +81,10 @@ def indexer_topk(
         implementation: "reference", "portable" or "sm90"; by default DSA_IMPLEMENTATION or the
             device decides.
     """
-    _check_contiguous(q, keys, weights, starts, ends, key_scales)
-    exponents = _exponents(q, keys, block_scales)
+    call = _contiguous_call(q, keys, weights, starts, ends, key_scales, block_scales, max_keys)
     checks.columns("k", k, 1, keys.shape[0])
-    max_keys = _bound(max_keys, keys.shape[0])
     out = _outputs(q, k, out, return_scores, return_softmax, return_lse)
-    run = _select_op if dispatch.is_traced(q) else _select
-    inputs = q, keys, weights, ends, max_keys, starts, key_scales, None, None, None
-    run(*inputs, out.indices, out.scores, out.softmax, out.lse, implementation, *exponents)
+    _select_op(call, out, implementation)
     return out
 
 
@@ -118,14 +113,12 @@ def indexer_scores(
         implementation: "reference" or "portable"; by default DSA_IMPLEMENTATION or the device
             decides.
     """
-    _check_contiguous(q, keys, weights, starts, ends, key_scales)
-    exponents = _exponents(q, keys, block_scales)
+    call = _contiguous_call(q, keys, weights, starts, ends, key_scales, block_scales, max_keys)
     columns = keys.shape[0] if max_keys is None else max_keys
     checks.columns("max_keys", columns, 0, keys.shape[0])
     out = checks.output("out", out, (q.shape[0], columns), checks.statistics_dtype(q), q.device)
     lse = checks.output("lse", lse, (q.shape[0],), out.dtype, q.device)
-    run = _score_all_op if dispatch.is_traced(q) else _score_all
-    run(q, keys, weights, starts, ends, key_scales, *exponents, out, lse, implementation)
+    _score_all_op(call, out, lse, implementation)
     return out, lse
 
 
@@ -174,9 +167,9 @@ def paged_indexer_topk(
     checks.columns("k", k, 1, capacity)
     max_keys = _bound(max_keys, capacity)
     out = _outputs(q, k, out, return_scores, return_softmax, return_lse)
-    run = _select_op if dispatch.is_traced(q) else _select
-    inputs = q, pages, weights, ends, max_keys, None, None, block_table, requests
-    run(*inputs, tokens_per_request, out.indices, out.scores, out.softmax, out.lse, implementation)
+    paging = (block_table, requests, tokens_per_request)
+    call = IndexerCall(q, pages, weights, ends, max_keys, None, None, *paging)
+    _select_op(call, out, implementation)
     return out
 
 
@@ -189,14 +182,23 @@ def _check_queries(q: Tensor, weights: Tensor, ends: Tensor) -> torch.device:
     return device
 
 
-def _check_contiguous(
-    q: Tensor, keys: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, scales: Tensor | None
-) -> None:
+def _contiguous_call(
+    q: Tensor,
+    keys: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    scales: Tensor | None,
+    block_scales: tuple[Tensor, Tensor] | None,
+    max_keys: int | None,
+) -> IndexerCall:
     device = _check_queries(q, weights, ends)
     checks.tensor("keys", keys, (None, INDEX_DIM), (q.dtype,), device)
     checks.tensor("starts", starts, ends.shape, checks.INT32, device)
     if scales is not None:
         checks.tensor("key_scales", scales, (keys.shape[0],), (torch.float32,), device)
+    inputs = (q, keys, weights, ends, _bound(max_keys, keys.shape[0]), starts, scales)
+    return IndexerCall(*inputs, None, None, None, *_exponents(q, keys, block_scales))
 
 
 def _exponents(
@@ -252,76 +254,40 @@ def _top_k(scores: Tensor, lengths: Tensor, out: Tensor, implementation: str | N
         scores.device,
         implementation,
         sm90=lambda: sm90.can_implement_top_k(scores, out.shape[1]),
-        portable=lambda: dispatch.portable("indexer").can_implement_top_k(scores),
+        portable=lambda: _module("portable").can_implement_top_k(scores),
     )
     _module(chosen).top_k(scores, lengths, out)
 
 
-def _select(
-    q: Tensor,
-    keys: Tensor,
-    weights: Tensor,
-    ends: Tensor,
-    max_keys: int,
-    starts: Tensor | None,
-    key_scales: Tensor | None,
-    block_table: Tensor | None,
-    requests: Tensor | None,
-    tokens_per_request: int | None,
-    indices: Tensor,
-    scores: Tensor | None,
-    softmax: Tensor | None,
-    lse: Tensor | None,
-    implementation: str | None,
-    q_block_scales: Tensor | None = None,
-    key_block_scales: Tensor | None = None,
-) -> None:
-    out = Selection(indices, scores, softmax, lse)
-    paging = (block_table, requests, tokens_per_request)
-    exponents = (q_block_scales, key_block_scales)
-    call = IndexerCall(q, keys, weights, ends, max_keys, starts, key_scales, *paging, *exponents)
+def _select(call: IndexerCall, out: Selection, implementation: str | None) -> None:
     _check_overlap(call, dict(zip(_SELECTION_NAMES, out, strict=True)))
-    no_keys = max_keys == 0 or keys.numel() == 0
-    if no_keys or q.numel() == 0 or (block_table is not None and block_table.numel() == 0):
+    has_no_pages = call.block_table is not None and call.block_table.numel() == 0
+    if has_no_pages or 0 in (call.max_keys, call.keys.numel(), call.q.numel()):
         for buffer, padding in zip(out, (-1, -math.inf, 0, -math.inf), strict=True):
             if buffer is not None:
                 buffer.fill_(padding)
         return
     chosen = dispatch.choose(
         "indexer_topk",
-        q.device,
+        call.q.device,
         implementation,
-        sm90=lambda: sm90.can_implement(call, indices.shape[1]),
-        portable=lambda: dispatch.portable("indexer").can_implement(call),
+        sm90=lambda: sm90.can_implement(call, out.indices.shape[1]),
+        portable=lambda: _module("portable").can_implement(call),
     )
     _module(chosen).select(call, out)
 
 
-def _score_all(
-    q: Tensor,
-    keys: Tensor,
-    weights: Tensor,
-    starts: Tensor,
-    ends: Tensor,
-    key_scales: Tensor | None,
-    q_block_scales: Tensor | None,
-    key_block_scales: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    implementation: str | None,
-) -> None:
-    inputs = (q, keys, weights, ends, min(out.shape[1], len(keys)), starts, key_scales)
-    call = IndexerCall(*inputs, q_block_scales=q_block_scales, key_block_scales=key_block_scales)
+def _score_all(call: IndexerCall, out: Tensor, lse: Tensor, implementation: str | None) -> None:
     _check_overlap(call, {"out": out, "lse": lse})
     out.fill_(-math.inf)
-    if out.numel() == 0 or keys.numel() == 0:
+    if out.numel() == 0 or call.keys.numel() == 0:
         lse.fill_(-math.inf)
         return
     chosen = dispatch.choose(
         "indexer_scores",
-        q.device,
+        out.device,
         implementation,
-        portable=lambda: dispatch.portable("indexer").can_implement(call),
+        portable=lambda: _module("portable").can_implement(call),
     )
     _module(chosen).score_all(call, out, lse)
 
@@ -335,16 +301,6 @@ def _check_overlap(call: IndexerCall, outputs: dict[str, Tensor | None]) -> None
     )  # fmt: skip
 
 
-def _module(implementation: str) -> ModuleType:
-    if implementation == "portable":
-        return dispatch.portable("indexer")
-    return sm90 if implementation == "sm90" else reference
-
-
-_top_k_op = torch.library.custom_op("dsa::top_k", _top_k, mutates_args=["out"])
-_score_all_op = torch.library.custom_op(
-    "dsa::indexer_scores", _score_all, mutates_args=["out", "lse"]
-)
-_select_op = torch.library.custom_op(
-    "dsa::indexer_topk", _select, mutates_args=["indices", "scores", "softmax", "lse"]
-)
+_top_k_op = Operator("dsa::top_k", _top_k, mutates=("out",))
+_select_op = Operator("dsa::indexer_topk", _select, mutates=("out",))
+_score_all_op = Operator("dsa::indexer_scores", _score_all, mutates=("out", "lse"))

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -54,13 +54,24 @@ class KdaCall:
         return self.gate.shape[1], self.gate.shape[2], self.v.shape[2]
 
 
+class RecipeOptions(TypedDict, total=False):
+    """`kda` describes them, and `make_recipe` has their defaults."""
+
+    gate_domain: str
+    safe_gate: bool
+    gate_lower_bound: float | None
+    use_beta_sigmoid_in_kernel: bool
+    allow_neg_eigval: bool
+    use_qk_l2norm_in_kernel: bool
+
+
 def make_recipe(
-    gate_domain: str,
-    safe_gate: bool,
-    gate_lower_bound: float | None,
-    use_beta_sigmoid_in_kernel: bool,
-    allow_neg_eigval: bool,
-    use_qk_l2norm_in_kernel: bool,
+    gate_domain: str = "log",
+    safe_gate: bool = False,
+    gate_lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
 ) -> Recipe:
     if gate_domain not in ("log", "linear"):
         raise ValueError(f"gate_domain must be 'log' or 'linear', not {gate_domain!r}")

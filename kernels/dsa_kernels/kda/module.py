@@ -1,11 +1,11 @@
 """KDA as a `torch.nn.Module`."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from dsa_kernels.kda.call import make_recipe
+from dsa_kernels.kda.call import RecipeOptions, make_recipe
 from dsa_kernels.kda.ops import kda, kda_decode
 from dsa_kernels.runtime import checks
 
@@ -22,34 +22,21 @@ class KimiDeltaAttention(nn.Module):
         key_dim: int,
         *,
         scale: float | None = None,
-        gate_domain: str = "log",
-        safe_gate: bool = False,
-        gate_lower_bound: float | None = None,
-        use_beta_sigmoid_in_kernel: bool = False,
-        allow_neg_eigval: bool = False,
-        use_qk_l2norm_in_kernel: bool = False,
         implementation: str | None = None,
         device: torch.device | str | None = None,
+        **options: Unpack[RecipeOptions],
     ) -> None:
         super().__init__()
         checks.at_least("heads", heads, 1)
         checks.at_least("key_dim", key_dim, 1)
         self.heads, self.key_dim = heads, key_dim
-        self._options: dict[str, Any] = {
-            "gate_domain": gate_domain,
-            "safe_gate": safe_gate,
-            "gate_lower_bound": gate_lower_bound,
-            "use_beta_sigmoid_in_kernel": use_beta_sigmoid_in_kernel,
-            "allow_neg_eigval": allow_neg_eigval,
-            "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel,
-        }
-        make_recipe(**self._options)  # refuses a bad combination before the first call
-        self._options |= {"scale": scale, "implementation": implementation}
+        make_recipe(**options)  # refuses a bad combination before the first call
+        self._options = {**options, "scale": scale, "implementation": implementation}
         self.a_log: nn.Parameter | None
         self.dt_bias: nn.Parameter | None
         for name, shape in ("a_log", (heads,)), ("dt_bias", (heads, key_dim)):
             zeros = torch.zeros(shape, dtype=torch.float32, device=device)
-            self.register_parameter(name, nn.Parameter(zeros) if safe_gate else None)
+            self.register_parameter(name, nn.Parameter(zeros) if options.get("safe_gate") else None)
 
     def forward(
         self,

@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
 from dsa_kernels.kda import reference
-from dsa_kernels.kda.call import KdaCall, Recipe, make_recipe
+from dsa_kernels.kda.call import KdaCall, Recipe, RecipeOptions, make_recipe
 from dsa_kernels.kda.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
-
-_INTEGERS = (torch.int32, torch.int64)
+from dsa_kernels.runtime.library import Operator
 
 _portable = functools.partial(dispatch.portable, "kda")
 
@@ -27,17 +27,12 @@ def kda(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = True,
-    gate_domain: str = "log",
-    safe_gate: bool = False,
-    gate_lower_bound: float | None = None,
     a_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
-    use_beta_sigmoid_in_kernel: bool = False,
-    allow_neg_eigval: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
     out: Tensor | None = None,
     implementation: str | None = None,
+    **options: Unpack[RecipeOptions],
 ) -> tuple[Tensor, Tensor | None]:
     """Run Kimi Delta Attention over packed sequences; return out [T, H, dv] and the final states.
 
@@ -54,7 +49,7 @@ def kda(
         scale: dk ** -0.5 by default.
         initial_state: [N, H, dk, dv]; zeros by default. Final states are FP32, or FP64 with q.
         output_final_state: False returns None for them.
-        gate_domain: "linear" takes `alpha = max(gate, 1e-10)`.
+        gate_domain: "log" by default; "linear" takes `alpha = max(gate, 1e-10)`.
         safe_gate: takes `log alpha = gate_lower_bound * sigmoid(exp(a_log) * (gate + dt_bias))`.
         gate_lower_bound, a_log, dt_bias: a float, [H] and [H, dk]; -5, 0 and 0 by default.
         use_beta_sigmoid_in_kernel: takes `sigmoid(beta)`, doubled by `allow_neg_eigval`.
@@ -64,16 +59,8 @@ def kda(
         implementation: "reference", "portable" or "sm90"; by default DSA_IMPLEMENTATION or the
             device decides.
     """
-    recipe = make_recipe(
-        gate_domain,
-        safe_gate,
-        gate_lower_bound,
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        use_qk_l2norm_in_kernel,
-    )
-    call = _checked_call(q, k, v, gate, beta, a_log, dt_bias, scale, recipe)
-    checks.tensor("cu_seqlens", cu_seqlens, (None,), _INTEGERS, q.device)
+    call = _checked_call(q, k, v, gate, beta, a_log, dt_bias, scale, make_recipe(**options))
+    checks.tensor("cu_seqlens", cu_seqlens, (None,), checks.INTEGERS, q.device)
     sequences = cu_seqlens.shape[0] - 1
     checks.at_least("the length of cu_seqlens", sequences + 1, 1)
     if initial_state is not None:
@@ -85,7 +72,7 @@ def kda(
             )
     if cu_seqlens_cpu is not None:
         host = torch.device("cpu")
-        checks.tensor("cu_seqlens_cpu", cu_seqlens_cpu, cu_seqlens.shape, _INTEGERS, host)
+        checks.tensor("cu_seqlens_cpu", cu_seqlens_cpu, cu_seqlens.shape, checks.INTEGERS, host)
         call = dataclasses.replace(call, cu_seqlens_cpu=cu_seqlens_cpu)
     if out is not None:
         if checks.needs_gradient(*call.tensors, initial_state):
@@ -106,16 +93,11 @@ def kda_decode(
     slots: Tensor,
     *,
     scale: float | None = None,
-    gate_domain: str = "log",
-    safe_gate: bool = False,
-    gate_lower_bound: float | None = None,
     a_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
-    use_beta_sigmoid_in_kernel: bool = False,
-    allow_neg_eigval: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
     out: Tensor | None = None,
     implementation: str | None = None,
+    **options: Unpack[RecipeOptions],
 ) -> Tensor:
     """Advance `states[slots[t]]` in place by token t, and return out [T, H, dv]. No gradients.
 
@@ -127,26 +109,16 @@ def kda_decode(
         slots: int32 or int64 [T], no two alike inside the pool.
         out: a contiguous buffer for the result.
     """
-    recipe = make_recipe(
-        gate_domain,
-        safe_gate,
-        gate_lower_bound,
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        use_qk_l2norm_in_kernel,
-    )
-    call = _checked_call(q, k, v, gate, beta, a_log, dt_bias, scale, recipe)
+    call = _checked_call(q, k, v, gate, beta, a_log, dt_bias, scale, make_recipe(**options))
     checks.tensor("states", states, (None, *call.state_shape), checks.FLOATS, q.device)
     checks.at_least("the number of states", states.shape[0], 1)
     if not states[0].is_contiguous():
         raise ValueError(f"each state must be contiguous, but states has strides {states.stride()}")
-    checks.tensor("slots", slots, (q.shape[0],), _INTEGERS, q.device)
-    inputs = (q, k, v, gate, beta, a_log, dt_bias)
-    if checks.needs_gradient(*inputs):
+    checks.tensor("slots", slots, (q.shape[0],), checks.INTEGERS, q.device)
+    if checks.needs_gradient(*call.tensors):
         raise ValueError("kda_decode has no gradient; call it under torch.no_grad()")
     out = checks.output("out", out, call.out_shape, q.dtype, q.device)
-    run = _decode_op if dispatch.is_traced(q) else _decode
-    run(*inputs, call.scale, *recipe, states, slots, out, implementation)
+    _decode_op(call, states, slots, out, implementation)
     return out
 
 
@@ -191,8 +163,7 @@ def _scan(
     implementation: str | None,
 ) -> tuple[Tensor, Tensor | None]:
     if out is not None:
-        tokens = dict(zip(("q", "k", "v", "gate", "beta"), call.tensors, strict=False))
-        checks.disjoint({"out": out}, **tokens, initial_state=initial_state)
+        _check_overlap(call, {"out": out}, initial_state=initial_state)
     choice = dispatch.choose(
         "kda",
         call.q.device,
@@ -210,36 +181,23 @@ def _scan(
 
 
 def _decode(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gate: Tensor,
-    beta: Tensor,
-    a_log: Tensor | None,
-    dt_bias: Tensor | None,
-    scale: float,
-    linear_gate: bool,
-    lower_bound: float | None,
-    beta_range: int,
-    normalise: bool,
-    states: Tensor,
-    slots: Tensor,
-    out: Tensor,
-    implementation: str | None,
+    call: KdaCall, states: Tensor, slots: Tensor, out: Tensor, implementation: str | None
 ) -> None:
-    inputs = {"q": q, "k": k, "v": v, "gate": gate, "beta": beta, "slots": slots}
-    checks.disjoint({"out": out, "states": states}, **inputs, a_log=a_log, dt_bias=dt_bias)
+    _check_overlap(call, {"out": out, "states": states}, slots=slots)
     if out.numel() == 0:
         return
-    recipe = Recipe(linear_gate, lower_bound, beta_range, normalise)
-    call = KdaCall(q, k, v, gate, beta, a_log, dt_bias, scale, recipe)
     choice = dispatch.choose(
         "kda_decode",
-        q.device,
+        out.device,
         implementation,
         portable=lambda: _portable().can_implement_decode(call, states),
     )
     (_portable() if choice == "portable" else reference).decode(call, states, slots, out)
 
 
-_decode_op = torch.library.custom_op("dsa::kda_decode", _decode, mutates_args=["states", "out"])
+def _check_overlap(call: KdaCall, outputs: dict[str, Tensor | None], **more: Tensor | None) -> None:
+    names = ("q", "k", "v", "gate", "beta", "a_log", "dt_bias")
+    checks.disjoint(outputs, **dict(zip(names, call.tensors, strict=True)), **more)
+
+
+_decode_op = Operator("dsa::kda_decode", _decode, mutates=("states", "out"))

@@ -1,5 +1,6 @@
 """The public loss operator: check the arguments, then run an implementation."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -14,8 +15,11 @@ from dsa_kernels.loss import divergence, reference
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.sm90 import launch as sm90
 from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime.library import Operator
 from dsa_kernels.runtime.precision import without_autocast
 from dsa_kernels.verdict import Verdict
+
+_module = functools.partial(dispatch.module, "loss")
 
 
 def indexer_loss(
@@ -67,10 +71,16 @@ def indexer_loss(
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup, not {type(group).__name__}")
 
-    constants = (None if x is None else x.detach() for x in (q, rope, kv, lse, softmax))
+    student = Student(index_q, index_keys, weights)
+    teacher = Teacher(q.detach(), _detached(rope), kv.detach(), float(scale))
+    support = Support(index_keys.shape[0], indices, starts, ends)
     # An operator's schema cannot hold a process group, so it goes by name.
-    options = (float(scale), None if group is None else group.group_name, implementation)
-    return _loss_op(index_q, index_keys, weights, indices, starts, ends, *constants, *options)[0]
+    options = (None if group is None else group.group_name, implementation)
+    return _loss_op(student, teacher, support, *options, _detached(lse), _detached(softmax))[0]
+
+
+def _detached(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach()
 
 
 def _check_teacher(
@@ -129,16 +139,14 @@ def choose_steps(
         return reference
 
     def portable() -> Verdict:
-        return dispatch.portable("loss").can_implement(student, teacher)
+        return _module("portable").can_implement(student, teacher)
 
     # Triton's kernels are the fastest that Hopper has for a grouped-query teacher.
     is_grouped = teacher is not None and teacher.is_grouped
     hopper = portable if is_grouped else lambda: sm90.can_implement(student, teacher)
     device = student.q.device
     chosen = dispatch.choose("indexer_loss", device, implementation, sm90=hopper, portable=portable)
-    if chosen == "reference":
-        return reference
-    return sm90 if chosen == "sm90" and not is_grouped else dispatch.portable("loss")
+    return _module("portable" if chosen == "sm90" and is_grouped else chosen)
 
 
 def _named_group(name: Any) -> "dist.ProcessGroup | None":
@@ -147,81 +155,50 @@ def _named_group(name: Any) -> "dist.ProcessGroup | None":
     return torch._C._distributed_c10d._resolve_process_group(name)
 
 
-@torch.library.custom_op("dsa::indexer_loss", mutates_args=())
-def _loss_op(
-    index_q: Tensor,
-    index_keys: Tensor,
-    weights: Tensor,
-    indices: Tensor | None,
-    starts: Tensor | None,
-    ends: Tensor | None,
-    q: Tensor,
-    rope: Tensor | None,
-    kv: Tensor,
+def _loss(
+    student: Student,
+    teacher: Teacher,
+    support: Support,
+    group: str | None,
+    implementation: str | None,
     lse: Tensor | None,
     softmax: Tensor | None,
-    scale: float,
+) -> tuple[Tensor, Tensor]:
+    steps, ranks = choose_steps(student, teacher, support, implementation), _named_group(group)
+    with without_autocast(student.q.device):
+        return divergence.forward(steps, student, teacher, support, lse, softmax, ranks)
+
+
+def _gradients(
+    student: Student,
+    teacher: Teacher | None,
+    support: Support,
     group: str | None,
     implementation: str | None,
-) -> tuple[Tensor, Tensor]:
-    student, teacher = Student(index_q, index_keys, weights), Teacher(q, rope, kv, scale)
-    support = Support(len(index_keys), indices, starts, ends)
-    steps = choose_steps(student, teacher, support, implementation)
-    with without_autocast(index_q.device):
-        return divergence.forward(
-            steps, student, teacher, support, lse, softmax, _named_group(group)
-        )
-
-
-@torch.library.custom_op("dsa::indexer_loss_backward", mutates_args=())
-def _backward_op(
-    index_q: Tensor,
-    index_keys: Tensor,
-    weights: Tensor,
-    indices: Tensor | None,
-    starts: Tensor | None,
-    ends: Tensor | None,
-    q: Tensor | None,
-    rope: Tensor | None,
-    kv: Tensor | None,
     kept: Tensor,
     loss_grad: Tensor,
-    scale: float,
-    group: str | None,
-    implementation: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    student = Student(index_q, index_keys, weights)
-    teacher = None if q is None or kv is None else Teacher(q, rope, kv, scale)
-    support = Support(len(index_keys), indices, starts, ends)
-    steps = choose_steps(student, teacher, support, implementation)
-    with without_autocast(index_q.device):
-        return divergence.backward(
-            steps, student, teacher, support, kept, loss_grad, _named_group(group)
-        )
+    steps, ranks = choose_steps(student, teacher, support, implementation), _named_group(group)
+    with without_autocast(student.q.device):
+        return divergence.backward(steps, student, teacher, support, kept, loss_grad, ranks)
 
 
-@_loss_op.register_fake
-def _fake_results(*inputs: Any) -> tuple[Tensor, Tensor]:
-    index_q, _, _, indices, _, _, q, *_ = inputs
-    return divergence.outputs(index_q, q.shape[1], indices)
+def _fake_results(student: Student, teacher: Teacher, support: Support, *_: Any) -> Any:
+    return divergence.outputs(student.q, teacher.q.shape[1], support.indices)
 
 
-@_backward_op.register_fake
-def _fake_gradients(*inputs: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in inputs[:3])
+def _fake_gradients(student: Student, *_: Any) -> Any:
+    return tuple(x.new_empty(x.shape) for x in (student.q, student.keys, student.weights))
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    student, (indices, starts, ends), ctx.options = inputs[:3], inputs[3:6], inputs[11:]
-    teacher = inputs[6:9] if indices is None else (None, None, None)
-    ctx.save_for_backward(*student, indices, starts, ends, *teacher, output[1])
-    ctx.mark_non_differentiable(output[1])
+def _keep(ctx: Any, student: Student, teacher: Teacher, support: Support, *rest: Any) -> Any:
+    group, implementation, *_, kept = rest
+    ctx.mark_non_differentiable(kept)
     ctx.set_materialize_grads(False)
+    dense_teacher = teacher if support.indices is None else None
+    return student, dense_teacher, support, group, implementation, kept
 
 
-def _backward(ctx: Any, loss_grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    grads = () if loss_grad is None else _backward_op(*ctx.saved_tensors, loss_grad, *ctx.options)
-    return (*grads, *[None] * (len(ctx.needs_input_grad) - len(grads)))
-
-
-_loss_op.register_autograd(_backward, setup_context=_save_for_backward)
+_loss_op = Operator("dsa::indexer_loss", _loss, fake=_fake_results)
+_backward_op = Operator("dsa::indexer_loss_backward", _gradients, fake=_fake_gradients)
+_loss_op.register_autograd(_backward_op, lambda _, *grads: grads, _keep)

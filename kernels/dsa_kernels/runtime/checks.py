@@ -8,6 +8,7 @@ from torch import Tensor
 from dsa_kernels.runtime import overlap
 
 INT32 = (torch.int32,)
+INTEGERS = (torch.int32, torch.int64)
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
 _MOST_PADDED = 1 << 20
@@ -84,6 +85,16 @@ def output(
     if (shape[1] > 1 and given.stride(1) != 1) or given.stride(0) < shape[1]:
         raise ValueError(f"{name} needs contiguous, separate rows, not strides {given.stride()}")
     return given
+
+
+def out_and_lse(
+    q: Tensor, out: Tensor | None = None, lse: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`output` for attention, whose result has the shape of `q`."""
+    return (
+        output("out", out, q.shape, q.dtype, q.device),
+        output("lse", lse, q.shape[:2], statistics_dtype(q), q.device),
+    )
 
 
 def disjoint(outputs: dict[str, Tensor | None], **inputs: Tensor | None) -> None:

@@ -85,8 +85,15 @@ def first_able(operator: str, device: torch.device, **kernels: CanImplement) -> 
 
 
 @functools.cache
+def module(operator: str, implementation: str) -> ModuleType:
+    """Where an operator's implementation has its entry points, imported on first use."""
+    file = "reference" if implementation == "reference" else f"{implementation}.launch"
+    return importlib.import_module(f"dsa_kernels.{operator}.{file}")
+
+
+@functools.cache
 def portable(operator: str) -> ModuleType:
-    """An operator's Triton kernels. Triton is slow to import, and exists only on Linux."""
+    """Triton kernels with several launchers. Triton is slow to import, and exists only on Linux."""
     return importlib.import_module(f"dsa_kernels.{operator}.portable")
 
 
