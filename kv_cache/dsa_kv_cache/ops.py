@@ -33,7 +33,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
         raise ValueError(f"pages of width {width} need rope")
     if rope is not None and width in (formats.LATENT_DIM, formats.PLANAR_LATENT_BYTES):
         raise ValueError(f"pages of width {width} have no room for rope")
-    _write_latent_op(pages, latent, rope, slots)
+    _write_op(pages, latent, rope, slots)
 
 
 def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
@@ -41,7 +41,7 @@ def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
     check_index_pages(pages)
     checks.tensor("slots", slots, (None,), checks.INTEGERS, pages.device)
     _check_rows("keys", keys, formats.INDEX_DIM, slots)
-    _write_index_keys_op(pages, keys, slots)
+    _write_op(pages, keys, None, slots)
 
 
 def read_latent(pages: Tensor, slots: Tensor) -> Tensor:
@@ -64,22 +64,14 @@ def quantize_index_queries(q: Tensor) -> tuple[Tensor, Tensor]:
     return formats.quantize(q, formats.MIN_INDEX_SCALE)
 
 
-def _write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
-    checks.disjoint({"pages": pages}, latent=latent, rope=rope, slots=slots)
+def _write(pages: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+    name = "keys" if rows.shape[1] == formats.INDEX_DIM else "latent"
+    checks.disjoint({"pages": pages}, **{name: rows}, rope=rope, slots=slots)
     if len(slots):
-        _writers(pages.device).write_latent(pages, latent, rope, slots)
+        _writers(pages.device).write_rows(pages, rows, rope, slots)
 
 
-def _write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
-    checks.disjoint({"pages": pages}, keys=keys, slots=slots)
-    if len(slots):
-        _writers(pages.device).write_index_keys(pages, keys, slots)
-
-
-_write_latent_op = Operator("dsa_kv_cache::write_latent", _write_latent, mutates=("pages",))
-_write_index_keys_op = Operator(
-    "dsa_kv_cache::write_index_keys", _write_index_keys, mutates=("pages",)
-)
+_write_op = Operator("dsa_kv_cache::write_rows", _write, mutates=("pages",))
 
 
 def _writers(device: torch.device) -> ModuleType:

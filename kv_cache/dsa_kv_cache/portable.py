@@ -50,15 +50,35 @@ def _write_planar(
     )
 
 
+@triton.jit
+def _write_index_key(
+    page: tl.tensor,
+    offset: tl.tensor,
+    key: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, _INDEX_DIM)
+    values = tl.load(key + columns)
+    if page.dtype.element_ty == tl.uint8:
+        values = values.to(tl.float32)
+        scale = fp8.scale_for(tl.max(tl.abs(values), axis=0), _MIN_INDEX_SCALE)
+        codes = fp8.to_e4m3(tl.div_rn(values, scale), NATIVE)
+        tl.store(page + offset * _INDEX_DIM + columns, codes)
+        tl.store((page + PAGE_SIZE * _INDEX_DIM).to(tl.pointer_type(tl.float32)) + offset, scale)
+    else:
+        tl.store(page + offset * _INDEX_DIM + columns, values)
+
+
 # Triton reads the annotations: a plain `int` would cut a stride to 32 bits.
 @triton.jit(do_not_specialize=["num_slots"])
-def dsa_write_latent(
+def dsa_write_rows(
     pages: tl.tensor,
-    latent: tl.tensor,
+    rows: tl.tensor,
     rope: tl.tensor,
     slots: tl.tensor,
     page_stride: tl.int64,
-    latent_stride: tl.int64,
+    row_stride: tl.int64,
     rope_stride: tl.int64,
     slot_stride: tl.int64,
     num_slots: tl.int64,
@@ -73,14 +93,17 @@ def dsa_write_latent(
     if (slot < 0) | (slot >= num_slots):
         return
     page, offset = pages + slot // PAGE_SIZE * page_stride, slot % PAGE_SIZE
+    if WIDTH < _LATENT_DIM:
+        _write_index_key(page, offset, rows + token * row_stride, PAGE_SIZE, NATIVE)
+        return
     if WIDTH == _PLANAR_BYTES:
-        _write_planar(page, offset, latent + token * latent_stride, PAGE_SIZE, NATIVE)
+        _write_planar(page, offset, rows + token * row_stride, PAGE_SIZE, NATIVE)
         return
 
     row = page + offset * WIDTH
     groups = tl.arange(0, _GROUPS)
     columns = groups[:, None] * _GROUP_SIZE + tl.arange(0, _GROUP_SIZE)[None, :]
-    values = tl.load(latent + token * latent_stride + columns)
+    values = tl.load(rows + token * row_stride + columns)
     rope_columns = tl.arange(0, _ROPE_DIM)
     if HAS_ROPE:
         tail = tl.load(rope + token * rope_stride + rope_columns)
@@ -99,73 +122,24 @@ def dsa_write_latent(
             tl.store(row + _LATENT_DIM + rope_columns, tail)
 
 
-@triton.jit(do_not_specialize=["num_slots"])
-def dsa_write_index_keys(
-    pages: tl.tensor,
-    keys: tl.tensor,
-    slots: tl.tensor,
-    page_stride: tl.int64,
-    key_stride: tl.int64,
-    slot_stride: tl.int64,
-    num_slots: tl.int64,
-    PAGE_SIZE: tl.constexpr,
-    FP8: tl.constexpr,
-    NATIVE: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + token * slot_stride).to(tl.int64)
-    if (slot < 0) | (slot >= num_slots):
-        return
-    page = pages + slot // PAGE_SIZE * page_stride
-    offset = slot % PAGE_SIZE
-
-    columns = tl.arange(0, _INDEX_DIM)
-    values = tl.load(keys + token * key_stride + columns)
-    if FP8:
-        values = values.to(tl.float32)
-        scale = fp8.scale_for(tl.max(tl.abs(values), axis=0), _MIN_INDEX_SCALE)
-        codes = fp8.to_e4m3(tl.div_rn(values, scale), NATIVE)
-        tl.store(page + offset * _INDEX_DIM + columns, codes)
-        tl.store((page + PAGE_SIZE * _INDEX_DIM).to(tl.pointer_type(tl.float32)) + offset, scale)
-    else:
-        tl.store(page + offset * _INDEX_DIM + columns, values)
-
-
-def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+def write_rows(pages: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+    """The pages' width says whether `rows` are latents or index keys."""
     num_pages, page_size, width = pages.shape
-    rope_or_unread = latent if rope is None else rope
+    rope_or_unread = rows if rope is None else rope
     with torch.cuda.device_of(pages):
-        dsa_write_latent[(len(slots),)](
+        dsa_write_rows[(len(slots),)](
             pages,
-            latent,
+            rows,
             rope_or_unread,
             slots,
             pages.stride(0),
-            latent.stride(0),
+            rows.stride(0),
             rope_or_unread.stride(0),
             slots.stride(0),
             num_pages * page_size,
             PAGE_SIZE=page_size,
             WIDTH=width,
             HAS_ROPE=rope is not None,
-            FP8=pages.dtype == torch.uint8,
-            NATIVE=gpu.describe(pages.device).rounds_to_fp8,
-            num_warps=1,
-        )
-
-
-def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
-    num_pages, page_size, _ = pages.shape
-    with torch.cuda.device_of(pages):
-        dsa_write_index_keys[(len(slots),)](
-            pages,
-            keys,
-            slots,
-            pages.stride(0),
-            keys.stride(0),
-            slots.stride(0),
-            num_pages * page_size,
-            PAGE_SIZE=page_size,
             FP8=pages.dtype == torch.uint8,
             NATIVE=gpu.describe(pages.device).rounds_to_fp8,
             num_warps=1,

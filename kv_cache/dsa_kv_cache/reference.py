@@ -6,26 +6,22 @@ from torch import Tensor
 from dsa_kernels import formats
 
 
-def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tensor) -> None:
-    if formats.is_planar(pages):
-        coded, plain = latent.tensor_split([formats.PLANAR_CODES], 1)
+def write_rows(pages: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+    if pages.shape[2] == formats.FP8_INDEX_BYTES:
+        rows = _bytes(*formats.quantize(rows[:, None], formats.MIN_INDEX_SCALE))
+    elif formats.is_planar(pages):
+        coded, plain = rows.tensor_split([formats.PLANAR_CODES], 1)
         groups = coded.unflatten(1, (-1, formats.PLANAR_GROUP_SIZE))
         codes, scales = formats.quantize(groups, formats.MIN_PLANAR_SCALE)
         exponents = torch.nn.functional.pad(scales.view(torch.int32) >> 23, (0, 1))
         rows = _bytes(codes, plain.bfloat16(), exponents.to(torch.uint8))
     elif pages.dtype == torch.uint8:
-        groups = latent.unflatten(1, (-1, formats.GROUP_SIZE))
-        tail = latent.new_zeros(len(latent), formats.ROPE_DIM) if rope is None else rope
+        groups = rows.unflatten(1, (-1, formats.GROUP_SIZE))
+        tail = rows.new_zeros(len(rows), formats.ROPE_DIM) if rope is None else rope
         rows = _bytes(*formats.quantize(groups, formats.MIN_LATENT_SCALE), tail.bfloat16())
-    else:
-        rows = latent if rope is None else torch.cat([latent, rope], dim=1)
+    elif rope is not None:
+        rows = torch.cat([rows, rope], dim=1)
     _scatter(pages, rows, slots)
-
-
-def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
-    if pages.dtype == torch.uint8:
-        keys = _bytes(*formats.quantize(keys[:, None], formats.MIN_INDEX_SCALE))
-    _scatter(pages, keys, slots)
 
 
 def read(pages: Tensor, slots: Tensor) -> Tensor:

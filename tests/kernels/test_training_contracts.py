@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from dsa_kernels import indexer_loss, indexer_topk, sparse_attention
-from dsa_kernels.loss import divergence, reference
+from dsa_kernels.loss import divergence
 from dsa_kernels.loss.call import Student, Support, Teacher
 from tests.kernels.compare import assert_same
 from tests.kernels.determinism import deterministic_algorithms
@@ -140,9 +140,9 @@ def test_the_memory_of_the_loss_is_bounded(form, queries, keys, k, heads):
         student = Student(*(tensor.detach() for tensor in inputs[:3]))
         teacher = Teacher(inputs[3], None, *inputs[4:])
         keys = Support(keys, *map(support.get, ("indices", "starts", "ends")))
-        loss, kept = divergence.forward(reference, student, teacher, keys, None, None, None)
+        loss, kept = divergence.forward(student, teacher, keys, None, "reference", None, None)
         teacher = teacher if form == "dense" else None
-        divergence.backward(reference, student, teacher, keys, kept, loss, None)
+        divergence.backward(student, teacher, keys, None, "reference", kept, loss)
     assert MIB < memory.peak < 40 * MIB
 
 

@@ -31,7 +31,9 @@ class Problem:
         return self.pool[:, 1]
 
     def write(self, writers):
-        if self.kind == "latent":
+        if hasattr(writers, "write_rows"):  # an implementation, and not the package
+            writers.write_rows(self.pages, self.values, self.rope, self.slots)
+        elif self.kind == "latent":
             writers.write_latent(self.pages, self.values, self.rope, self.slots)
         else:
             writers.write_index_keys(self.pages, self.values, self.slots)

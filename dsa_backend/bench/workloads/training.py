@@ -14,7 +14,7 @@ from dsa_backend.bench.workloads.indexer import WIDTH as INDEX_WIDTH
 from dsa_backend.bench.workloads.lists import NEIGHBOURS, Lists, draw_lists, waves
 from dsa_kernels import indexer_loss, indexer_topk, sparse_attention
 from dsa_kernels.loss.call import Student, Support, Teacher
-from dsa_kernels.loss.ops import choose_steps
+from dsa_kernels.loss.divergence import choose_steps
 from dsa_kernels.loss.reference import normalise
 
 Step = Literal[

@@ -1,7 +1,5 @@
 """The public loss operator: check the arguments, then run an implementation."""
 
-import functools
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,15 +9,10 @@ from torch import Tensor
 from dsa_kernels.attention.ops import Queries, split_queries
 from dsa_kernels.formats import INDEX_DIM
 from dsa_kernels.gqa.call import WIDTHS
-from dsa_kernels.loss import divergence, reference
+from dsa_kernels.loss import divergence
 from dsa_kernels.loss.call import Student, Support, Teacher
-from dsa_kernels.loss.sm90 import launch as sm90
-from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime import checks
 from dsa_kernels.runtime.library import Operator
-from dsa_kernels.runtime.precision import without_autocast
-from dsa_kernels.verdict import Verdict
-
-_module = functools.partial(dispatch.module, "loss")
 
 
 def indexer_loss(
@@ -67,13 +60,13 @@ def indexer_loss(
     checks.real("scale", scale)
     if lse is not None:
         checks.tensor("lse", lse, q.shape[:2], (checks.statistics_dtype(q),), device)
-    _check_support(index_q, indices, starts, ends, softmax)
+    support = Support(index_keys.shape[0], indices, starts, ends)
+    _check_support(index_q, support, softmax)
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup, not {type(group).__name__}")
 
     student = Student(index_q, index_keys, weights)
     teacher = Teacher(q.detach(), _detached(rope), kv.detach(), float(scale))
-    support = Support(index_keys.shape[0], indices, starts, ends)
     # An operator's schema cannot hold a process group, so it goes by name.
     options = (None if group is None else group.group_name, implementation)
     return _loss_op(student, teacher, support, *options, _detached(lse), _detached(softmax))[0]
@@ -110,13 +103,8 @@ def _is_grouped(q: Tensor, kv: Tensor) -> bool:
     return kv.ndim == 3 or (q.ndim == 3 and q.shape[2] in WIDTHS)
 
 
-def _check_support(
-    index_q: Tensor,
-    indices: Tensor | None,
-    starts: Tensor | None,
-    ends: Tensor | None,
-    softmax: Tensor | None,
-) -> None:
+def _check_support(index_q: Tensor, support: Support, softmax: Tensor | None) -> None:
+    indices, starts, ends = support.indices, support.starts, support.ends
     queries, device = index_q.shape[0], index_q.device
     if indices is not None and starts is None and ends is None:
         checks.tensor("indices", indices, (queries, None), checks.INT32, device)
@@ -130,57 +118,6 @@ def _check_support(
             raise ValueError("softmax goes with indices; the dense loss cannot use it")
     else:
         raise ValueError("give either indices (sparse loss) or both starts and ends (dense loss)")
-
-
-def choose_steps(
-    student: Student, teacher: Teacher | None, support: Support, implementation: str | None
-) -> ModuleType:
-    if support.is_empty:  # the kernels need a key to address
-        return reference
-
-    def portable() -> Verdict:
-        return _module("portable").can_implement(student, teacher)
-
-    # Triton's kernels are the fastest that Hopper has for a grouped-query teacher.
-    is_grouped = teacher is not None and teacher.is_grouped
-    hopper = portable if is_grouped else lambda: sm90.can_implement(student, teacher)
-    device = student.q.device
-    chosen = dispatch.choose("indexer_loss", device, implementation, sm90=hopper, portable=portable)
-    return _module("portable" if chosen == "sm90" and is_grouped else chosen)
-
-
-def _named_group(name: Any) -> "dist.ProcessGroup | None":
-    if name is None:
-        return None
-    return torch._C._distributed_c10d._resolve_process_group(name)
-
-
-def _loss(
-    student: Student,
-    teacher: Teacher,
-    support: Support,
-    group: str | None,
-    implementation: str | None,
-    lse: Tensor | None,
-    softmax: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    steps, ranks = choose_steps(student, teacher, support, implementation), _named_group(group)
-    with without_autocast(student.q.device):
-        return divergence.forward(steps, student, teacher, support, lse, softmax, ranks)
-
-
-def _gradients(
-    student: Student,
-    teacher: Teacher | None,
-    support: Support,
-    group: str | None,
-    implementation: str | None,
-    kept: Tensor,
-    loss_grad: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    steps, ranks = choose_steps(student, teacher, support, implementation), _named_group(group)
-    with without_autocast(student.q.device):
-        return divergence.backward(steps, student, teacher, support, kept, loss_grad, ranks)
 
 
 def _fake_results(student: Student, teacher: Teacher, support: Support, *_: Any) -> Any:
@@ -199,6 +136,6 @@ def _keep(ctx: Any, student: Student, teacher: Teacher, support: Support, *rest:
     return student, dense_teacher, support, group, implementation, kept
 
 
-_loss_op = Operator("dsa::indexer_loss", _loss, fake=_fake_results)
-_backward_op = Operator("dsa::indexer_loss_backward", _gradients, fake=_fake_gradients)
+_loss_op = Operator("dsa::indexer_loss", divergence.forward, fake=_fake_results)
+_backward_op = Operator("dsa::indexer_loss_backward", divergence.backward, fake=_fake_gradients)
 _loss_op.register_autograd(_backward_op, lambda _, *grads: grads, _keep)

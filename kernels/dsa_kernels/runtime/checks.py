@@ -1,6 +1,7 @@
 """Argument checks. They never read a value, and format nothing unless they fail."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,9 +38,7 @@ def leading(
     name: str, value: Tensor, shape: Sequence[int | None], dtypes: Sequence[torch.dtype]
 ) -> torch.device:
     """Check the argument that decides the device, and return that device."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    device = value.device
+    device: Any = getattr(value, "device", None)
     tensor(name, value, shape, dtypes, device)
     return device
 
