@@ -73,7 +73,7 @@ class Suite:
         return all(passed)
 
     def _run_kernel_case(self, name: str) -> bool:
-        self._free_memory()
+        torch.cuda.empty_cache()  # the last case's inputs and graphs
         try:
             shape = cases.SHAPES[name].shrunk() if self._tiny else cases.SHAPES[name]
             implementation = cases.implementation_for(name, self._implementation)
@@ -87,7 +87,7 @@ class Suite:
 
     def _run_engine_cases(self) -> Iterator[bool]:
         """They run together, since starting vLLM takes most of their time."""
-        self._free_memory()
+        torch.cuda.empty_cache()
         free_bytes = torch.cuda.mem_get_info()[0]
         for name, found in pairs.measure(self._engines, free_bytes, self._profiles_host):
             if isinstance(found, RuntimeError):
@@ -104,10 +104,6 @@ class Suite:
             for line in host.lines(found[0].host, found[1].host):
                 _say(line)
             yield passed
-
-    def _free_memory(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()  # the last case's inputs and graphs
 
     def _row(self, name: str, measurement: Measurement, floor: float | None) -> results.Row:
         times, peer = measurement.times, measurement.fastest_peer()

@@ -7,7 +7,6 @@ parallelism to a range of keys for each query. A hook that returns None leaves t
 
 import functools
 import importlib
-import importlib.metadata
 import logging
 import sys
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_backend.doctor import version_of
 from dsa_backend.models.selection import select_in_fp8
 from dsa_kernels import Selection, indexer_loss, indexer_topk, sparse_attention
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
@@ -35,10 +35,7 @@ def register(*, fp8_indexer: bool = True) -> str:
     rounded to FP8, as serving does; the latest call's value holds.
     """
     global _fp8_indexer
-    try:
-        version = importlib.metadata.version("megatron-core")
-    except importlib.metadata.PackageNotFoundError:
-        version = "none"
+    version = version_of("megatron-core") or "none"
     if not version.startswith(f"{_RELEASE}."):
         raise ImportError(
             f"dsa-backend needs megatron-core {_RELEASE}, but found {version}. Install "

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import logging
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, TextIO
@@ -68,7 +69,7 @@ def locate_model(model: str | Path | None) -> str:
     return model
 
 
-class Generator:
+class Generator(contextlib.AbstractContextManager["Generator"]):
     """Generates with one model, which is loaded on first use and kept until `close`.
 
     Args:
@@ -85,9 +86,6 @@ class Generator:
         self._asked_engine = engine
         self._engine: Engine | None = None
         self._identity: Settings = {}
-
-    def __enter__(self) -> "Generator":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -142,25 +140,25 @@ class Generator:
         return [results.finished[key] for key in job.keys]
 
     def _run(self, job: Job, samples: list[Sample], results: Results, visible: bool) -> None:
-        from dsa_backend.offline.progress import Progress
+        from dsa_backend.offline.progress import progress_bar
 
         engine = self._open_engine()
         requests = [Request(n, s.prompt_ids, s.seed) for n, s in enumerate(samples)]
-        with (
-            Progress(len(job.keys), len(results.finished), visible=visible) as progress,
-            contextlib.closing(engine.run(requests, [s.sampling for s in samples])) as steps,
-        ):
+        bar, tokens, started = progress_bar(visible), 0, time.perf_counter()
+        task = bar.add_task("", total=len(job.keys), completed=len(results.finished), rate=0.0)
+        with bar, contextlib.closing(engine.run(requests, [s.sampling for s in samples])) as steps:
             for updates in steps:
                 for update in updates:
                     samples[update.id].add(update)
                     if update.finish_reason is not None:
                         job.finish(samples[update.id], results)
-                tokens = sum(len(update.token_ids) for update in updates)
-                progress.advance(len(results.finished) + len(job.errors), tokens)
-        seconds = progress.seconds
+                tokens += sum(len(update.token_ids) for update in updates)
+                rate = tokens / (time.perf_counter() - started)
+                bar.update(task, completed=len(results.finished) + len(job.errors), rate=rate)
+        seconds = time.perf_counter() - started
         logger.info(
             "Generated %d tokens for %d samples in %.1f s: %.1f tokens/s",
-            *(progress.tokens, len(requests), seconds, progress.tokens / seconds),
+            *(tokens, len(requests), seconds, tokens / seconds),
         )
 
     def _open_engine(self) -> Engine:

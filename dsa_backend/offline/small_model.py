@@ -18,6 +18,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerFast,
 )
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 __all__ = ["build_model", "build_tokenizer", "save_checkpoint", "save_model"]
 
@@ -123,7 +124,8 @@ def build_model(
 
 def build_tokenizer() -> PreTrainedTokenizerFast:
     """Return a tokenizer whose ids are UTF-8 bytes, after a begin token; it has a chat template."""
-    tokenizer = Tokenizer(models.BPE(_byte_vocabulary(), merges=[]))
+    vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([_BOS, _EOS])
@@ -135,16 +137,9 @@ def build_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def save_checkpoint(
-    folder: str | Path,
-    family: Family = "deepseek_v32",
-    *,
-    seed: int = 0,
-    dtype: torch.dtype = torch.bfloat16,
-    **config_overrides: Any,
-) -> Path:
+def save_checkpoint(folder: str | Path, family: Family = "deepseek_v32", **options: Any) -> Path:
     """Write `build_model`'s model and the tokenizer to a folder that vLLM and transformers load."""
-    return save_model(build_model(family, seed=seed, dtype=dtype, **config_overrides), folder)
+    return save_model(build_model(family, **options), folder)
 
 
 def save_model(model: PreTrainedModel, folder: str | Path) -> Path:
@@ -194,10 +189,3 @@ def _draw_weight(name: str, shape: torch.Size, generator: torch.Generator) -> Te
         noise[ord("~") + 1 :] *= 0.25
     gain = next((gain for suffix, gain in _GAINS.items() if name.endswith(suffix)), 1.0)
     return noise * gain * shape[-1] ** -0.5
-
-
-def _byte_vocabulary() -> dict[str, int]:
-    """Invert the byte-level alphabet: visible bytes spell themselves, the rest follow in order."""
-    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
-    return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}

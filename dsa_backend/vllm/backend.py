@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsa_backend import serving
 from dsa_backend.vllm import internals, kernels
+from dsa_backend.vllm.declared import OurBackend
 from dsa_backend.vllm.index_cache import IndexerBackend
 from dsa_backend.vllm.indexer import Indexer, IndexerLayer, is_passed_on
 from dsa_backend.vllm.internals import (
@@ -18,32 +19,21 @@ from dsa_backend.vllm.internals import (
     patches,
 )
 from dsa_backend.vllm.metadata import Metadata, MetadataBuilder
-from dsa_backend.vllm.support import FP8_PAGES, GPU_GENERATIONS, HOPPER, NAME, PAGE_SIZE
+from dsa_backend.vllm.support import FP8_PAGES, GPU_GENERATIONS, HOPPER, NAME
 from dsa_backend.vllm.warm_up import Layer
 from dsa_kernels import top_k
 
 Query = Tensor | tuple[Tensor, Tensor]
 
 
-class AttentionBackend(internals.AttentionBackend):
+class AttentionBackend(OurBackend):
+    name, builder = NAME, MetadataBuilder
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float32]  # `support` narrows this
     supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", FP8_PAGES]
 
     @staticmethod
-    def get_name() -> str:
-        return NAME
-
-    @staticmethod
     def get_impl_cls() -> type:
         return Attention
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return MetadataBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return [PAGE_SIZE]
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
@@ -59,10 +49,6 @@ class AttentionBackend(internals.AttentionBackend):
 
     @classmethod
     def supports_sink(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
         return True
 
     @classmethod

@@ -5,12 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dsa_backend.vllm.internals import (
-    AttentionBackend,
-    AttentionCGSupport,
-    AttentionMetadataBuilder,
-)
-from dsa_backend.vllm.support import PAGE_SIZE
+from dsa_backend.vllm.declared import OurBackend
+from dsa_backend.vllm.internals import AttentionCGSupport, AttentionMetadataBuilder
 
 
 @dataclass
@@ -39,19 +35,5 @@ class IndexerMetadataBuilder(AttentionMetadataBuilder):
         """Both tensors are views of the runner's, which are already current."""
 
 
-class IndexerBackend(AttentionBackend):
-    @staticmethod
-    def get_name() -> str:
-        return "DSA_INDEXER"
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return IndexerMetadataBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return [PAGE_SIZE]
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
+class IndexerBackend(OurBackend):
+    name, builder = "DSA_INDEXER", IndexerMetadataBuilder

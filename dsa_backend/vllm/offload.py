@@ -214,13 +214,11 @@ class OffloadAttention(backend.Attention):
 
 
 class OffloadBackend(backend.AttentionBackend):
+    builder = OffloadBuilder
+
     @staticmethod
     def get_impl_cls() -> type:
         return OffloadAttention
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return OffloadBuilder
 
     @classmethod
     def supports_hisparse(cls) -> bool:

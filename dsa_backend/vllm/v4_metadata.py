@@ -13,6 +13,7 @@ from torch import Tensor
 from dsa_backend.serving import Segment
 from dsa_backend.serving.rows import Rows
 from dsa_backend.vllm.builder import RowsBuilder
+from dsa_backend.vllm.declared import OurMetadata
 from dsa_backend.vllm.internals import (
     CommonAttentionMetadata,
     DeepseekSparseSWABackend,
@@ -87,27 +88,13 @@ class CacheMetadataBuilder(RowsBuilder):
         )
 
 
-class _OurMetadata:
-    """Replaces a stock backend's builder. The cache keeps its block size and layout."""
-
-    name: str
-
-    @classmethod
-    def get_name(cls) -> str:
-        return cls.name
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return CacheMetadataBuilder
+class WindowBackend(OurMetadata, DeepseekSparseSWABackend):
+    name, builder = "DSA_WINDOW", CacheMetadataBuilder
 
 
-class WindowBackend(_OurMetadata, DeepseekSparseSWABackend):
-    name = "DSA_WINDOW"
+class CompressedBackend(OurMetadata, DeepseekV4SparseMLABackend):
+    name, builder = "DSA_COMPRESSED", CacheMetadataBuilder
 
 
-class CompressedBackend(_OurMetadata, DeepseekV4SparseMLABackend):
-    name = "DSA_COMPRESSED"
-
-
-class IndexBackend(_OurMetadata, DeepseekV4IndexerBackend):
-    name = "DSA_COMPRESSED_INDEXER"
+class IndexBackend(OurMetadata, DeepseekV4IndexerBackend):
+    name, builder = "DSA_COMPRESSED_INDEXER", CacheMetadataBuilder

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from dsa_backend import models, serving
 from dsa_backend.vllm import internals, invariance, kernels, recorder
 from dsa_backend.vllm.converted.metadata import IndexCache, Metadata, MetadataBuilder
+from dsa_backend.vllm.declared import OurBackend
 from dsa_backend.vllm.internals import (
     CUDAGraphMode,
     LayerNameType,
@@ -95,26 +96,12 @@ class SparseAttention(internals.Attention):
         self.impl.warm_up(self)
 
 
-class Backend(internals.AttentionBackend):
-    @staticmethod
-    def get_name() -> str:
-        return NAME
+class Backend(OurBackend):
+    name, builder = NAME, MetadataBuilder
 
     @staticmethod
     def get_impl_cls() -> type:
         return Implementation
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return MetadataBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return [PAGE_SIZE]
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
 
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:

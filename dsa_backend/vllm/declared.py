@@ -1,0 +1,31 @@
+"""Backends that state as attributes what vLLM asks through methods."""
+
+from typing import Any
+
+from dsa_backend.vllm.internals import AttentionBackend
+from dsa_backend.vllm.support import PAGE_SIZE
+
+
+class OurMetadata:
+    """Before a stock backend, it replaces the builder. The cache keeps its blocks and layout."""
+
+    name: str
+    builder: type
+
+    @classmethod
+    def get_name(cls) -> str:
+        return cls.name
+
+    @classmethod
+    def get_builder_cls(cls) -> type:
+        return cls.builder
+
+
+class OurBackend(OurMetadata, AttentionBackend):
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+        return [PAGE_SIZE]
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
