@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dsa_backend import serving
 from dsa_backend.vllm import internals, kernels
-from dsa_backend.vllm.declared import OurBackend
+from dsa_backend.vllm.declared import OurAttention, OurBackend
 from dsa_backend.vllm.index_cache import IndexerBackend
 from dsa_backend.vllm.indexer import Indexer, IndexerLayer, is_passed_on
 from dsa_backend.vllm.internals import (
@@ -26,8 +26,8 @@ from dsa_kernels import top_k
 Query = Tensor | tuple[Tensor, Tensor]
 
 
-class AttentionBackend(OurBackend):
-    name, builder = NAME, MetadataBuilder
+class AttentionBackend(OurAttention, OurBackend):
+    builder = MetadataBuilder
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float32]  # `support` narrows this
     supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", FP8_PAGES]
 
@@ -54,10 +54,6 @@ class AttentionBackend(OurBackend):
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
         return capability.major in GPU_GENERATIONS
-
-    @classmethod
-    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return False
 
 
 class Attention(SparseMLACommonImpl):

@@ -1,24 +1,31 @@
 """What the attention layers' metadata builders have in common, whatever the model."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
+from dsa_backend.serving import Segment
 from dsa_backend.serving.rows import Rows
 from dsa_backend.vllm.internals import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
     max_decode_query_len,
+    split_decodes_and_prefills,
 )
+from dsa_backend.vllm.support import PAGE_SIZE
 
 
 class RowsBuilder(AttentionMetadataBuilder):
     """Describes each step in `rows`, whose buffers persist, so that decodes replay in graphs."""
 
     rows: Rows
+    page_rows = PAGE_SIZE
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        self.most_rows = self.vllm_config.scheduler_config.max_num_batched_tokens
         self.decode_tokens = max_decode_query_len(self.vllm_config)
         self.reorder_batch_threshold = self.decode_tokens
 
@@ -40,3 +47,65 @@ class RowsBuilder(AttentionMetadataBuilder):
             first_prefill,
             first_dense,
         )
+
+    def cut_segment(
+        self, batch: CommonAttentionMetadata, first: int, last: int, *, is_decode: bool = False
+    ) -> Segment:
+        """The rows of requests [first, last). The batch's last segment includes its padding."""
+        if first == 0 and last == batch.num_reqs:
+            rows, longest = slice(0, batch.num_actual_tokens), batch.max_seq_len
+            most_queries = batch.max_query_len
+        else:
+            starts = batch.query_start_loc_cpu[first : last + 1]
+            stop = batch.num_actual_tokens if last == batch.num_reqs else int(starts[-1])
+            rows = slice(int(starts[0]), stop)
+            longest = int(batch.seq_lens_cpu_upper_bound[first:last].max())
+            most_queries = int(starts.diff().max())
+
+        max_keys = max(self.rows.most_keys_of_a_rank(longest), 1)
+        tokens_per_request, pages = None, slice(-(-max_keys // self.page_rows))
+        if is_decode:
+            is_uniform = rows.stop - rows.start == most_queries * (last - first)
+            tokens_per_request, pages = most_queries if is_uniform else 1, slice(None)
+        window = (slice(first, last), pages)
+        return Segment(
+            rows=rows,
+            table_window=window,
+            block_table=batch.block_table_tensor[window],
+            requests=self.rows.requests[rows],
+            ends=self.rows.ends[rows],
+            lengths=self.rows.lengths[rows],
+            max_keys=max_keys,
+            tokens_per_request=tokens_per_request,
+        )
+
+
+@dataclass
+class Step:
+    segments: tuple[Segment, ...]
+    batch: CommonAttentionMetadata
+    slot_mapping: Tensor
+
+
+class StepBuilder(RowsBuilder):
+    """For layers that attend sparsely in every row: the decodes, and then the prefills."""
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Step:
+        batch = common_attn_metadata
+        decodes, _, decode_tokens, _ = split_decodes_and_prefills(batch, self.decode_tokens)
+        self.describe_rows(batch, decodes, batch.num_reqs)
+        segments = tuple(
+            self.cut_segment(batch, first, last, is_decode=is_decode)
+            for first, last, is_decode in ((0, decodes, True), (decodes, batch.num_reqs, False))
+            if first < last
+        )
+        return self.metadata_for(segments, batch, decode_tokens)
+
+    def update_draft_decode_metadata(self, step: Step) -> None:
+        self.describe_rows(step.batch, step.batch.num_reqs, step.batch.num_reqs)
+
+    def metadata_for(self, segments: tuple[Segment, ...], batch: Any, decode_tokens: int) -> Step:
+        """Add what the model's layers read. The first `decode_tokens` rows are decodes."""
+        raise NotImplementedError

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dsa_backend.vllm.internals import AttentionBackend
-from dsa_backend.vllm.support import PAGE_SIZE
+from dsa_backend.vllm.support import NAME, PAGE_SIZE
 
 
 class OurMetadata:
@@ -19,6 +19,16 @@ class OurMetadata:
     @classmethod
     def get_builder_cls(cls) -> type:
         return cls.builder
+
+
+class OurAttention(OurMetadata):
+    """The same for an attention layer's backend, whose builder trusts the host's query lengths."""
+
+    name = NAME
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False
 
 
 class OurBackend(OurMetadata, AttentionBackend):

@@ -29,7 +29,8 @@ def implementation(device: torch.device) -> str:
     return "sm90" if capability(device) == HOPPER else "portable"
 
 
-def can_fuse(device: torch.device, implementation: str) -> bool:
+def runs_as_hopper(device: torch.device, implementation: str) -> bool:
+    """Only there are the fused decode step and KDA's prefill kernels of ours."""
     return implementation != "portable" and capability(device) == HOPPER
 
 
@@ -47,11 +48,6 @@ def load_fused(device: torch.device, implementation: str) -> None:
 
         catalog.preload_layer(device)
     logger.info("%s fuses the layer in steps of up to %d decoded tokens", NAME, latent.MOST_TOKENS)
-
-
-def has_delta_prefill(device: torch.device, implementation: str) -> bool:
-    """Only Hopper has a kernel of ours: the portable one is fla-core's."""
-    return implementation != "portable" and capability(device) == HOPPER
 
 
 @functools.cache

@@ -33,7 +33,7 @@ class LatentAttention(internals.DeepseekV32Attention):
         self.index_interleaved = getattr(config, "indexer_rope_interleave", False)
         self._compilation = vllm_config.compilation_config  # whose mode is not settled yet
         self._may_fuse = (
-            kernels.can_fuse(self.impl.device, self.impl.implementation)
+            kernels.runs_as_hopper(self.impl.device, self.impl.implementation)
             and vllm_config.lora_config is None
             and self.impl.dcp_world_size == 1
             and not self.impl.batch_invariant

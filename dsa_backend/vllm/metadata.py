@@ -16,8 +16,6 @@ from dsa_backend.vllm.internals import (
     get_dcp_group,
     split_decodes_and_prefills,
 )
-from dsa_backend.vllm.segments import cut_segment
-from dsa_backend.vllm.support import PAGE_SIZE
 
 # The dense path expands every cached key for every head, which fewer queries do not repay.
 _MOST_QUERIES_KEPT_SPARSE = 128
@@ -46,7 +44,7 @@ class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
         super().__init__(*arguments, **options)
         self.reorder_batch_threshold = max(self.decode_tokens, _MOST_QUERIES_KEPT_SPARSE)
         self.rows = Rows(
-            self.vllm_config.scheduler_config.max_num_batched_tokens,
+            self.most_rows,
             self.topk_tokens,
             self.device,
             rank=get_dcp_group().rank_in_group if self.dcp_world_size > 1 else 0,
@@ -73,25 +71,22 @@ class MetadataBuilder(RowsBuilder, SparseMLACommonMetadataBuilder):
         first_dense = metadata.num_decodes if is_dense else batch.num_reqs
         self.describe_rows(metadata, decodes, first_dense)
 
-        segments = [self._segment(batch, 0, decodes, is_decode=True)] if decodes else []
+        segments = [self.cut_segment(batch, 0, decodes, is_decode=True)] if decodes else []
         if metadata.shardq is not None:
-            self._shard(metadata.shardq, self._segment(batch, decodes, batch.num_reqs))
+            self._shard(metadata.shardq, self.cut_segment(batch, decodes, batch.num_reqs))
         elif first_dense > decodes:
-            segments.append(self._segment(batch, decodes, first_dense))
+            segments.append(self.cut_segment(batch, decodes, first_dense))
         metadata.segments = tuple(segments)
         if is_dense:
-            metadata.dense_segment = self._segment(batch, first_dense, batch.num_reqs)
+            metadata.dense_segment = self.cut_segment(batch, first_dense, batch.num_reqs)
         return metadata
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         self.describe_rows(metadata, metadata.num_reqs, metadata.num_reqs)
 
-    def _segment(self, batch: CommonAttentionMetadata, *requests: int, **options: Any) -> Segment:
-        return cut_segment(self.rows, PAGE_SIZE, batch, *requests, **options)
-
     def _build_decodes(self, batch: CommonAttentionMetadata) -> Metadata:
         """The common step, which needs none of the base class's work."""
-        segment = self._segment(batch, 0, batch.num_reqs, is_decode=True)
+        segment = self.cut_segment(batch, 0, batch.num_reqs, is_decode=True)
         metadata = self.metadata_cls(
             num_reqs=batch.num_reqs,
             max_query_len=batch.max_query_len,

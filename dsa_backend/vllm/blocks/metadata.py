@@ -3,53 +3,28 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from dsa_backend.serving import Segment
 from dsa_backend.serving.rows import Rows
-from dsa_backend.vllm.builder import RowsBuilder
-from dsa_backend.vllm.internals import CommonAttentionMetadata, split_decodes_and_prefills
-from dsa_backend.vllm.segments import cut_step
+from dsa_backend.vllm.builder import Step, StepBuilder
 
 
 @dataclass
-class Metadata:
-    segments: tuple[Segment, ...]
-    batch: CommonAttentionMetadata
-    # vLLM's layers read these.
+class Metadata(Step):
+    # vLLM's layers read these, and the slots.
     num_actual_tokens: int
     max_query_len: int
-    slot_mapping: Tensor
 
 
-class MetadataBuilder(RowsBuilder):
+class MetadataBuilder(StepBuilder):
     supports_draft_decode_metadata_update = True
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        config = self.vllm_config
-        layer = config.compilation_config.static_forward_context[self.layer_names[0]]
-        capacity = config.scheduler_config.max_num_batched_tokens
+        layer = self.vllm_config.compilation_config.static_forward_context[self.layer_names[0]]
+        self.page_rows = self.kv_cache_spec.block_size
         # These lengths count tokens, so they only bound the blocks. The lists end in -1s.
-        self.rows = Rows(capacity, layer.impl.sizes.k, self.device)
+        self.rows = Rows(self.most_rows, layer.impl.sizes.k, self.device)
 
-    def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
-    ) -> Metadata:
-        batch = common_attn_metadata
-        decodes = split_decodes_and_prefills(batch, self.decode_tokens)[0]
-        self.describe_rows(batch, decodes, batch.num_reqs)
-        return Metadata(
-            segments=cut_step(self.rows, self.kv_cache_spec.block_size, batch, decodes),
-            batch=batch,
-            num_actual_tokens=batch.num_actual_tokens,
-            max_query_len=batch.max_query_len,
-            slot_mapping=batch.slot_mapping,
-        )
-
-    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        batch = metadata.batch
-        self.describe_rows(batch, batch.num_reqs, batch.num_reqs)
+    def metadata_for(self, segments: tuple[Segment, ...], batch: Any, decode_tokens: int) -> Step:
+        counts = batch.num_actual_tokens, batch.max_query_len
+        return Metadata(segments, batch, batch.slot_mapping, *counts)

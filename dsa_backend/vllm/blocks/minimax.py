@@ -10,6 +10,7 @@ from dsa_backend.vllm import kernels
 from dsa_backend.vllm.blocks import warm_up
 from dsa_backend.vllm.blocks.attention import attend
 from dsa_backend.vllm.blocks.metadata import MetadataBuilder
+from dsa_backend.vllm.declared import OurAttention
 from dsa_backend.vllm.internals import (
     MiniMaxM3SparseAttention,
     MiniMaxM3SparseBackend,
@@ -17,7 +18,6 @@ from dsa_backend.vllm.internals import (
     get_forward_context,
     patches,
 )
-from dsa_backend.vllm.support import NAME
 
 LAYER = MiniMaxM3SparseAttention
 
@@ -30,18 +30,8 @@ def adopt(layer: Any, device: torch.device) -> None:
     warm_up.take_over(device, layer.impl.implementation, layer.impl.sizes)
 
 
-class Backend(MiniMaxM3SparseBackend):
-    @staticmethod
-    def get_name() -> str:
-        return NAME
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return MetadataBuilder
-
-    @classmethod
-    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return False
+class Backend(OurAttention, MiniMaxM3SparseBackend):
+    builder = MetadataBuilder
 
 
 class Implementation(MiniMaxM3SparseImpl):

@@ -15,6 +15,7 @@ from dsa_backend.vllm.block_support import PAGE_SIZE
 from dsa_backend.vllm.blocks import warm_up
 from dsa_backend.vllm.blocks.attention import attend
 from dsa_backend.vllm.blocks.metadata import Metadata, MetadataBuilder
+from dsa_backend.vllm.declared import OurAttention
 from dsa_backend.vllm.internals import (
     MultipleOf,
     Qwen4ExpQSAAttention,
@@ -23,7 +24,6 @@ from dsa_backend.vllm.internals import (
     get_forward_context,
     patches,
 )
-from dsa_backend.vllm.support import NAME
 
 LAYER = Qwen4ExpQSAAttention
 
@@ -49,16 +49,10 @@ class Builder(MetadataBuilder):
             layers[name].impl.index_weights = weights
 
 
-class Backend(Qwen4ExpQSABackend):
+class Backend(OurAttention, Qwen4ExpQSABackend):
     """vLLM sizes a page to hold a delta layer's state, so ours are parts of it."""
 
-    @staticmethod
-    def get_name() -> str:
-        return NAME
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return Builder
+    builder = Builder
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
@@ -68,10 +62,6 @@ class Backend(Qwen4ExpQSABackend):
     def customize_spec(cls, spec: Any) -> Any:
         part = PAGE_SIZE * spec.num_heads * spec.state_content_size_bytes
         return replace(spec, block_stride_alignment=part)
-
-    @classmethod
-    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return False
 
 
 class Implementation(Qwen4ExpQSAImpl):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from dsa_backend import models, serving
 from dsa_backend.vllm import internals, invariance, kernels, recorder
 from dsa_backend.vllm.converted.metadata import IndexCache, Metadata, MetadataBuilder
-from dsa_backend.vllm.declared import OurBackend
+from dsa_backend.vllm.declared import OurAttention, OurBackend
 from dsa_backend.vllm.internals import (
     CUDAGraphMode,
     LayerNameType,
@@ -27,7 +27,7 @@ from dsa_backend.vllm.internals import (
     get_current_vllm_config,
     get_forward_context,
 )
-from dsa_backend.vllm.support import NAME, PAGE_SIZE
+from dsa_backend.vllm.support import PAGE_SIZE
 from dsa_backend.vllm.warm_up import GroupedLayer
 from dsa_kernels.projection.call import NORM_EPSILON, IndexInputs, KeyValues
 from dsa_kernels.projection.ops import write_caches
@@ -96,16 +96,12 @@ class SparseAttention(internals.Attention):
         self.impl.warm_up(self)
 
 
-class Backend(OurBackend):
-    name, builder = NAME, MetadataBuilder
+class Backend(OurAttention, OurBackend):
+    builder = MetadataBuilder
 
     @staticmethod
     def get_impl_cls() -> type:
         return Implementation
-
-    @classmethod
-    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return False
 
 
 class Implementation(internals.AttentionImpl):

@@ -8,52 +8,34 @@ from torch import Tensor, nn
 
 from dsa_backend.serving import Segment
 from dsa_backend.serving.rows import Rows
-from dsa_backend.vllm.builder import RowsBuilder
+from dsa_backend.vllm.builder import Step, StepBuilder
 from dsa_backend.vllm.index_cache import IndexerBackend
 from dsa_backend.vllm.internals import (
     AttentionLayerBase,
-    CommonAttentionMetadata,
     FullAttentionManager,
     MLAAttentionSpec,
     SparseCacheRole,
     get_current_vllm_config,
-    split_decodes_and_prefills,
 )
-from dsa_backend.vllm.segments import cut_step
-from dsa_backend.vllm.support import PAGE_SIZE
 from dsa_kernels.formats import FP8_INDEX_BYTES
 
 
 @dataclass
-class Metadata:
-    segments: tuple[Segment, ...]
-    slot_mapping: Tensor
+class Metadata(Step):
     all_keys: Tensor | None  # every row's selection, if no row sees more than top-k
 
 
-class MetadataBuilder(RowsBuilder):
+class MetadataBuilder(StepBuilder):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        capacity = self.vllm_config.scheduler_config.max_num_batched_tokens
         self._k = self.vllm_config.model_config.hf_config.index_topk
-        self.rows = Rows(capacity, self._k, self.device)
+        self.rows = Rows(self.most_rows, self._k, self.device)
         positions = torch.arange(self._k, dtype=torch.int32, device=self.device)
-        self._all_keys = positions.expand(capacity, -1)
+        self._all_keys = positions.expand(self.most_rows, -1)
 
-    def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
-    ) -> Metadata:
-        batch = common_attn_metadata
-        decodes = split_decodes_and_prefills(batch, self.decode_tokens)[0]
-        self.describe_rows(batch, decodes, batch.num_reqs)
-        return Metadata(
-            segments=cut_step(self.rows, PAGE_SIZE, batch, decodes),
-            slot_mapping=batch.slot_mapping,
-            all_keys=self._all_keys if batch.max_seq_len <= self._k else None,
-        )
+    def metadata_for(self, segments: tuple[Segment, ...], batch: Any, decode_tokens: int) -> Step:
+        all_keys = self._all_keys if batch.max_seq_len <= self._k else None
+        return Metadata(segments, batch, batch.slot_mapping, all_keys)
 
 
 class IndexCache(nn.Module, AttentionLayerBase):

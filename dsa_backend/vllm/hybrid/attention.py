@@ -18,20 +18,6 @@ def build_layer(indexer: Any = None, **arguments: Any) -> Any:
     return MLAAttention(**arguments, indexer=indexer, attn_backend=ours)
 
 
-class AttentionBackend(backend.AttentionBackend):
-    @staticmethod
-    def get_builder_cls() -> type:
-        return MetadataBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        return [MultipleOf(PAGE_SIZE)]
-
-    @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        return replace(spec, block_stride_alignment=blocks.ALIGNMENT)
-
-
 class MetadataBuilder(metadata.MetadataBuilder):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -52,9 +38,23 @@ class MetadataBuilder(metadata.MetadataBuilder):
         self._table.fill(step.block_table)
         super().update_draft_decode_metadata(step)
 
-    def _segment(self, batch: CommonAttentionMetadata, *requests: int, **options: Any) -> Segment:
+    def cut_segment(
+        self, batch: CommonAttentionMetadata, *requests: int, **options: Any
+    ) -> Segment:
         in_pages = replace(batch, block_table_tensor=self._table.pages)
-        return super()._segment(in_pages, *requests, **options)
+        return super().cut_segment(in_pages, *requests, **options)
+
+
+class AttentionBackend(backend.AttentionBackend):
+    builder = MetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [MultipleOf(PAGE_SIZE)]
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return replace(spec, block_stride_alignment=blocks.ALIGNMENT)
 
 
 class Attention(backend.Attention):

@@ -19,7 +19,7 @@ def take_over(layer: Any, config: Any, gate_lower_bound: float) -> bool:
     device, extra = _device(config), config.additional_config
     implementation = kernels.implementation(device)
     is_named = isinstance(extra, dict) and extra.get("kda_prefill_backend", "auto") != "auto"
-    if is_named or not kernels.has_delta_prefill(device, implementation):
+    if is_named or not kernels.runs_as_hopper(device, implementation):
         return False
     kernels.take_over_delta(device, implementation, gate_lower_bound)
     requests = config.scheduler_config.max_num_seqs

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_backend.vllm.declared import OurMetadata
 from dsa_backend.vllm.hybrid import attention
 from dsa_backend.vllm.index_cache import IndexerMetadataBuilder
 from dsa_backend.vllm.indexer import IndexerLayer
@@ -61,14 +62,8 @@ class IndexMetadataBuilder(IndexerMetadataBuilder):
         )
 
 
-class IndexBackend(KimiK3IndexerBackend):
-    @staticmethod
-    def get_name() -> str:
-        return "DSA_PACKED_INDEXER"
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return IndexMetadataBuilder
+class IndexBackend(OurMetadata, KimiK3IndexerBackend):
+    name, builder = "DSA_PACKED_INDEXER", IndexMetadataBuilder
 
 
 class Attention(attention.Attention):

@@ -14,6 +14,7 @@ from dsa_backend import serving
 from dsa_backend.serving.pools import write_pools
 from dsa_backend.serving.rows import Rows
 from dsa_backend.vllm.backend import Query
+from dsa_backend.vllm.declared import OurMetadata
 from dsa_backend.vllm.hybrid import attention
 from dsa_backend.vllm.index_cache import IndexerMetadataBuilder
 from dsa_backend.vllm.indexer import Indexer, IndexerLayer
@@ -53,24 +54,12 @@ class PoolMetadataBuilder(IndexerMetadataBuilder):
         return PoolMetadata(batch, batch.block_table_tensor, *counts[:3])
 
 
-class _OurMetadata:
-    """Replaces a stock backend's builder. The cache keeps its block size and layout."""
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return PoolMetadataBuilder
+class PoolBackend(OurMetadata, Glm5NextIndexerBackend):
+    name, builder = "DSA_POOLS", PoolMetadataBuilder
 
 
-class PoolBackend(_OurMetadata, Glm5NextIndexerBackend):
-    @staticmethod
-    def get_name() -> str:
-        return "DSA_POOLS"
-
-
-class RingBackend(_OurMetadata, KpoolTailBackend):
-    @staticmethod
-    def get_name() -> str:
-        return "DSA_POOL_RING"
+class RingBackend(OurMetadata, KpoolTailBackend):
+    name, builder = "DSA_POOL_RING", PoolMetadataBuilder
 
 
 class PoolIndexer(Indexer):
@@ -105,10 +94,9 @@ class PoolIndexer(Indexer):
 class MetadataBuilder(attention.MetadataBuilder):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        config = self.vllm_config
+        pool = self.vllm_config.model_config.hf_text_config.index_kpool
         # A list ends in -1 where the unfinished pool is shorter than it may be.
-        longest_list = self.topk_tokens + config.model_config.hf_text_config.index_kpool - 1
-        self.rows = Rows(config.scheduler_config.max_num_batched_tokens, longest_list, self.device)
+        self.rows = Rows(self.most_rows, self.topk_tokens + pool - 1, self.device)
 
 
 class Attention(attention.Attention):
@@ -132,13 +120,11 @@ class Attention(attention.Attention):
 
 
 class AttentionBackend(attention.AttentionBackend):
+    builder = MetadataBuilder
+
     @staticmethod
     def get_impl_cls() -> type:
         return Attention
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return MetadataBuilder
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
