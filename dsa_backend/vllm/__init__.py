@@ -1,7 +1,7 @@
 """The `DSA` attention backend for vLLM: `vllm serve MODEL --attention-backend DSA`."""
 
 from dsa_backend import models
-from dsa_backend.vllm import internals, support, worker
+from dsa_backend.vllm import internals, refusals, support, worker
 from dsa_backend.vllm.internals import patches
 
 __all__ = ["register"]
@@ -18,6 +18,6 @@ def register() -> None:
     patches.register_backend(
         support.NAME,
         "dsa_backend.vllm.backend.AttentionBackend",
-        support.check_config,
+        refusals.check_config,
         worker.prepare,
     )

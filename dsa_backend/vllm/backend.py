@@ -28,7 +28,7 @@ Query = Tensor | tuple[Tensor, Tensor]
 
 class AttentionBackend(OurAttention, OurBackend):
     builder = MetadataBuilder
-    supported_dtypes: ClassVar = [torch.bfloat16, torch.float32]  # `support` narrows this
+    supported_dtypes: ClassVar = [torch.bfloat16, torch.float32]  # `refusals` narrows this
     supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", FP8_PAGES]
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dsa_backend.vllm import adapters, internals, support
+from dsa_backend.vllm import adapters, internals, refusals, support
 from dsa_backend.vllm.blocks import worker as blocks
 from dsa_backend.vllm.internals import patches
 
@@ -15,7 +15,7 @@ def prepare(worker: Any) -> None:
 
     family, capability = support.family_of(config), kernels.capability(config.device_config.device)
     adapter = adapters.find(family)
-    support.check_gpu(config, capability)
+    refusals.check_gpu(config, capability)
     # Converted models have classes of ours, which need no patch.
     if adapter.is_hybrid:
         _prepare_hybrid(adapter)

@@ -10,7 +10,7 @@ from torch import Tensor
 from dsa_backend import serving
 from dsa_backend.serving import Segment, pages
 from dsa_backend.vllm import internals
-from dsa_backend.vllm.block_support import PAGE_SIZE
+from dsa_backend.vllm.blocks import PAGE_SIZE
 
 
 def attend(

@@ -11,8 +11,7 @@ import dsa_kernels
 from dsa_backend.serving import open_block, pages
 from dsa_backend.serving.gate import apply_gate
 from dsa_backend.vllm import kernels
-from dsa_backend.vllm.block_support import PAGE_SIZE
-from dsa_backend.vllm.blocks import warm_up
+from dsa_backend.vllm.blocks import PAGE_SIZE, warm_up
 from dsa_backend.vllm.blocks.attention import attend
 from dsa_backend.vllm.blocks.metadata import Metadata, MetadataBuilder
 from dsa_backend.vllm.declared import OurAttention

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dsa_backend.serving import open_block, pages
 from dsa_backend.serving.gate import apply_gate
-from dsa_backend.vllm.block_support import PAGE_SIZE
+from dsa_backend.vllm.blocks import PAGE_SIZE
 from dsa_backend.vllm.internals import logger
 from dsa_backend.vllm.support import NAME
 from dsa_backend.vllm.warm_up import QUERY_COUNTS

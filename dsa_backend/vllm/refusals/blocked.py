@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsa_backend import models
-from dsa_backend.vllm import adapters, internals
+from dsa_backend.vllm import adapters, internals, support
+from dsa_backend.vllm.blocks import PAGE_SIZE
 
-PAGE_SIZE = 128
 _INDEX_WIDTH = 128
 _LIMITS = {"selected blocks": 2048, "index heads": 64}
 
@@ -42,7 +42,7 @@ def _unsupported_sizes(layer: models.Layer, adapter: adapters.Adapter) -> Iterat
 def _unsupported_options(config: Any, adapter: adapters.Adapter) -> Iterator[str]:
     cache, speculation = config.cache_config, config.speculative_config
     extra = config.additional_config if isinstance(config.additional_config, dict) else {}
-    if cache.cache_dtype == "fp8_ds_mla":
+    if cache.cache_dtype == support.FP8_PAGES:
         yield f"--kv-cache-dtype {cache.cache_dtype} (use fp8)"
     if cache.user_specified_block_size and cache.block_size % PAGE_SIZE:
         yield f"--block-size {cache.block_size} (only multiples of {PAGE_SIZE})"
@@ -52,5 +52,5 @@ def _unsupported_options(config: Any, adapter: adapters.Adapter) -> Iterator[str
         yield f"{speculation.method} speculation"
     if (decoder := extra.get("decode_backend", "auto")) != "auto":
         yield f"decode_backend {decoder}, which has attention kernels of its own"
-    if extra.get("dsa_selections"):
-        yield "dsa_selections"
+    if extra.get(support.SELECTIONS):
+        yield support.SELECTIONS
