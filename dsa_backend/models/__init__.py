@@ -1,7 +1,7 @@
 """What each model family is: a registry, and a description of every layer. It knows no engine."""
 
 from dsa_backend.models.auto import register
-from dsa_backend.models.description import Family, Indexer, Layer, Rotary
+from dsa_backend.models.description import Family, Indexer, Layer, Rotary, Trait
 from dsa_backend.models.registry import all_families, describe, find_family
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "Indexer",
     "Layer",
     "Rotary",
+    "Trait",
     "all_families",
     "describe",
     "find_family",

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["latent", "compressed", "grouped", "blocked", "delta"]
+# How a dense model differs from Llama, beyond what Llama's configuration can say.
+Trait = Literal["QKV bias", "query-key norms", "experts"]
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,13 @@ class Family:
     name: str  # as people write it
     kind: Kind  # of the layers that set it apart from a dense model
     model_types: tuple[str, ...]  # transformers', then any other that vLLM has for it
-    architectures: tuple[str, ...]  # the causal model's, then those of its draft models
+    architectures: tuple[str, ...]  # the main model's, then others whose name tells the family
     describe: Callable[[Any], tuple[Layer, ...]]  # takes a transformers configuration
-    # Architectures that put a vision tower before this model, and leave its attention causal.
+    # Vision wrappers that leave its attention causal, and that only their text model's type tells
+    # from those of another family.
     wrappers: tuple[str, ...] = ()
     converted_from: str | None = None  # the model type of the dense original
+    traits: tuple[Trait, ...] = ()  # of that original
     # What transformers' model always does, so that a configuration that it saved need not say it.
     implied: Mapping[str, Any] = field(default_factory=dict, compare=False)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dsa_backend.models.description import Family, Indexer, Layer, Rotary, index_sources
+from dsa_backend.models.description import Family, Indexer, Layer, Rotary, Trait, index_sources
 
 FORMAT_VERSION = 1
 INDEX_HEADS = 8
@@ -24,7 +24,7 @@ def dense_layer(config: Any) -> Layer:
     )
 
 
-def converted_family(name: str, model_type: str, architecture: str) -> Family:
+def converted_family(name: str, model_type: str, architecture: str, *traits: Trait) -> Family:
     """The family that `convert` makes of a dense one, which has these names."""
     return Family(
         name=f"converted {name}",
@@ -33,6 +33,7 @@ def converted_family(name: str, model_type: str, architecture: str) -> Family:
         architectures=(f"Dsa{architecture}",),
         describe=_describe,
         converted_from=model_type,
+        traits=traits,
     )
 
 

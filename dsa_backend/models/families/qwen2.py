@@ -2,4 +2,4 @@
 
 from dsa_backend.models.grouped import converted_family
 
-FAMILY = converted_family("Qwen2", "qwen2", "Qwen2ForCausalLM")
+FAMILY = converted_family("Qwen2", "qwen2", "Qwen2ForCausalLM", "QKV bias")

@@ -1,4 +1,4 @@
-"""The architectures. The families differ only in their biases, query-key norms and experts."""
+"""The architectures, such as `DsaLlamaForCausalLM`: Llama's, with each family's traits."""
 
 import functools
 from typing import Any, ClassVar
@@ -86,12 +86,14 @@ class SelfAttention(nn.Module):
         return self.o_proj(self.attn(q, k, v, hidden_states, projected, positions))[0]
 
 
-class DsaLlamaForCausalLM(LlamaForCausalLM):
+class _Dense(LlamaForCausalLM):
     decoder_layer: ClassVar[Any] = LlamaDecoderLayer
-    has_qk_norm: ClassVar = False
+    traits: ClassVar[tuple[models.Trait, ...]]
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         config = vllm_config.model_config.hf_config
+        if "QKV bias" in self.traits:
+            config.qkv_bias = True
         # Each layer's selection replaces the last, or stays for the layers that share it.
         indices = torch.empty(
             (vllm_config.scheduler_config.max_num_batched_tokens, config.index_topk),
@@ -99,24 +101,10 @@ class DsaLlamaForCausalLM(LlamaForCausalLM):
             device=vllm_config.device_config.device,
         )
         attention = functools.partial(
-            SelfAttention, models.describe(config), indices, self.has_qk_norm
+            SelfAttention, models.describe(config), indices, "query-key norms" in self.traits
         )
         layer_type = functools.partial(self.decoder_layer, attn_layer_type=attention)
         super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=layer_type)
-
-
-class DsaMistralForCausalLM(DsaLlamaForCausalLM):
-    pass
-
-
-class DsaQwen2ForCausalLM(DsaLlamaForCausalLM):
-    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        vllm_config.model_config.hf_config.qkv_bias = True  # which Qwen2's files leave unsaid
-        super().__init__(vllm_config=vllm_config, prefix=prefix)
-
-
-class DsaQwen3ForCausalLM(DsaLlamaForCausalLM):
-    has_qk_norm = True
 
 
 class _MoeDecoderLayer(LlamaDecoderLayer):
@@ -128,9 +116,18 @@ class _MoeDecoderLayer(LlamaDecoderLayer):
             self.mlp = Qwen3MoeSparseMoeBlock(vllm_config, f"{prefix}.mlp")
 
 
-class DsaQwen3MoeForCausalLM(DsaQwen3ForCausalLM):
+class _WithExperts(_Dense):
     decoder_layer = _MoeDecoderLayer
     hf_to_vllm_mapper = Qwen3MoeModel.hf_to_vllm_mapper
 
     def _init_model(self, vllm_config: Any, prefix: str, layer_type: Any) -> nn.Module:
         return Qwen3MoeModel(vllm_config=vllm_config, prefix=prefix, decoder_layer_type=layer_type)
+
+
+@functools.cache
+def __getattr__(name: str) -> type:
+    family = models.find_family(name)
+    if family is None or family.converted_from is None or name not in family.architectures:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    base = _WithExperts if "experts" in family.traits else _Dense
+    return type(name, (base,), {"__module__": __name__, "traits": family.traits})

@@ -1,6 +1,8 @@
 """The layers' descriptions, against the modules that transformers builds."""
 
 import dataclasses
+import importlib.util
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -109,6 +111,26 @@ def test_a_further_converted_family_is_one_file(add_family):
     layers = describe("dsa_ministral", sliding_window=None)
     assert [layer.indexer.heads for layer in layers] == [8] * 5
     assert vllm_adapter("DsaMinistralForCausalLM") is vllm_adapter("DsaLlamaForCausalLM")
+
+
+_COMPARE_ARCHITECTURES = """
+import sys
+from dsa_backend.models import families
+families.__path__.append(sys.argv[1])
+from dsa_backend.vllm.converted import models
+further, relative = models.DsaFurtherForCausalLM, models.DsaQwen3MoeForCausalLM
+assert (further.__bases__, further.traits) == (relative.__bases__, relative.traits)
+assert further.__bases__ != models.DsaLlamaForCausalLM.__bases__
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+def test_a_further_converted_family_has_an_architecture_in_vllm(tmp_path):
+    """In a process of its own, since importing vLLM patches PyTorch."""
+    source = (Path(families.__file__).parent / "qwen3_moe.py").read_text()
+    source = source.replace("qwen3_moe", "further").replace("Qwen3Moe", "Further")
+    (tmp_path / "further.py").write_text(source)
+    subprocess.run([sys.executable, "-c", _COMPARE_ARCHITECTURES, tmp_path], check=True)
 
 
 @pytest.mark.parametrize(
