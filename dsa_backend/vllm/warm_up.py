@@ -1,6 +1,6 @@
 """Makes Triton compile the portable kernels, which it does only when they are launched."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,20 +52,24 @@ def launch_every_variant(
     for count in QUERY_COUNTS:
         zeros = torch.zeros(count, dtype=torch.int32, device=device)
         if isinstance(layer, GroupedLayer):
-            _select(layer.index_heads, layer.k, zeros, PAGE_SIZE)
-            _attend_grouped(layer, zeros, batch_invariant)
+            select(layer.index_heads, layer.k, zeros, PAGE_SIZE)
+            for requests in (1, count):  # a prefill, and decodes
+                sizes = PAGE_SIZE, (layer.k,), requests
+                attend_grouped(layer, zeros, *sizes, batch_invariant=batch_invariant)
             continue
         for page_size in _POOL_PAGE_SIZES if layer.pools else (PAGE_SIZE,):
-            _select(layer.index_heads, layer.pools or layer.k, zeros, page_size)
+            select(layer.index_heads, layer.pools or layer.k, zeros, page_size)
         for page_size in _V4_PAGE_SIZES if layer.window else (PAGE_SIZE,):
             _attend(layer, zeros, page_size, batch_invariant)
 
 
-def _select(heads: int, k: int, zeros: Tensor, page_size: int) -> None:
+def select(
+    heads: int, k: int, zeros: Tensor, page_size: int, dtype: torch.dtype = torch.float8_e4m3fn
+) -> None:
     shape, table = (len(zeros), heads), zeros.new_zeros(1, 1)
-    q = zeros.new_empty((*shape, INDEX_DIM), dtype=torch.float8_e4m3fn)
+    q = zeros.new_empty((*shape, INDEX_DIM), dtype=dtype)
     weights = zeros.new_empty(shape, dtype=torch.float32)
-    pages = empty_index_pages(2, page_size, dtype=torch.float8_e4m3fn, device=zeros.device)
+    pages = empty_index_pages(2, page_size, dtype=dtype, device=zeros.device)
     for tokens_per_request in (1, None):
         paged_indexer_topk(
             q,
@@ -104,23 +108,25 @@ def _attend(layer: Layer, zeros: Tensor, page_size: int, batch_invariant: bool) 
     )
 
 
-def _attend_grouped(layer: GroupedLayer, zeros: Tensor, batch_invariant: bool) -> None:
+def attend_grouped(
+    layer: Any, zeros: Tensor, page_size: int, lists: tuple[int, ...], requests: int, **options: Any
+) -> None:
+    """`lists` is the shape of one query's indices."""
     dtype = torch.float8_e4m3fn if layer.fp8_cache else torch.bfloat16
-    pages = zeros.new_empty((2, PAGE_SIZE, layer.kv_heads, 2 * layer.width), dtype=dtype)
+    pages = zeros.new_empty((2, page_size, layer.kv_heads, 2 * layer.width), dtype=dtype)
     k_pages, v_pages = pages.chunk(2, dim=3)
     scale = zeros.new_ones((), dtype=torch.float32) if layer.fp8_cache else None
-    for requests in (1, len(zeros)):  # a prefill, and decodes
-        paged_gqa_sparse_attention(
-            zeros.new_zeros((len(zeros), layer.heads, layer.width), dtype=torch.bfloat16),
-            k_pages,
-            v_pages,
-            zeros.new_zeros(len(zeros), layer.k),
-            1.0,
-            zeros.new_zeros(requests, 1),
-            zeros,
-            lengths=zeros,
-            k_scale=scale,
-            v_scale=scale,
-            batch_invariant=batch_invariant,
-            implementation="portable",
-        )
+    paged_gqa_sparse_attention(
+        zeros.new_zeros((len(zeros), layer.heads, layer.width), dtype=torch.bfloat16),
+        k_pages,
+        v_pages,
+        zeros.new_zeros(len(zeros), *lists),
+        1.0,
+        zeros.new_zeros(requests, 1),
+        zeros,
+        lengths=zeros,
+        k_scale=scale,
+        v_scale=scale,
+        implementation="portable",
+        **options,
+    )

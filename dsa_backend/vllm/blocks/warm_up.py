@@ -4,16 +4,13 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from dsa_backend.serving import open_block, pages
 from dsa_backend.serving.gate import apply_gate
 from dsa_backend.vllm.blocks import PAGE_SIZE
 from dsa_backend.vllm.internals import logger
 from dsa_backend.vllm.support import NAME
-from dsa_backend.vllm.warm_up import QUERY_COUNTS
-from dsa_kernels import paged_gqa_sparse_attention, paged_indexer_topk
-from dsa_kernels.formats import INDEX_DIM
+from dsa_backend.vllm.warm_up import QUERY_COUNTS, attend_grouped, select
 
 
 class BlockedLayer(NamedTuple):
@@ -52,11 +49,12 @@ def take_over(device: torch.device, implementation: str, layer: BlockedLayer) ->
 
 def launch_every_variant(device: torch.device, layer: BlockedLayer) -> None:
     """Of the portable kernels. The queries see no keys, so nothing is read."""
+    lists = (layer.kv_heads, layer.k) if layer.index_heads is None else (layer.k + 1,)
     for count in QUERY_COUNTS:
         zeros = torch.zeros(count, dtype=torch.int32, device=device)
         if layer.index_heads is not None:
-            _select(layer, layer.index_heads, zeros)
-        _attend(layer, zeros)
+            select(layer.index_heads, layer.k, zeros, PAGE_SIZE // layer.block, torch.bfloat16)
+        attend_grouped(layer, zeros, PAGE_SIZE, lists, 1, block=layer.block, ends=zeros)
 
 
 def launch_helpers(device: torch.device, layer: BlockedLayer) -> None:
@@ -80,39 +78,4 @@ def preload_hopper_kernels(device: torch.device, layer: BlockedLayer) -> None:
         index_dtype=torch.bfloat16,
         width=layer.width,
         fp8_cache=layer.fp8_cache,
-    )
-
-
-def _select(layer: BlockedLayer, heads: int, zeros: Tensor) -> None:
-    q = zeros.new_zeros((len(zeros), heads, INDEX_DIM), dtype=torch.bfloat16)
-    keys = q.new_empty(2, PAGE_SIZE // layer.block, INDEX_DIM)
-    weights = zeros.new_zeros(q.shape[:2], dtype=torch.float32)
-    for tokens_per_request in (1, None):
-        paged_indexer_topk(
-            *(q, keys, weights, zeros.new_zeros(1, 1), zeros, zeros, layer.k),
-            tokens_per_request=tokens_per_request,
-            implementation="portable",
-        )
-
-
-def _attend(layer: BlockedLayer, zeros: Tensor) -> None:
-    dtype = torch.float8_e4m3fn if layer.fp8_cache else torch.bfloat16
-    cache = zeros.new_empty((2, PAGE_SIZE, layer.kv_heads, 2 * layer.width), dtype=dtype)
-    k_pages, v_pages = cache.chunk(2, dim=3)
-    scale = zeros.new_ones((), dtype=torch.float32) if layer.fp8_cache else None
-    lists = (layer.kv_heads, layer.k) if layer.index_heads is None else (layer.k + 1,)
-    paged_gqa_sparse_attention(
-        zeros.new_zeros((len(zeros), layer.heads, layer.width), dtype=torch.bfloat16),
-        k_pages,
-        v_pages,
-        zeros.new_zeros(len(zeros), *lists),
-        1.0,
-        zeros.new_zeros(1, 1),
-        zeros,
-        lengths=zeros,
-        block=layer.block,
-        ends=zeros,
-        k_scale=scale,
-        v_scale=scale,
-        implementation="portable",
     )
