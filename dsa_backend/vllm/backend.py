@@ -22,6 +22,7 @@ from dsa_backend.vllm.metadata import Metadata, MetadataBuilder
 from dsa_backend.vllm.support import FP8_PAGES, GPU_GENERATIONS, HOPPER, NAME
 from dsa_backend.vllm.warm_up import Layer
 from dsa_kernels import top_k
+from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
 
 Query = Tensor | tuple[Tensor, Tensor]
 
@@ -37,7 +38,7 @@ class AttentionBackend(OurAttention, OurBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return [576]
+        return [LATENT_DIM + ROPE_DIM]
 
     @classmethod
     def is_mla(cls) -> bool:

@@ -1,18 +1,21 @@
-import random
-
 import pytest
+from hypothesis import strategies as st
 
 from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
 from dsa_kv_cache import OutOfPagesError, PageAllocator
+from tests.properties import for_all
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_every_token_runs_once_within_the_limits(seed):
-    rng = random.Random(seed)
-    lengths = [rng.randint(1, 50) for _ in range(15)]
-    sequences = [Sequence(i, [0] * n, n + rng.randint(1, 10)) for i, n in enumerate(lengths)]
-    allocator = PageAllocator(rng.randint(8, 20), 8)
-    max_sequences, max_tokens = rng.randint(1, 6), rng.randint(1, 40)
+@for_all(
+    50,
+    lengths=st.lists(st.tuples(st.integers(1, 50), st.integers(1, 10)), min_size=15, max_size=15),
+    pages=st.integers(8, 20),
+    max_sequences=st.integers(1, 6),
+    max_tokens=st.integers(1, 40),
+)
+def test_every_token_runs_once_within_the_limits(lengths, pages, max_sequences, max_tokens):
+    sequences = [Sequence(i, [0] * n, n + new) for i, (n, new) in enumerate(lengths)]
+    allocator = PageAllocator(pages, 8)
     scheduler = Scheduler(sequences, allocator, max_sequences, max_tokens)
     ran = {sequence.id: [] for sequence in sequences}
     while chunks := scheduler.next_chunks():
