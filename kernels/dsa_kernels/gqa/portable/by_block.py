@@ -15,9 +15,9 @@ from dsa_kernels.portable import gpu, jit
 from dsa_kernels.portable.softmax import LOG2_E
 from dsa_kernels.runtime.layout import ceil_div, chunked, dot_size
 
-_HOPPER_TILING = 128, 8, 1  # (query, head) pairs in a step, warps, stages
+_HOPPER_TILING = 64, 4, 1  # (query, head) pairs in a step, warps, stages
 _OTHER_TILING = 32, 4, 1
-_CHUNK_QUERIES = 4  # for each block of keys: more add dK and dV less often, and take more cache
+_CHUNK_QUERIES = 2  # for each block of keys: more add dK and dV less often, and take more cache
 _LEAST_CHUNK = 256
 _MOST_KEYS = 64
 _PREPROCESS_LINES = 16
