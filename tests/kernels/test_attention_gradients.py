@@ -104,12 +104,76 @@ def test_chunks_of_uneven_lists_pass_through_reused_buffers(
     target, monkeypatch, heads, k, deterministic
 ):
     count = target.sized(gpu=299, cpu=7 if heads > 32 else 27)
+    monkeypatch.setattr(gradients, "CACHED_BYTES", 0)
+    monkeypatch.setattr(gradients, "REDUCING_SHARE", target.sized(gpu=5, cpu=2))
     monkeypatch.setattr(gradients, "MOST_UNITS", target.sized(gpu=20, cpu=2 + 2 * (heads > 128)))
     problem = AttentionProblem.random([0] * count, heads, k, cache="bf16", pattern="shared")
     problem.lengths, problem.sink = int32(torch.randint(k, (count,))), torch.randn(heads) + 4
     problem.lengths[:2] = int32([k, 0])
     with deterministic_algorithms(deterministic):
         check_gradients(target, problem)
+
+
+@pytest.mark.small
+@pytest.mark.memcheck
+@pytest.mark.only("emulated", "sm90")
+@pytest.mark.parametrize(("heads", "width"), [(64, 576), (40, 512)])
+def test_pairs_of_ascending_lists(target, monkeypatch, heads, width):
+    """Pairs that are alike, half empty, nearly alike with repeats, and unordered; then one more."""
+    monkeypatch.setattr(gradients, "MOST_UNITS", 2)
+    monkeypatch.setattr(gradients, "CACHED_BYTES", 0)
+    problem = AttentionProblem.random([0] * 9, heads, 400, cache="bf16", width=width, length=460)
+    lists = int32(torch.rand(9, 460).argsort()[:, :400].sort().values)
+    lists[1], lists[4, 100:103], lists[5, 7] = lists[0], int(lists[4, 100]), lists[5, 8]
+    lists[4, 3], lists[5, 394:] = -1, lists[5, 394:].flip(0)
+    lists[6, ::5], lists[7] = -1, lists[7].flip(0)
+    problem.indices, problem.sink = lists, torch.randn(heads) + 4
+    problem.lengths = int32([320, 320, 0, 200, 400, 400, 400, 400, 65])
+    common, pair_lists = [], gradients._pair_lists
+
+    def watched(p):
+        common.append(pair_lists(p))
+        return common[-1]
+
+    monkeypatch.setattr(gradients, "_pair_lists", watched)
+    check_gradients(target, problem)
+    assert common[0][1].tolist() == [5, 0, 5, 0, 0]
+
+
+@pytest.mark.small
+@pytest.mark.only("emulated", "sm90")
+@pytest.mark.parametrize("spoiled", [0, 1])
+def test_a_query_does_not_spoil_the_other_of_its_pair(target, spoiled):
+    q, kv = (leaf(torch.randn(*shape, 576).bfloat16()) for shape in ((2, 64), (350,)))
+    lists = int32(torch.stack([torch.arange(310), torch.arange(40, 350)]))
+    dout = torch.randn(2, 64, 512).bfloat16()
+    dout[spoiled] = torch.nan
+    target.call(sparse_attention, q=q, kv=kv, indices=lists, scale=0.04)[0].backward(dout)
+    assert q.grad[1 - spoiled].isfinite().all() and q.grad[spoiled].isnan().all()
+    assert torch.equal(kv.grad.isnan().any(1).nonzero()[:, 0].int(), lists[spoiled])
+
+
+@pytest.mark.only("sm90")
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("heads", [64, 128])
+def test_every_row_agrees_with_the_deterministic_mode_under_load(target, heads, overlap):
+    """Some races show only while atomics back up, and then in a few rows of thousands."""
+    tokens, rows = 2048, 32768
+    q, kv = (
+        leaf(torch.randn(tokens, heads, 576).bfloat16()),
+        leaf(torch.randn(rows, 576).bfloat16()),
+    )
+    scores = torch.randn(tokens, rows) + 5 * overlap * torch.randn(rows)
+    lists = int32(scores.topk(2048).indices.sort().values)
+    out = target.call(sparse_attention, q=q, kv=kv, indices=lists, scale=0.04)[0]
+    dout = torch.randn_like(out)
+    with deterministic_algorithms():
+        expected = torch.autograd.grad(out, (q, kv), dout, retain_graph=True)
+    for _ in range(20):
+        found = torch.autograd.grad(out, (q, kv), dout, retain_graph=True)
+        for new, old in zip(found, expected, strict=True):
+            new, old = new.flatten(1).float(), old.flatten(1).float()
+            assert ((new - old).norm(dim=1) <= 2**-6 * old.norm(dim=1)).all()
 
 
 @pytest.mark.small

@@ -1,4 +1,4 @@
-"""Add the rows of a 64 x 64 accumulator to scattered rows of global memory.
+"""Add the rows of an accumulator of 32 or 64 columns to scattered rows of global memory.
 
 Atomic additions are fastest when they cover whole cache lines, so lanes of neighbouring rows first
 trade halves. Of every 16 columns, places 4c to 4c + 3 then receive 2c, 2c + 1, 2c + 8 and 2c + 9.
@@ -54,7 +54,7 @@ def piece_targets(pieces: Int64, width: int, rows: list[Int32], warp: Int32) -> 
 
 
 def trade(total: Sequence[Float32]) -> list[Float32]:
-    """For each of the four targets, four values of each half of the columns."""
+    """For each of the four targets, four values of every 32 columns."""
     odd, traded = ptx.lane() & 4 != 0, []
     for half in range(2):
         row = wgmma.row_of(total, half)
@@ -65,10 +65,11 @@ def trade(total: Sequence[Float32]) -> list[Float32]:
 
 
 def add(rows: Sequence[Target], block: int, traded: list[Float32]) -> None:
-    """Add to one block of 64 columns."""
-    for piece in range(8):
-        (address, exists, scale), values = rows[piece // 2], traded[4 * piece :][:4]
-        column = 64 * block + 32 * (piece % 2)
+    """`block` counts in the accumulator's own width."""
+    each = len(traded) // 16
+    for piece in range(4 * each):
+        (address, exists, scale), values = rows[piece // each], traded[4 * piece :][:4]
+        column = 32 * (each * block + piece % each)
         if scale is None:
             memory.add_to(address + 4 * column, values, when=exists)
         else:
@@ -76,11 +77,21 @@ def add(rows: Sequence[Target], block: int, traded: list[Float32]) -> None:
                 memory.add_rounded(address + 8 * (column + 8 * place), value * scale, when=exists)
 
 
-def store(rows: Sequence[Target], block: int, traded: list[Float32]) -> None:
+def rounded(total: Sequence[Float32]) -> list[Int32]:
+    """For `store`, which then has half as much to trade."""
+    return wgmma.pin([ptx.pack_bf16(*total[i:][:2]) for i in range(0, len(total), 2)], "r")
+
+
+def store(rows: Sequence[Target], block: int, pairs: list[Int32]) -> None:
     """Instead of adding. 16 bytes hold the four places from 4c, and then those from 32 + 4c."""
-    for index, (address, exists, _) in enumerate(rows):
-        pairs = [ptx.pack_bf16(*traded[8 * index + i :][:2]) for i in range(0, 8, 2)]
-        memory.store(address + 128 * block, *pairs, when=exists, streaming=True)
+    odd = ptx.lane() & 4 != 0
+    for half in range(2):
+        row = pairs[half::2]
+        low, high = [*row[:2], *row[4:6]], [*row[2:4], *row[6:]]
+        received = [ptx.shuffle(x, 4, mode="bfly") for x in ptx.choose_each(odd, low, high)]
+        traded = ptx.choose_each(odd, received, low), ptx.choose_each(odd, high, received)
+        for (address, exists, _), words in zip(rows[2 * half :], traded, strict=False):
+            memory.store(address + 128 * block, *words, when=exists, streaming=True)
 
 
 def _choose_all(condition: Boolean, a: Sequence[Float32], b: Sequence[Float32]) -> list[Float32]:

@@ -17,7 +17,11 @@ _SWIZZLE_128 = 1 << 30
 
 
 def descriptor(address: Int32, offset: int = 0) -> Int64:
-    """Names an operand at `address + offset`. Rows go on in the next block when transposed."""
+    """Names an operand at `address + offset`. Rows go on in the next block when transposed.
+
+    In a cluster, an address also holds the block's rank, which would spoil that stride. So an
+    operand that spans blocks there needs `address & 0x3FFFF`, and the emulator does not notice.
+    """
     low = (address >> 4) + ((offset >> 4) + (BLOCK_BYTES >> 4 << 16))
     high = (8 * ROW_BYTES >> 4) | _SWIZZLE_128
     return emit("mov.b64 $0, {$1, $2};", "l", "rr", low, high, pure=True)[0]

@@ -11,6 +11,7 @@ BLOCK_UNION_ROWS = 1 << 27  # its positions and rows lie below this
 HEAD_GROUP = 16  # heads in a block of `split_channels.py`
 CHANNEL_SLICE = 16  # and its channels
 SCORE_BYTES = HEAD_GROUP * TILE * 4
+LEAST_COMMON = 4 * TILE  # keys that make the backward pass take two queries as a pair
 DEQUANTISED_ROWS = 8  # by one thread block
 PREPROCESS_ROWS = 8  # by one thread block
 HEAD_BLOCKS = 2  # in a unit of the two-step backward pass
@@ -107,6 +108,15 @@ class Backward(NamedTuple):
     targets: Pointer  # each key's row of kv, or -1
     partial_dkv: Pointer  # each key's BF16 dKV, in the deterministic mode
     p_ds: Pointer  # for each block of heads, dS and P: two swizzled blocks of [head, key]
+    common_tiles: Pointer  # null, or of each pair of neighbouring queries; see `pair_lists.py`
+    cursor: Pointer  # null, or see `sweep.py`
+
+
+class PairLists(NamedTuple):
+    call: Attend
+    lists: Pointer  # [2 x pairs, slots]
+    lengths: Pointer
+    common_tiles: Pointer
 
 
 class TwoStep(NamedTuple):
@@ -117,9 +127,15 @@ class TwoStep(NamedTuple):
 class SegmentedReduction(NamedTuple):
     partial_dkv: Pointer
     order: Pointer  # int64: the partials, sorted by their target
-    bounds: Pointer  # [rows + 1]: where each row of kv starts in `order`
+    bounds: Pointer  # [rows + 1]: where each row of kv starts in `order`; a spare 0 precedes it
     dkv: Pointer
     width: Int
+
+
+class Mixed(NamedTuple):
+    chunk: Backward
+    reduction: SegmentedReduction  # of the chunk before
+    leading: Int  # thread blocks that reduce from the start
 
 
 class Preprocess(NamedTuple):

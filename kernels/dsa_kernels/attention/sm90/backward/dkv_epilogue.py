@@ -27,8 +27,8 @@ class DkvEpilogue(NamedTuple):
             return scatter.piece_targets(partial_dkv, self.width, rows, warp)
         return scatter.targets(p.dkv + channel * 4, self.width, rows, None)
 
-    def send(self, targets: list[scatter.Target], block: int, traded: list[Float32]) -> None:
+    def send(self, targets: list[scatter.Target], block: int, total: list[Float32]) -> None:
         if self.deterministic:
-            scatter.store(targets, block, traded)
+            scatter.store(targets, block, scatter.rounded(total))
         else:
-            scatter.add(targets, block, traded)
+            scatter.add(targets, block, scatter.trade(total))

@@ -6,8 +6,10 @@ share an index union, so that a shared key is added to once, and one warpgroup d
 keep the atomics flowing. Q, dO and one tile of keys fill shared memory.
 
 - The first warpgroup recomputes P, and the second dP and dS. Each then adds to its channels of dQ,
-  which frees the tile, and they gather the next.
-- The third computes and sends dKV, which needs no keys.
+  and gathers those channels of the next tile.
+- The third computes and sends dKV, which needs no keys. It holds P and dS in registers, so that the
+  others can work a tile ahead and the atomics never pause. That leaves it narrow products, which
+  are slower, so it does not do so for the deterministic mode's plain stores.
 """
 
 import cutlass
@@ -15,16 +17,18 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from dsa_kernels.attention.sm90 import gather, lists
 from dsa_kernels.attention.sm90.backward.dkv_epilogue import DkvEpilogue, first_slot
+from dsa_kernels.attention.sm90.backward.sweep import Sweep
+from dsa_kernels.attention.sm90.backward.units import common_tiles
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
 from dsa_kernels.attention.sm90.parameters import TILE, Attend, Backward
 from dsa_kernels.attention.sm90.tile_scheduler import (
     WorkTile,
-    current_work,
     dense_row,
     latent_of,
     query_of,
     rope_of,
     settled,
+    with_length,
 )
 from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
 from dsa_kernels.sm90 import memory, ptx, scatter, sync, wgmma
@@ -38,15 +42,16 @@ DS = P + BLOCK_BYTES
 STATS = DS + BLOCK_BYTES  # four floats for each row; see `Backward`
 TARGETS = STATS + TILE * 16  # each key's row of kv, or -1; for two tiles
 MASKS = TARGETS + 2 * TILE * 4
-# Named barriers, each between two warpgroups.
-FIRST_TWO, P_READY, DS_READY, DS_SPENT = 1, 2, 3, 4
+START = MASKS + TILE  # of the sweep
+# Named barriers. There is an OWN for each of the first two warpgroups.
+FIRST_TWO, P_READY, DS_READY, DS_SPENT, OWN = 1, 2, 3, 4, 5
 
 
 class Kernel:
     Parameters = Backward
     threads = 384
     resident_blocks = 1
-    shared_bytes = MASKS + TILE
+    shared_bytes = START + 4
 
     def __init__(self, rope: bool, queries: int, deterministic: bool) -> None:
         self.rope, self.queries = rope, queries
@@ -56,54 +61,64 @@ class Kernel:
     @cute.kernel
     def run(self, parameters: Backward) -> None:
         sync.griddepcontrol_wait()
+        unit = Int32(cute.arch.block_idx()[0])
+        if ptx.shuffle(common_tiles(parameters, unit >> 1), 0) == 0:  # else `two_step.py` takes it
+            self.compute(parameters, unit)
+
+    @cute.jit
+    def compute(self, parameters: Backward, unit: Int32) -> None:
         shared, warp = memory.shared_base(), ptx.warp()
+        work = with_length(parameters.call, WorkTile(unit, unit * self.queries, *[Int32(0)] * 5))
         if warp < 4:
             sync.set_registers(192, grow=True)
-            self.compute_dq(parameters, shared, warp, 0)
+            self.compute_dq(parameters, work, shared, warp, 0)
         elif warp < 8:
             sync.set_registers(224 if self.rope else 192, grow=True)
-            self.compute_dq(parameters, shared, warp, 1)
+            self.compute_dq(parameters, work, shared, warp, 1)
         else:
             sync.set_registers(88 if self.rope else 120, grow=False)
-            self.compute_dkv(parameters, shared, warp)
+            self.compute_dkv(parameters, settled(work), shared, warp)
 
     @cute.jit
     def compute_dq(
-        self, parameters: Backward, shared: Int32, warp: Int32, group: Constexpr
+        self, parameters: Backward, work: WorkTile, shared: Int32, warp: Int32, group: Constexpr
     ) -> None:
         p = parameters.call
-        work = current_work(p, self.queries)
-        entry = lists.read_entry(p, work, self.queries, warp, 0)
         self.copy_queries(parameters, work, shared, warp)
         work = settled(work)
-        self.start_tile(parameters, work, shared, warp, entry, 0)
+        sweep = Sweep.join(parameters.cursor, work.tiles, shared + START, FIRST_TWO, 256)
+        listed = sweep.tile(Int32(0))
+        entry = lists.read_entry(p, work, self.queries, warp, listed)
+        source = self.look_up(parameters, work, shared, warp, entry, listed, Int32(0))
+        lists.store_mask(shared + MASKS, warp, source.seen)
+        gather.copy_rows(source, shared + KEYS, warp, None, fp8=False, rope=self.rope)
+        memory.commit_copies()
 
         dq = [Float32(0)] * (32 * (self.blocks - 4 if group else 4))
         for tile in cutlass.range(work.tiles, unroll=1):
-            entry = lists.read_entry(p, work, self.queries, warp, tile + 1)
+            listed = ptx.choose(listed + 1 < work.tiles, listed + 1, 0)
+            entry = lists.read_entry(p, work, self.queries, warp, listed)
             memory.wait_for_copies()
             sync.named_barrier_sync(FIRST_TWO, 256)
             if const_expr(group == 0):
                 self.write_p(p, shared, warp, tile)
+                sweep.report(parameters.cursor, tile, ptx.thread() == 0)
             else:
                 self.write_ds(shared, warp)
                 if const_expr(self.rope and self.queries > 1):
                     _make_rope_finite(shared)
+            seen = self.look_up(parameters, work, shared, warp, entry, listed, tile + 1).seen
             sync.named_barrier_sync(FIRST_TWO, 256)
-            dq = _add_to_dq(dq, shared, group)
-            sync.named_barrier_sync(FIRST_TWO, 256)
+            running = _start_dq(dq, shared, group)
+            lists.store_mask(shared + MASKS, warp, seen)
+            rows = _every_sixteenth(_targets(shared, tile + 1) + (ptx.thread() >> 3 & 15) * 4)
+            dq = wgmma.wait(running)
+            sync.named_barrier_sync(OWN + group, 128)
             if tile + 1 < work.tiles:
-                self.start_tile(parameters, work, shared, warp, entry, tile + 1)
+                self.gather_own_channels(p, shared, group, rows)
         memory.wait_for_copies()  # of a block without keys
         sync.named_barrier_sync(FIRST_TWO, 256)
         self.write_dq(parameters, work, shared, warp, group, dq)
-
-    def targets(
-        self, parameters: Backward, shared: Int32, warp: Int32, tile: Int32
-    ) -> list[scatter.Target]:
-        slot = first_slot(parameters, Int32(cute.arch.block_idx()[0]), tile)
-        rows = scatter.own_rows(_targets(shared, tile), warp)
-        return self.epilogue.targets(parameters, slot, Int32(0), rows, warp)
 
     def copy_queries(
         self, parameters: Backward, work: WorkTile, shared: Int32, warp: Int32
@@ -130,25 +145,39 @@ class Kernel:
             stats = parameters.stats + flat * 16
             memory.copy_or_clear_chunk(shared + STATS + row * 16, stats, size, when=lane & 7 == 0)
 
-    def start_tile(
+    def look_up(
         self,
         parameters: Backward,
         work: WorkTile,
         shared: Int32,
         warp: Int32,
         entry: list[Int32],
+        listed: Int32,
         tile: Int32,
-    ) -> None:
+    ) -> gather.Source:
+        """Writes the targets of the block's `tile`, which is the list's tile `listed`."""
         p, key, owns = parameters.call, 8 * warp + ptx.lane(), ptx.lane() < 8
-        row = lists.locate(p, work, self.queries, warp, Int32(-1), entry, tile)
+        row = lists.locate(p, work, self.queries, warp, Int32(-1), entry, listed)
         source = lists.source_of(p, self.queries, row)
-        lists.store_mask(shared + MASKS, warp, source.seen)
         target = ptx.choose(source.seen != 0, row.page, -1)
         memory.store(_targets(shared, tile) + key * 4, target, when=owns)
         if self.epilogue.deterministic:
             slot = first_slot(parameters, work.list, tile) + Int64(key)
-            memory.store(parameters.targets + slot * 4, target, when=owns)
-        gather.copy_rows(source, shared + KEYS, warp, None, fp8=False, rope=self.rope)
+            memory.store(parameters.targets + slot * 4, target, when=owns & (tile < work.tiles))
+        return source
+
+    def gather_own_channels(self, p: Attend, shared: Int32, group: int, rows: list[Int32]) -> None:
+        """Those that only this warpgroup's dQ has read. Eight threads copy four keys."""
+        thread = ptx.thread() & 127
+        first = p.cache.rows + Int64((thread & 7) * 16)
+        for index, row in enumerate(rows):
+            source = first + Int64(ptx.imax(row, 0)) * p.cache.page_stride
+            target = (
+                shared + KEYS + memory.swizzled(thread >> 3, thread & 7) + index * 16 * ROW_BYTES
+            )
+            for block in range(4, self.blocks) if group else range(4):
+                at, size = target + block * BLOCK_BYTES, ptx.choose(row >= 0, 16, 0)
+                memory.copy_or_clear_chunk(at, source + block * ROW_BYTES, size)
         memory.commit_copies()
 
     def write_p(self, p: Attend, shared: Int32, warp: Int32, tile: Int32) -> None:
@@ -168,8 +197,11 @@ class Kernel:
             for step in range(4):
                 address = wgmma.fragment_address(shared + at, warp, step)
                 memory.store_matrices(address, words[4 * step :][:4])
-        sync.fence_proxy_async()
-        sync.named_barrier_arrive(P_READY, 256)
+            if at == DS:
+                sync.named_barrier_arrive(P_READY, 256)
+        if self.epilogue.deterministic:
+            sync.fence_proxy_async()
+        sync.named_barrier_arrive(DS_READY, 384)
 
     def write_ds(self, shared: Int32, warp: Int32) -> None:
         dp = wgmma.dot_products(shared + DOUT, shared + KEYS, LATENT_BLOCKS)
@@ -181,30 +213,56 @@ class Kernel:
             [ptx.fma(d, stats[i >> 1 & 1][0], -stats[i >> 1 & 1][1]) for i, d in enumerate(dp)]
         )
         sync.named_barrier_sync(P_READY, 256)
-        for step in range(4):
-            address, pairs = wgmma.fragment_address(shared + DS, warp, step), []
-            for index, word in enumerate(memory.load_matrices(address)):
+        addresses = [wgmma.fragment_address(shared + DS, warp, step) for step in range(4)]
+        loaded = [memory.load_matrices(addresses[0])]
+        for step, address in enumerate(addresses):
+            loaded += map(memory.load_matrices, addresses[step + 1 :][:1])
+            pairs = []
+            for index, word in enumerate(loaded[step]):
                 (low, high), first = ptx.unpack_bf16(word), 8 * step + 2 * index
                 pairs.append(ptx.pack_bf16(low * slopes[first], high * slopes[first + 1]))
             memory.store_matrices(address, pairs)
         sync.fence_proxy_async()
-        sync.named_barrier_arrive(DS_READY, 256)
+        sync.named_barrier_arrive(DS_READY, 384)
 
     @cute.jit
-    def compute_dkv(self, parameters: Backward, shared: Int32, warp: Int32) -> None:
-        tiles = settled(current_work(parameters.call, self.queries)).tiles
-        for tile in cutlass.range(tiles, unroll=1):
-            sync.named_barrier_sync(DS_READY, 256)
-            running = _start_dkv(shared, 0, TILE, None)
-            targets = self.targets(parameters, shared, warp, tile)
-            for block in cutlass.range_constexpr(self.blocks):
-                finished = wgmma.wait(running)
-                if const_expr(block + 1 == self.blocks):
-                    sync.named_barrier_arrive(DS_SPENT, 256, when=tile + 1 < tiles)
-                traded = wgmma.pin(scatter.trade(finished))
-                if const_expr(block + 1 < self.blocks):
-                    running = _start_dkv(shared, block + 1, finished, tiles < 0)
-                self.epilogue.send(targets, block, traded)
+    def compute_dkv(self, parameters: Backward, work: WorkTile, shared: Int32, warp: Int32) -> None:
+        for tile in cutlass.range(work.tiles, unroll=1):
+            sync.named_barrier_sync(DS_READY, 384)
+            if const_expr(self.epilogue.deterministic):
+                self.store_dkv(parameters, work, shared, warp, tile)
+            else:
+                self.add_dkv(parameters, work, shared, warp, tile)
+
+    def targets(
+        self, parameters: Backward, work: WorkTile, shared: Int32, warp: Int32, tile: Int32
+    ) -> list[scatter.Target]:
+        slot = first_slot(parameters, work.list, tile)
+        rows = scatter.own_rows(_targets(shared, tile), warp)
+        return self.epilogue.targets(parameters, slot, Int32(0), rows, warp)
+
+    def add_dkv(
+        self, parameters: Backward, work: WorkTile, shared: Int32, warp: Int32, tile: Int32
+    ) -> None:
+        fragments = _transposed(shared + DS, warp) + _transposed(shared + P, warp)
+        targets = self.targets(parameters, work, shared, warp, tile)
+        sync.named_barrier_arrive(DS_SPENT, 256, when=tile + 1 < work.tiles)
+        for part in range(2 * self.blocks):
+            self.epilogue.send(targets, part, _narrow_dkv(shared, fragments, 32 * part))
+
+    def store_dkv(
+        self, parameters: Backward, work: WorkTile, shared: Int32, warp: Int32, tile: Int32
+    ) -> None:
+        running = _start_dkv(shared, 0, TILE, None)
+        targets = self.targets(parameters, work, shared, warp, tile)
+        for block in range(self.blocks):
+            finished = wgmma.wait(running)
+            if block + 1 == self.blocks:
+                sync.named_barrier_arrive(DS_SPENT, 256, when=tile + 1 < work.tiles)
+            pairs = scatter.rounded(finished)
+            if block + 1 < self.blocks:
+                running = _start_dkv(shared, block + 1, finished, work.tiles < 0)
+            scatter.store(targets, block, pairs)
 
     def write_dq(
         self,
@@ -259,7 +317,7 @@ def _make_rope_finite(shared: Int32) -> None:
     sync.fence_proxy_async()
 
 
-def _add_to_dq(total: list[Float32], shared: Int32, group: int) -> list[Float32]:
+def _start_dq(total: list[Float32], shared: Int32, group: int) -> list[Float32]:
     """A product has at most 256 columns, so the rotary channels take one of their own."""
     total, updated = wgmma.pin(total), []
     wgmma.begin()
@@ -268,7 +326,31 @@ def _add_to_dq(total: list[Float32], shared: Int32, group: int) -> list[Float32]
         part = total[first:][:128]
         updated += wgmma.add_block_product(part, shared + DS, keys, transpose_a=False)
     wgmma.commit()
-    return wgmma.wait(updated)
+    return updated
+
+
+def _every_sixteenth(first: Int32) -> list[Int32]:
+    return [memory.load(first + 64 * index) for index in range(4)]
+
+
+def _transposed(block: Int32, warp: Int32) -> list[list[Int32]]:
+    """The warp's 16 columns, as the left operands of four steps."""
+    lane = ptx.lane()
+    first = block + memory.swizzled((lane & 7) + (lane >> 4) * 8, 2 * (warp & 3) + (lane >> 3 & 1))
+    return [memory.load_matrices(first + 16 * ROW_BYTES * s, transpose=True) for s in range(4)]
+
+
+def _narrow_dkv(shared: Int32, fragments: list[list[Int32]], column: int) -> list[Float32]:
+    """32 channels, from the fragments of dS and then of P."""
+    total: list[Float32] | int = 32
+    wgmma.begin()
+    for step, fragment in enumerate(fragments[: 8 if column < LATENT_DIM else 4]):
+        offset = column // 64 * BLOCK_BYTES + column % 64 * 2 + step % 4 * 16 * ROW_BYTES
+        right = wgmma.descriptor(shared, (QUERIES if step < 4 else DOUT) + offset)
+        total = wgmma.multiply(total, fragment, right, transpose_b=True)
+    wgmma.commit()
+    assert isinstance(total, list)
+    return wgmma.wait(total)
 
 
 def _start_dkv(

@@ -1,7 +1,7 @@
 """The second of the two steps: the dQ and dKV GEMMs, for one slice of one unit's channels.
 
 The limit is the L2 cache's inputs, which carry the atomics and, for every slice, P and dS.
-Blocks take the slices one after another, so that the part being added to stays in the cache.
+A unit's slices run side by side, so that P and dS come from memory once.
 
 - One warpgroup gathers the keys' slice, accumulates dQ, and fetches P and dS.
 - Two take the tiles in turn for dKV, so that one adds while the other multiplies.
@@ -10,9 +10,11 @@ Blocks take the slices one after another, so that the part being added to stays 
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, Int64, cute, range_constexpr
 
 from dsa_kernels.attention.sm90.backward.dkv_epilogue import DkvEpilogue, first_slot
+from dsa_kernels.attention.sm90.backward.sweep import Sweep
+from dsa_kernels.attention.sm90.backward.units import Units
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS
 from dsa_kernels.attention.sm90.parameters import (
     HEAD_BLOCKS,
@@ -21,20 +23,13 @@ from dsa_kernels.attention.sm90.parameters import (
     Backward,
     channel_slices,
 )
-from dsa_kernels.attention.sm90.tile_scheduler import (
-    dense_row,
-    latent_of,
-    query_of,
-    rope_of,
-    with_length,
-    work_of_unit,
-)
+from dsa_kernels.attention.sm90.tile_scheduler import dense_row, latent_of, query_of, rope_of
 from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
-from dsa_kernels.sm90 import memory, ptx, scatter, sync, wgmma
+from dsa_kernels.sm90 import loads, memory, ptx, scatter, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
-from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
+from dsa_kernels.sm90.policies import READ_AGAIN
 
-STAGES = 2
+STAGES = 2  # one for each warpgroup of dKV
 STAGE_BYTES = HEAD_BLOCKS * P_DS_BYTES
 TARGET_BYTES = TILE * 4
 OF_DQ, OF_DKV = 1, 2  # named barriers
@@ -43,11 +38,19 @@ OF_DQ, OF_DKV = 1, 2  # named barriers
 class Share(NamedTuple):
     unit: Int32
     first_block: Int32  # of channels
-    tiles: Int32
+    ends: list[Int32]  # of the runs of tiles; see `Units`
+
+    @property
+    def tiles(self) -> Int32:
+        return self.ends[-1]
+
+    def settled(self) -> "Share":
+        return self._replace(ends=[ptx.shuffle(end, 0) for end in self.ends])
 
 
 class Gemms:
-    def __init__(self, rope: bool, deterministic: bool) -> None:
+    def __init__(self, rope: bool, deterministic: bool, units: Units) -> None:
+        self.units = units
         self.width, self.slices = LATENT_DIM + ROPE_DIM * rope, channel_slices(rope)
         self.blocks, self.epilogue = (
             self.width // (64 * self.slices),
@@ -62,21 +65,18 @@ class Gemms:
         self.full_at = self.targets_at + STAGES * 2 * TARGET_BYTES
         self.gathered_at = self.full_at + STAGES * 8
         self.empty_at = self.gathered_at + STAGES * 8
-        self.shared_bytes = self.empty_at + STAGES * 8
+        self.start_at = self.empty_at + STAGES * 8  # of the sweep
+        self.shared_bytes = self.start_at + 16
 
     @cute.jit
-    def run(self, chunk: Backward, index: Int32) -> None:
+    def run(self, chunk: Backward, unit: Int32, part: Int32) -> None:
         shared, thread, warp = memory.shared_base(), ptx.thread(), ptx.warp()
-        unit, part = index % chunk.units, index // chunk.units
-        if const_expr(self.epilogue.deterministic):  # partials leave L2 anyway, so share P and dS
-            unit, part = index // self.slices, index % self.slices
         sync.initialise(shared + self.full_at + thread * 8, 1, when=thread < STAGES)
         sync.initialise(shared + self.empty_at + thread * 8, 4, when=thread < STAGES)
         sync.initialise(shared + self.gathered_at + thread * 8, 128, when=thread < STAGES)
         sync.fence_proxy_async()
         sync.block()
-        work = with_length(chunk.call, work_of_unit(chunk.call, unit, Int32(0)))
-        share = Share(unit, part * self.blocks, work.tiles)
+        share = Share(unit, part * self.blocks, self.units.ends(chunk, unit))
         if warp < 8:
             sync.set_registers(136, grow=False)
             self.compute_dkv(chunk, share, shared, warp)
@@ -87,25 +87,42 @@ class Gemms:
     @cute.jit
     def compute_dkv(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
         self.copy_operands(chunk, share, shared, warp)
-        for tile in cutlass.range(warp >> 2, ptx.shuffle(share.tiles, 0), 2, unroll=1):
+        share, runs = share.settled(), self.units.runs()
+        bounds = [Int32(0), *share.ends]
+        for run in range_constexpr(len(runs)):
+            start, end = bounds[run], bounds[run + 1]
+            self.dkv_of_run(chunk, share, shared, warp, start, end, runs[run])
+
+    @cute.jit
+    def dkv_of_run(
+        self,
+        chunk: Backward,
+        share: Share,
+        shared: Int32,
+        warp: Int32,
+        start: Int32,
+        end: Int32,
+        head_blocks: Constexpr,
+    ) -> None:
+        for tile in cutlass.range(start + (start + (warp >> 2) & 1), end, 2, unroll=1):
             stage = tile & (STAGES - 1)
-            sync.wait(shared + self.full_at + stage * 8, tile // STAGES & 1)
+            sync.wait(shared + self.full_at + stage * 8, tile >> 1 & 1)
+            running = self.start_dkv(shared, stage, head_blocks)
             rows = scatter.own_rows(shared + self.targets_at + stage * (2 * TARGET_BYTES), warp)
-            total = self.dkv_gemm(shared, stage)
-            rows = wgmma.pin(rows, "r")
+            total = wgmma.wait(running)
             sync.warp()
-            sync.arrive(shared + self.empty_at + stage * 8, when=ptx.lane() == 0)
+            frees = (ptx.lane() == 0) & loads.returned(rows[::2], after=total[0])
+            sync.arrive(shared + self.empty_at + stage * 8, when=frees)
             slot = first_slot(chunk, share.unit, tile)
             targets = self.epilogue.targets(chunk, slot, share.first_block, rows, warp)
             for block in range_constexpr(self.blocks):
-                traded = scatter.trade(wgmma.pin(total[32 * block : 32 * block + 32]))
-                self.epilogue.send(targets, block, traded)
+                self.epilogue.send(targets, block, wgmma.pin(total[32 * block :][:32]))
 
     def copy_operands(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
         p, lane = chunk.call, ptx.lane()
         column = Int64(share.first_block * ROW_BYTES + (lane & 7) * 16)
         for head_block in range(HEAD_BLOCKS):
-            work = work_of_unit(p, share.unit, Int32(head_block))
+            work = self.units.work(p, share.unit, Int32(head_block))
             for half in range(2):
                 row = 8 * warp + 4 * half + (lane >> 3)
                 token, head, real = query_of(p, work, 1, row)
@@ -128,56 +145,82 @@ class Gemms:
         sync.fence_proxy_async()
         sync.named_barrier_sync(OF_DKV, 256)
 
-    def dkv_gemm(self, shared: Int32, stage: Int32) -> list[Float32]:
+    def start_dkv(self, shared: Int32, stage: Int32, head_blocks: tuple[int, ...]) -> list[Float32]:
         p_ds = shared + self.p_ds_at + stage * STAGE_BYTES
         total: list[Float32] | int = 64 * self.blocks
         wgmma.begin()
-        for index in range(2 * HEAD_BLOCKS):
+        for index in range(2 * head_blocks[0], 2 * head_blocks[-1] + 2):
             left, right = p_ds + index * BLOCK_BYTES, shared + index * self.slice_bytes
             total = wgmma.add_block_product(total, left, right, transpose_a=True)
         wgmma.commit()
         assert isinstance(total, list)
-        return wgmma.wait(total)
+        return total
 
     @cute.jit
     def compute_dq(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
-        """The loop has no fence and no global load, which would both wait for the additions."""
-        own = (ptx.thread() >> 3 & 15) * 16  # eight threads copy four keys
-        opening = [_read_targets(chunk, share, Int32(tile), own) for tile in range(STAGES)]
-        share = share._replace(tiles=ptx.shuffle(share.tiles, 0))
+        share = share.settled()
+        sweep = Sweep.join(chunk.cursor, share.tiles, shared + self.start_at, OF_DQ, 128)
+        opening = [_read_targets(chunk, share, sweep.tile(Int32(tile))) for tile in range(STAGES)]
         for tile in range_constexpr(STAGES):
-            self.fetch_p_ds(chunk, share, shared, Int32(tile))
+            self.fetch_p_ds(chunk, share, sweep, shared, Int32(tile))
         for tile in range_constexpr(STAGES):
             self.gather_keys(chunk, share, shared, Int32(tile), opening[tile])
 
         totals = [[Float32(0)] * (32 * self.blocks) for _ in range(HEAD_BLOCKS)]
-        for index in cutlass.range(share.tiles, unroll=1):
-            stage, parity = index & (STAGES - 1), index // STAGES & 1
-            sync.wait(shared + self.full_at + stage * 8, parity)
-            following = shared + self.targets_at + (2 * stage + 1) * TARGET_BYTES
-            rows = memory.load_vector(following + own, "rrrr")
-            sync.wait(shared + self.gathered_at + stage * 8, parity)
-            totals = self.add_to_dq(totals, shared, stage)
-            sync.named_barrier_sync(OF_DQ, 128)
-            self.gather_keys(chunk, share, shared, index + STAGES, rows)
-            if warp == 0:
-                sync.wait(shared + self.empty_at + stage * 8, parity)
-                self.fetch_p_ds(chunk, share, shared, index + STAGES)
+        for run in range_constexpr(len(share.ends)):
+            totals = self.dq_of_run(chunk, share, sweep, shared, warp, run, totals)
         for head_block in range_constexpr(HEAD_BLOCKS):
             self.write_dq(chunk, share, shared, warp, head_block, totals[head_block])
 
-    def fetch_p_ds(self, chunk: Backward, share: Share, shared: Int32, tile: Int32) -> None:
+    @cute.jit
+    def dq_of_run(
+        self,
+        chunk: Backward,
+        share: Share,
+        sweep: Sweep,
+        shared: Int32,
+        warp: Int32,
+        run: Constexpr,
+        totals: list[list[Float32]],
+    ) -> list[list[Float32]]:
+        """The loop has no fence and no global load, which would both wait for the additions."""
+        start, end = [Int32(0), *share.ends][run], share.ends[run]
+        for index in cutlass.range(start, end, unroll=1):
+            stage, parity = index & (STAGES - 1), index >> 1 & 1
+            sync.wait(shared + self.full_at + stage * 8, parity)
+            sync.wait(shared + self.gathered_at + stage * 8, parity)
+            totals = self.start_dq(totals, shared, stage, self.units.runs()[run])
+            following = shared + self.targets_at + (2 * stage + 1) * TARGET_BYTES
+            rows = memory.load_vector(following + _own_keys(), "rrrr")
+            wgmma.wait_for_groups(0)
+            totals = [wgmma.pin(total) for total in totals]
+            last = totals[self.units.runs()[run][-1]][0]
+            sync.named_barrier_sync(OF_DQ, 128, when=loads.returned(rows[:1], after=last))
+            self.gather_keys(chunk, share, shared, index + STAGES, rows)
+            if warp == 0:
+                sync.wait(shared + self.empty_at + stage * 8, parity)
+                self.fetch_p_ds(chunk, share, sweep, shared, index + STAGES)
+                sweep.report(chunk.cursor, index, ptx.lane() == 0)
+        return totals
+
+    def fetch_p_ds(
+        self, chunk: Backward, share: Share, sweep: Sweep, shared: Int32, tile: Int32
+    ) -> None:
         stage, wanted = tile & (STAGES - 1), (ptx.thread() == 256) & (tile < share.tiles)
         barrier = shared + self.full_at + stage * 8
-        target = shared + self.p_ds_at + stage * STAGE_BYTES
-        sync.arrive_expecting(barrier, STAGE_BYTES + 2 * TARGET_BYTES, when=wanted)
-        source = chunk.p_ds + first_slot(chunk, share.unit, tile) * (STAGE_BYTES // TILE)
-        policy = READ_AGAIN if self.epilogue.deterministic else READ_ONCE
-        memory.copy_bulk(target, source, STAGE_BYTES, barrier, policy=policy, when=wanted)
-        for half, listed in enumerate((tile, ptx.imin(tile + STAGES, share.tiles - 1))):
+        slots = [first_slot(chunk, share.unit, sweep.tile(x)) for x in (tile, tile + STAGES)]
+        size, used = Int32(STAGE_BYTES), [wanted, wanted]
+        if self.units.pairs:
+            is_common, is_first = tile < share.ends[0], tile < share.ends[1]
+            size = ptx.choose(is_common, size, P_DS_BYTES)
+            used = [wanted & is_first, wanted & (is_common | ~is_first)]
+        sync.arrive_expecting(barrier, size + 2 * TARGET_BYTES, when=wanted)
+        for half, (slot, when) in enumerate(zip(slots, used, strict=True)):
+            target = shared + self.p_ds_at + stage * STAGE_BYTES + half * P_DS_BYTES
+            source = chunk.p_ds + slots[0] * (STAGE_BYTES // TILE) + half * P_DS_BYTES
+            memory.copy_bulk(target, source, P_DS_BYTES, barrier, policy=READ_AGAIN, when=when)
             target = shared + self.targets_at + (2 * stage + half) * TARGET_BYTES
-            rows = chunk.targets + first_slot(chunk, share.unit, listed) * 4
-            memory.copy_bulk(target, rows, TARGET_BYTES, barrier, when=wanted)
+            memory.copy_bulk(target, chunk.targets + slot * 4, TARGET_BYTES, barrier, when=wanted)
 
     @cute.jit
     def gather_keys(
@@ -197,8 +240,8 @@ class Gemms:
                     memory.copy_or_clear_chunk(at, source + block * ROW_BYTES, size)
             sync.arrive_after_copies(shared + self.gathered_at + stage * 8)
 
-    def add_to_dq(
-        self, totals: list[list[Float32]], shared: Int32, stage: Int32
+    def start_dq(
+        self, totals: list[list[Float32]], shared: Int32, stage: Int32, head_blocks: tuple[int, ...]
     ) -> list[list[Float32]]:
         p_ds = shared + self.p_ds_at + stage * STAGE_BYTES
         keys = shared + self.keys_at + stage * self.slice_bytes
@@ -206,11 +249,12 @@ class Gemms:
         wgmma.begin()
         totals = [
             wgmma.add_block_product(total, p_ds + index * P_DS_BYTES, keys, transpose_a=False)
+            if index in head_blocks
+            else total
             for index, total in enumerate(totals)
         ]
         wgmma.commit()
-        wgmma.wait_for_groups(0)
-        return [wgmma.pin(total) for total in totals]
+        return totals
 
     def write_dq(
         self,
@@ -228,7 +272,7 @@ class Gemms:
             pairs = [ptx.pack_bf16(*total[8 * step + i :][:2]) for i in range(0, 8, 2)]
             memory.store_matrices(wgmma.fragment_address(staging, warp, step), pairs)
         sync.warp()
-        work = work_of_unit(p, share.unit, Int32(head_block))
+        work = self.units.work(p, share.unit, Int32(head_block))
         for part in range(4):
             row = 16 * warp + 4 * part + (lane >> 3)
             token, head, real = query_of(p, work, 1, row)
@@ -240,7 +284,11 @@ class Gemms:
                 memory.store(address + block * ROW_BYTES, *words, when=real, streaming=True)
 
 
-def _read_targets(chunk: Backward, share: Share, tile: Int32, offset: Int32) -> list[Int32]:
-    """Does not wait for the list's length, so it may read tiles that are not in use."""
-    address = chunk.targets + first_slot(chunk, share.unit, tile) * 4 + Int64(offset)
-    return memory.load_vector(address, "rrrr", when=tile < chunk.call.split_tiles)
+def _own_keys() -> Int32:
+    """Their offset among a tile's targets. Eight threads copy four keys."""
+    return (ptx.thread() >> 3 & 15) * 16
+
+
+def _read_targets(chunk: Backward, share: Share, tile: Int32) -> list[Int32]:
+    address = chunk.targets + first_slot(chunk, share.unit, tile) * 4 + Int64(_own_keys())
+    return memory.load_vector(address, "rrrr", when=tile < share.tiles)

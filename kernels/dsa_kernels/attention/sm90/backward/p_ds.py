@@ -12,6 +12,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.attention.sm90 import gather, lists
 from dsa_kernels.attention.sm90.backward.dkv_epilogue import first_slot
+from dsa_kernels.attention.sm90.backward.units import Units
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
 from dsa_kernels.attention.sm90.parameters import HEAD_BLOCKS, P_DS_BYTES, TILE, Attend, Backward
 from dsa_kernels.attention.sm90.tile_scheduler import (
@@ -22,7 +23,6 @@ from dsa_kernels.attention.sm90.tile_scheduler import (
     rope_of,
     settled,
     with_length,
-    work_of_unit,
 )
 from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, pipeline, ptx, sync, wgmma
@@ -38,8 +38,15 @@ TURNS = 1  # two named barriers
 class PdS:
     shared_bytes = EMPTY + STAGES * 8
 
-    def __init__(self, rope: bool) -> None:
-        self.rope = rope
+    def __init__(self, rope: bool, units: Units) -> None:
+        self.rope, self.units = rope, units
+
+    def gap(self, chunk: Backward, unit: Int32, head_block: Int32) -> list[Int32]:
+        """From which of its tiles the second query of a pair skips how many of the unit's."""
+        if not self.units.pairs:
+            return []
+        common, first, _ = self.units.ends(chunk, unit)
+        return [ptx.shuffle(common, 0), ptx.shuffle((first - common) * head_block, 0)]
 
     @cute.jit
     def run(self, chunk: Backward, index: Int32) -> None:
@@ -48,12 +55,12 @@ class PdS:
         sync.initialise(shared + EMPTY + thread * 8, 8, when=thread < STAGES)
         sync.block()
         unit, head_block = index // HEAD_BLOCKS, index % HEAD_BLOCKS
-        work = with_length(chunk.call, work_of_unit(chunk.call, unit, head_block))
+        work = with_length(chunk.call, self.units.work(chunk.call, unit, head_block))
         if warp < 8:
             sync.set_registers(224, grow=True)
             block = first_slot(chunk, unit, Int32(0)) // TILE * HEAD_BLOCKS + Int64(head_block)
             out = chunk.p_ds + block * P_DS_BYTES
-            self.consume(chunk, work, shared, warp, out)
+            self.consume(chunk, work, shared, warp, out, unit, head_block)
         else:
             sync.set_registers(56, grow=False)
             self.produce(chunk, settled(work), shared, warp - 8, unit, head_block)
@@ -70,6 +77,7 @@ class PdS:
     ) -> None:
         targets, place = chunk.targets + first_slot(chunk, unit, Int32(0)) * 4, pipeline.start()
         entries = self.read_entries(chunk.call, work, warp, Int32(0))
+        gap = self.gap(chunk, unit, head_block)
         for tile in cutlass.range(work.tiles, unroll=1):
             upcoming = self.read_entries(chunk.call, work, warp, tile + 1)
             sync.wait(shared + EMPTY + place.stage * 8, place.parity)
@@ -77,8 +85,11 @@ class PdS:
             sync.arrive_after_copies(shared + FULL + place.stage * 8)
             sync.warp()
             sync.arrive(shared + FULL + place.stage * 8, when=ptx.lane() == 0)
-            address = targets + Int64((tile * TILE + _stored_place(16 * warp + ptx.lane())) * 4)
-            memory.store(address, found, when=(ptx.lane() < 16) & (head_block == 0))
+            slot = _of_unit(tile, gap) * TILE + _stored_place(16 * warp + ptx.lane())
+            owns = head_block == 0
+            if cutlass.const_expr(self.units.pairs):
+                owns |= tile >= gap[0]
+            memory.store(targets + Int64(slot * 4), found, when=(ptx.lane() < 16) & owns)
             place, entries = pipeline.advance(place, STAGES), upcoming
         memory.commit_copies()
         memory.wait_for_copies()
@@ -111,13 +122,21 @@ class PdS:
 
     @cute.jit
     def consume(
-        self, chunk: Backward, work: WorkTile, shared: Int32, warp: Int32, out: Int64
+        self,
+        chunk: Backward,
+        work: WorkTile,
+        shared: Int32,
+        warp: Int32,
+        out: Int64,
+        unit: Int32,
+        head_block: Int32,
     ) -> None:
         p, lane, group = chunk.call, ptx.lane(), warp >> 2
         row = 8 * warp + (lane >> 2)
         token, head, real = query_of(p, work, 1, row)
         stats_at = chunk.stats + dense_row(p, token, head) * 16
         stats = memory.load_vector(stats_at, "ffff", when=real)
+        gap = self.gap(chunk, unit, head_block)
         operands = self.take_operands(chunk, work, shared, warp)
         tiles, place = settled(work).tiles, pipeline.start()
         offsets = [Int64(memory.swizzled(row, 4 * half + (lane & 3))) for half in range(2)]
@@ -130,8 +149,8 @@ class PdS:
             dots = wgmma.wait(dots)
             sync.warp()
             sync.arrive(shared + EMPTY + place.stage * 8, when=lane == 0)
-            _write_p_ds(p, dots, seen, stats, [out + at for at in offsets])
-            out += HEAD_BLOCKS * P_DS_BYTES
+            start = out + Int64(_of_unit(tile, gap)) * (HEAD_BLOCKS * P_DS_BYTES)
+            _write_p_ds(p, dots, seen, stats, [start + at for at in offsets])
             place = pipeline.advance(place, STAGES)
 
     def take_operands(
@@ -162,9 +181,14 @@ class PdS:
         sync.warp()
         steps = range(4 * (LATENT_BLOCKS + self.rope))
         fragments = [memory.load_matrices(wgmma.fragment_address(staged, warp, s)) for s in steps]
+        sync.fence_proxy_async()  # waits for the loads
         sync.warp()
         sync.arrive(shared + EMPTY + lane * 8, when=(lane > 0) & (lane < STAGES))
         return fragments
+
+
+def _of_unit(tile: Int32, gap: list[Int32]) -> Int32:
+    return tile + ptx.choose(tile >= gap[0], gap[1], 0) if gap else tile
 
 
 def _stored_place(key: Int32) -> Int32:
