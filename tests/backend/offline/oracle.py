@@ -31,7 +31,12 @@ def plain_pytorch(model):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"):
             if hasattr(source, name):
-                patch.setattr(source, name, inspect.unwrap(getattr(source, name)))
+                function = getattr(source, name)
+                if isinstance(function, torch.nn.Module):  # as the package `kernels` wraps it
+                    function = inspect.getclosurevars(function.forward).nonlocals["func"]
+                function = inspect.unwrap(function)
+                assert function.__code__.co_filename == source.__file__
+                patch.setattr(source, name, function)
         yield
 
 
