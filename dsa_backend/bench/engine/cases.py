@@ -131,9 +131,9 @@ def _prefilling(shape: Shape) -> Case:
 _V32 = Engine(
     rank_config("v32", 8, 16), (1, 4, 16, 64), 131072, 524288, fp8=True, ranks=8, skips_prefill=True
 )
-# That engine's cache holds 4 such requests, or the index keys and hot buffers of 20.
+# That engine's cache holds 4 such requests. Offloading, it holds 20 of ours and 16 of stock's.
 _OFFLOAD = replace(
-    _V32, batches=(20,), tokens=20 * 131072, ranks=1, counts_up=True, offloads_into=_V32.cache_bytes
+    _V32, batches=(16,), tokens=16 * 131072, ranks=1, counts_up=True, offloads_into=_V32.cache_bytes
 )
 _QWEN = Engine(
     _converted(_QWEN3_8B), (1, 2, 8), 131072, 262144, skips_prefill=True, dense_config=_QWEN3_8B
@@ -143,7 +143,7 @@ CASES = {
     "engine_decode/v32/b16/32k": Case(_V32, 32768, 16, 5),
     "engine_decode/v32/b64/8k": Case(_V32, 8192, 64, 5),
     "engine_decode/v32/b4/128k": Case(_V32, 131072, 4, 5),
-    "engine_decode/offload/128k": Case(_OFFLOAD, 131072, 20, 5),
+    "engine_decode/offload/128k": Case(_OFFLOAD, 131072, 16, 5),
     **{f"engine_decode/{name}/b16/32k": _prefilling(shape) for name, shape in SHAPES.items()},
     "engine_prefill/v32/1k": Case(_V32, 1024, None, 21, 1),
     "engine_prefill/v32/32k": Case(_V32, 32768, None, 3, 1),
