@@ -36,11 +36,10 @@ ALLOWED_RATIO = 1.5
 def runner(target, monkeypatch):
     """A target whose implementation the runner must use; falling back is then an error."""
     monkeypatch.setenv("DSA_IMPLEMENTATION", target.implementation)
-    if target.implementation == "sm90":  # KDA has no kernels for Hopper alone
+    if target.implementation == "sm90":  # KDA's decode has no kernel for Hopper alone
         instead = "portable" if target.on_gpu else "reference"
-        for name in ("kda", "kda_decode"):
-            forced = functools.partial(getattr(dsa_kernels, name), implementation=instead)
-            monkeypatch.setattr(dsa_kernels, name, forced)
+        forced = functools.partial(dsa_kernels.kda_decode, implementation=instead)
+        monkeypatch.setattr(dsa_kernels, "kda_decode", forced)
     with target.as_a_user():
         yield target
 
