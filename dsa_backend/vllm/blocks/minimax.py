@@ -1,4 +1,4 @@
-"""MiniMax-M3. vLLM's indexer stays: it takes each block's largest product, which ours does not."""
+"""MiniMax-M3. vLLM's scores stay: each is a block's largest product, which ours are not."""
 
 import functools
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_backend.serving.best_blocks import best_blocks
 from dsa_backend.vllm import kernels
-from dsa_backend.vllm.blocks import warm_up
+from dsa_backend.vllm.blocks import PAGE_SIZE, warm_up
 from dsa_backend.vllm.blocks.attention import attend
 from dsa_backend.vllm.blocks.metadata import MetadataBuilder
 from dsa_backend.vllm.declared import OurAttention
@@ -16,10 +17,12 @@ from dsa_backend.vllm.internals import (
     MiniMaxM3SparseBackend,
     MiniMaxM3SparseImpl,
     get_forward_context,
+    minimax_m3_index_decode_score,
     patches,
 )
 
 LAYER = MiniMaxM3SparseAttention
+_LONGEST_RANKED = 1 << 17  # tokens; the work of `best_blocks` grows with their square
 
 
 def adopt(layer: Any, device: torch.device) -> None:
@@ -27,6 +30,7 @@ def adopt(layer: Any, device: torch.device) -> None:
     # vLLM's memory profile calls this in place of the attention.
     reserve = functools.partial(kernels.reserve_workspace, device, layer.impl.implementation)
     patches.follow(layer.indexer, "reserve_workspace", reserve)
+    patches.wrap("minimax_select_decodes", _select_decodes)
     warm_up.take_over(device, layer.impl.implementation, layer.impl.sizes)
 
 
@@ -54,3 +58,14 @@ class Implementation(MiniMaxM3SparseImpl):
             segments = step[layer.layer_name].segments
             attend(layer, segments, q, kv_cache, layer.topk_indices_buffer, out)
         return output
+
+
+def _select_decodes(stock: Any, *arguments: Any, out: Tensor, **options: Any) -> Tensor:
+    """vLLM's scores, without its two launches of top-k."""
+    q, cache, table, lengths, longest, _, *others, each, most = arguments
+    if longest > _LONGEST_RANKED:
+        return stock(*arguments, out=out, **options)
+    scoring = q, cache, table, lengths, longest, *others, each, most
+    out = out[:, : len(q)]
+    best_blocks(minimax_m3_index_decode_score(*scoring, **options), lengths, each, PAGE_SIZE, out)
+    return out

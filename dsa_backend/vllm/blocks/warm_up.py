@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from dsa_backend.serving import open_block, pages
+from dsa_backend.serving.best_blocks import best_blocks
 from dsa_backend.serving.gate import apply_gate
 from dsa_backend.vllm.blocks import PAGE_SIZE
 from dsa_backend.vllm.internals import logger
@@ -61,6 +62,7 @@ def launch_helpers(device: torch.device, layer: BlockedLayer) -> None:
     selected = torch.zeros(1, layer.k, dtype=torch.int32, device=device)
     pages.subdivided_table(selected, selected.new_empty(1, 2), 1)
     if layer.index_heads is None:
+        best_blocks(selected[None].float(), selected[0], 1, layer.block, selected[None].clone())
         return
     open_block.prepend(selected, selected.new_zeros(1, dtype=torch.int64), layer.block)
     apply_gate(*selected.new_zeros((2, 1, layer.heads, layer.width), dtype=torch.bfloat16))

@@ -99,6 +99,8 @@ _MINIMAX_NAMES = {
     "MiniMaxM3SparseAttention": f"{_MINIMAX}.nvidia.model",
     "MiniMaxM3SparseBackend": f"{_MINIMAX}.common.sparse_attention",
     "MiniMaxM3SparseImpl": f"{_MINIMAX}.common.sparse_attention",
+    "minimax_m3_index_decode_score": f"{_MINIMAX}.common.ops.index_topk",
+    "minimax_select_decodes": f"{_MINIMAX}.common.indexer:minimax_m3_index_decode",
 }
 _QWEN_NAMES = {
     "Qwen4ExpQSAAttention": f"{_QWEN}.model",  # which must be imported before the next two

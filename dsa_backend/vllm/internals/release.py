@@ -72,6 +72,7 @@ _PARAMETERS = {
     "hunyuan_indexer_layer": "k_cache topk_indices_buffer",
     "kimi_delta_prefill": "q k v g beta A_log dt_bias lower_bound initial_state cu_seqlens out "
     "final_state workspace checkpoint_state",
+    "minimax_select_decodes": "out",
     "mistral_index_queries": "positions q cos_sin_cache weights softmax_scale head_scale is_neox",
     "mistral_indexer_layer": "k_cache topk_indices_buffer",
     "pooled_indexer_layer": "k_cache tail_cache topk_indices_buffer",
@@ -86,6 +87,10 @@ _POSITIONS = {
     "fused_norm_rope": "positions q_c q_rms_norm_w q_rms_eps kv_c kv_rms_norm_w kv_rms_eps k_pe "
     "k_rope_cos_sin_cache index_k index_k_layer_norm_w index_k_layer_norm_bias "
     "index_k_layer_norm_eps index_k_rope_cos_sin_cache topk_indices_buffer",
+    "minimax_m3_index_decode_score": "idx_q index_kv_cache block_table seq_lens max_seq_len "
+    "init_blocks local_blocks num_kv_heads decode_query_len max_decode_query_len",
+    "minimax_select_decodes": "idx_q index_kv_cache block_table seq_lens max_seq_len topk "
+    "init_blocks local_blocks num_kv_heads decode_query_len max_decode_query_len",
     "qwen_select_decodes": "q k_cache page_table visible_blocks token_topk compress_ratio "
     "decode_query_len block_indices topk_backend",
     "qwen_select_prefills": "q k_cache page_table query_start_loc visible_blocks token_topk "

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dsa_backend.serving import open_block, pages
+from dsa_backend.serving.best_blocks import best_blocks
 from dsa_backend.serving.gate import apply_gate
 from dsa_backend.vllm.blocks import warm_up
 from dsa_backend.vllm.blocks.warm_up import BlockedLayer
@@ -81,7 +82,10 @@ def serve_a_segment(layer, tokens, draw, implementation):
         return pages.subdivided(pool, size), pages.subdivided_table(table, pool, size)
 
     lists, q = rows(layer.kv_heads, layer.k), rows(layer.heads, layer.width, dtype=torch.bfloat16)
-    if layer.index_heads is not None:
+    if layer.index_heads is None:
+        scores = torch.empty(layer.kv_heads, tokens, draw.choice([1, 16, 37]))
+        best_blocks(scores, rows(), draw.choice([1, 2]), layer.block, lists.transpose(0, 1))
+    else:
         keys, table = paged(128 // layer.block, 128, dtype=torch.bfloat16)
         paged_indexer_topk(
             *(rows(layer.index_heads, 128, dtype=torch.bfloat16), keys),
