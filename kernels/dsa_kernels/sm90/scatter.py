@@ -46,9 +46,9 @@ def targets(sums: Int64, width: int, rows: list[Int32], scales: Int64 | None) ->
     ]
 
 
-def partial_targets(partials: Int64, width: int, rows: list[Int32], warp: Int32) -> list[Target]:
-    """For `store`: each of the tile's keys has a BF16 row of its own in `partials`."""
-    first = partials + Int64((ptx.lane() & 7) * 16)
+def piece_targets(pieces: Int64, width: int, rows: list[Int32], warp: Int32) -> list[Target]:
+    """For `store`: each of the tile's keys has a BF16 row of its own in `pieces`."""
+    first = pieces + Int64((ptx.lane() & 7) * 16)
     keys = zip(_own_keys(warp), rows, strict=True)
     return [Target(first + Int64(key * 2 * width), row >= 0) for key, row in keys]
 

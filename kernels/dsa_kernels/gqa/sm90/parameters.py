@@ -98,7 +98,7 @@ class Unions(NamedTuple):
     masks: Pointer  # [groups, lists, capacity / 32, queries]: a bit for each row that it names
 
 
-class IndexUnion(NamedTuple):
+class Unite(NamedTuple):
     lists: Lists
     tokens: Int
     unions: Unions

@@ -21,7 +21,7 @@ from dsa_kernels.gqa.sm90.parameters import (
     UNION_PASS_BYTES,
     UNION_STRETCH,
     UNION_TILE,
-    IndexUnion,
+    Unite,
 )
 from dsa_kernels.sm90 import memory, ptx, scan, sync
 
@@ -40,13 +40,13 @@ POSITIONS = SCRATCH + scan.SHARED_BYTES  # by rank; the masks follow, as [rank /
 class Kernel:
     """The grid is (groups, lists)."""
 
-    Parameters = IndexUnion
+    Parameters = Unite
     threads = THREADS
     resident_blocks = 2
     shared_bytes = POSITIONS + UNION_PASS_BYTES
 
     @cute.kernel
-    def run(self, p: IndexUnion) -> None:
+    def run(self, p: Unite) -> None:
         shared, thread = memory.shared_base(), ptx.thread()
         queries = ptx.imin(p.unions.queries, p.tokens - _token(p, 0))
         sync.griddepcontrol_wait()
@@ -59,7 +59,7 @@ class Kernel:
             request = _view(shared, first).request
             other = (thread > first) & (thread < queries) & (view.request != request)
             stop = scan.minimum(ptx.choose(other, thread, queries), shared + SCRATCH, THREADS)
-            count, start = self.index_union(p, shared, first, stop, start)
+            count, start = self.unite(p, shared, first, stop, start)
             if start != REPEATED:
                 self.write_pass(p, shared, request, size, count)
                 size += _padded(count)
@@ -73,8 +73,8 @@ class Kernel:
         memory.store(at, ptx.imax(size, UNION_TILE), when=thread == 0)
 
     @cute.jit
-    def index_union(
-        self, p: IndexUnion, shared: Int32, first: Int32, stop: Int32, start: Int32
+    def unite(
+        self, p: Unite, shared: Int32, first: Int32, stop: Int32, start: Int32
     ) -> tuple[Int32, Int32]:
         """Return how many positions this pass took, and where the next starts."""
         own = shared + ptx.thread() * OWN_BYTES
@@ -94,7 +94,7 @@ class Kernel:
 
     @cute.jit
     def visit(
-        self, p: IndexUnion, shared: Int32, first: Int32, stop: Int32, start: Int32, act: Constexpr
+        self, p: Unite, shared: Int32, first: Int32, stop: Int32, start: Int32, act: Constexpr
     ) -> Int32:
         """Hand every chunk of the lists to `act`, and return the least of its results."""
         least, count = Int32(NOWHERE), stop - first
@@ -110,7 +110,7 @@ class Kernel:
 
     @cute.jit
     def write_pass(
-        self, p: IndexUnion, shared: Int32, request: Int32, size: Int32, count: Int32
+        self, p: Unite, shared: Int32, request: Int32, size: Int32, count: Int32
     ) -> None:
         for rank in cutlass.range(ptx.thread(), _padded(count), THREADS, unroll=1):
             position = memory.load(shared + POSITIONS + rank * 4, when=rank < count, otherwise=-1)
@@ -118,7 +118,7 @@ class Kernel:
             _write_word(p, size + rank, _row(p, request, position), masks, None)
 
     @cute.jit
-    def concatenate(self, p: IndexUnion, shared: Int32, queries: Int32) -> Int32:
+    def concatenate(self, p: Unite, shared: Int32, queries: Int32) -> Int32:
         size = Int32(0)
         for query in cutlass.range(queries, unroll=1):
             view, own_list = _view(shared, query), lists.list_of(p.lists, _token(p, query), _list())
@@ -130,7 +130,7 @@ class Kernel:
         return size
 
 
-def _token(p: IndexUnion, query: Int32) -> Int32:
+def _token(p: Unite, query: Int32) -> Int32:
     return Int32(cute.arch.block_idx()[0]) * p.unions.queries + query
 
 
@@ -138,7 +138,7 @@ def _list() -> Int32:
     return Int32(cute.arch.block_idx()[1])
 
 
-def _union(p: IndexUnion) -> Int64:
+def _union(p: Unite) -> Int64:
     return Int64(Int32(cute.arch.block_idx()[0]) * p.unions.lists + _list())
 
 
@@ -150,16 +150,16 @@ def _padded(count: Int32) -> Int32:
     return (count + (UNION_TILE - 1)) & -UNION_TILE
 
 
-def _row(p: IndexUnion, request: Int32, position: Int32) -> Int32:
+def _row(p: Unite, request: Int32, position: Int32) -> Int32:
     return lists.row_of(p.lists, lists.page_of(p.lists, request, position), position)
 
 
-def _mask_at(p: IndexUnion, shared: Int32, rank: Int32, query: Int32) -> Int32:
+def _mask_at(p: Unite, shared: Int32, rank: Int32, query: Int32) -> Int32:
     """The odd pitch spreads one query's words over the banks."""
     return shared + POSITIONS + (p.pass_rows + (rank >> 5) * (p.unions.queries | 1) + query) * 4
 
 
-def _read_chunk(p: IndexUnion, query: Int32, view: View, chunk: Int32) -> list[Int32]:
+def _read_chunk(p: Unite, query: Int32, view: View, chunk: Int32) -> list[Int32]:
     """Lanes are four slots apart, so that fewer of them meet in one word of a mask."""
     own_list = lists.list_of(p.lists, _token(p, query), _list())
     first = chunk * CHUNK + ptx.lane() * 4
@@ -178,17 +178,13 @@ def _bits(
         yield offset & -UNION_STRETCH == 0, word, Int32(1) << (offset & 31)
 
 
-def _set_bits(
-    p: IndexUnion, shared: Int32, query: Int32, positions: list[Int32], start: Int32
-) -> Int32:
+def _set_bits(p: Unite, shared: Int32, query: Int32, positions: list[Int32], start: Int32) -> Int32:
     for inside, word, bit in _bits(shared, positions, start):
         memory.atomic("or.b32", word + BITMAP, bit, when=inside)
     return Int32(NOWHERE)
 
 
-def _mark(
-    p: IndexUnion, shared: Int32, query: Int32, positions: list[Int32], start: Int32
-) -> Int32:
+def _mark(p: Unite, shared: Int32, query: Int32, positions: list[Int32], start: Int32) -> Int32:
     """Returns the lowest position that is left for a later pass, or REPEATED."""
     ranks = []
     for inside, word, bit in _bits(shared, positions, start):
@@ -205,7 +201,7 @@ def _mark(
 
 @cute.jit
 def _write_word(
-    p: IndexUnion, rank: Int32, row: Int32, masks: Int32 | None, owner: Int32 | None
+    p: Unite, rank: Int32, row: Int32, masks: Int32 | None, owner: Int32 | None
 ) -> None:
     """A warp writes 32 rows, which the queries see by their `masks`, or else `owner` alone does."""
     unions, exists = p.unions, ptx.ballot(row >= 0)
