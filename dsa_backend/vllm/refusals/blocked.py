@@ -52,5 +52,5 @@ def _unsupported_options(config: Any, adapter: adapters.Adapter) -> Iterator[str
         yield f"{speculation.method} speculation"
     if (decoder := extra.get("decode_backend", "auto")) != "auto":
         yield f"decode_backend {decoder}, which has attention kernels of its own"
-    if extra.get(support.SELECTIONS):
+    if support.is_recording(config):
         yield support.SELECTIONS
