@@ -11,7 +11,7 @@ from typing import Any, Protocol, cast, get_args
 
 import torch
 
-from dsa_backend.bench.engine import cases as engine_cases
+from dsa_backend.bench.engine.cases import CASES as ENGINE_CASES
 from dsa_backend.bench.peers import attention, block, blocks, gqa, indexer, kda, nsa, training, v4
 from dsa_backend.bench.workload import Peer, Workload
 from dsa_backend.bench.workloads.attention import AttentionInputs, AttentionShape
@@ -124,9 +124,8 @@ def _shape(name: str) -> Shape:
         case "v4_prefill", heads:
             return V4Shape(number(heads), 1, _PREFILL_TOKENS)
         case ("kda_prefill" | "kda_decode") as kind, heads, tokens:
-            return KdaShape(
-                "decode" if kind == "kda_decode" else "prefill", *map(number, (heads, tokens))
-            )
+            size = number(heads), number(tokens)
+            return KdaShape("decode" if kind == "kda_decode" else "prefill", *size)
         case "dynamic_mask", tokens:
             return DynamicMaskShape(number(tokens))
         case ("nsa_forward" | "nsa_backward") as kind, tokens:
@@ -178,7 +177,6 @@ _STRESS: dict[str, Shape] = {
     "dynamic_mask/32k/rising": DynamicMaskShape(32768, rising=True),
 }
 
-ENGINE_CASES = list(engine_cases.CASES)
 SHAPES = {name: _shape(name) for name in _STANDARD}
 SHAPES |= {f"stress/{name}": shape for name, shape in _STRESS.items()}
 NAMES = [*SHAPES, *ENGINE_CASES]

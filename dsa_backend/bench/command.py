@@ -1,10 +1,9 @@
 """The options of `dsa-backend bench`. Reading them does not import PyTorch."""
 
 import argparse
-import sys
 from pathlib import Path
 
-__all__ = ["add_arguments", "run"]
+from dsa_backend.offline import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "without 'stress/*')",
     )
     parser.add_argument("--list", action="store_true", help="list the cases")
-    parser.add_argument(
-        "--targets", type=Path, metavar="FILE", help="a CSV of case,target: show these ratios too"
-    )
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="save results here, keeping other cases' rows"
     )
@@ -49,15 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Return 0 if every case ran and was right, 1 if one was not, and 2 if none could start."""
-    from dsa_backend.bench import suite
+    """Return 0 if every case ran and was right, and 1 if one was not."""
+    from dsa_backend.bench import cases, suite
 
     try:
         if args.list:
-            suite.list_cases(args)
+            print(*(cases.matching(args.cases) if args.cases else cases.NAMES), sep="\n")
             return 0
         prepared = suite.Suite(args)
     except (ValueError, OSError) as error:
-        print(f"dsa-backend bench: {error}", file=sys.stderr)
-        return 2
+        raise InputError(error) from error
     return 0 if prepared.run() else 1

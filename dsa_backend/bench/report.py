@@ -9,6 +9,7 @@ parts of the folder's pages and of the README beside it:
 """
 
 import argparse
+import csv
 import fnmatch
 import io
 import re
@@ -21,7 +22,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from dsa_backend.bench import results, targets
+from dsa_backend.bench import results
 from dsa_backend.bench.cases import NAMES
 from dsa_backend.bench.results import Row
 
@@ -44,7 +45,11 @@ def load(docs: Path) -> tuple[list[Row], dict[str, float]]:
     order = {name: place for place, name in enumerate(NAMES)}
     rows = results.load(docs / "benchmarks.json")
     rows.sort(key=lambda row: order.get(row["case"], len(order)))
-    return rows, targets.load(docs / "development" / "targets.csv")
+    with (docs / "development/targets.csv").open(encoding="utf-8-sig", newline="") as file:
+        try:
+            return rows, {line["case"]: float(line["target"]) for line in csv.DictReader(file)}
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{file.name} needs the columns case and target") from error
 
 
 def rewritten(docs: Path, rows: list[Row], wanted: Mapping[str, float]) -> dict[Path, str]:
@@ -84,7 +89,7 @@ def table(rows: list[Row], wanted: Mapping[str, float]) -> str:
     return text.getvalue().strip()
 
 
-def _card(row: results.Row) -> str:
+def _card(row: Row) -> str:
     """H100, for "NVIDIA H100 80GB HBM3"."""
     return row["gpu"].removeprefix("NVIDIA ").removesuffix(" 80GB HBM3")
 

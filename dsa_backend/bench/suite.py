@@ -3,24 +3,18 @@
 import argparse
 import functools
 import os
-from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from dsa_backend.bench import cases, results, targets
+from dsa_backend.bench import cases, results
 from dsa_backend.bench.engine import host, pairs
 from dsa_backend.bench.engine.cases import CASES, engine_of
 from dsa_backend.bench.runner import OURS, Measurement, Runner, describe
 from dsa_kernels.runtime import dispatch
 
-_LINE = "{:46}{:>11}{:>11}{:>9}{:>7}{:>7}  {}"
+_LINE = "{:46}{:>11}{:>11}{:>9}{:>7}  {}"
 _say = functools.partial(print, flush=True)
-
-
-def list_cases(args: argparse.Namespace) -> None:
-    wanted = targets.load(args.targets) if args.targets else {}
-    for name in cases.matching(args.cases) if args.cases else cases.NAMES:
-        _say(f"{name:46}{wanted.get(name, '')}".rstrip())
 
 
 class Suite:
@@ -29,7 +23,6 @@ class Suite:
         self._names, self._tiny, self._file = cases.matching(args.cases), args.tiny, args.json
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._commit = args.commit or results.current_commit() or ""
-        self._targets = targets.load(args.targets) if args.targets else {}
         self._profiles_host = args.profile_host
         if args.repeats < 1:
             raise ValueError("--repeats must be at least 1")
@@ -64,10 +57,12 @@ class Suite:
         _say(
             f"{self._implementation} on {self._hardware}{', tiny cases' * self._tiny}; times in us"
         )
-        _say(_LINE.format("case", "ours", "peer", "floor", "ratio", "target", "peers"))
+        _say(_LINE.format("case", "ours", "peer", "floor", "ratio", "peers"))
         passed = [self._run_kernel_case(name) for name in self._names if name in cases.SHAPES]
-        if self._engines:
-            passed += self._run_engine_cases()
+        if self._engines:  # they run together, since starting vLLM takes most of their time
+            torch.cuda.empty_cache()
+            found = pairs.measure(self._engines, torch.cuda.mem_get_info()[0], self._profiles_host)
+            passed += [self._record_engines(name, sides) for name, sides in found]
         for peer, reason in self._runner.missing.items():
             _say(f"{peer} was left out: {reason}")
         return all(passed)
@@ -80,57 +75,39 @@ class Suite:
             workload = cases.build(shape, self._device, implementation)
             measurement = self._runner.measure(workload)
         except Exception as error:  # the other cases may still work
-            _say(f"{name:46}failed: {describe(error)}")
-            return False
-        floor = None if self._tiny else round(workload.floor_us, 1)
-        return self._record(self._row(name, measurement, floor), measurement)
+            return _failed(name, error)
+        return self._record(name, measurement, None if self._tiny else round(workload.floor_us, 1))
 
-    def _run_engine_cases(self) -> Iterator[bool]:
-        """They run together, since starting vLLM takes most of their time."""
-        torch.cuda.empty_cache()
-        free_bytes = torch.cuda.mem_get_info()[0]
-        for name, found in pairs.measure(self._engines, free_bytes, self._profiles_host):
-            if isinstance(found, RuntimeError):
-                _say(f"{name:46}failed: {describe(found)}")
-                yield False
-                continue
-            wall, gpu = [round(x.wall, 2) for x in found], [round(x.gpu, 2) for x in found]
-            ours, stock = wall if CASES[name].batch is None else gpu
-            measurement = Measurement({OURS: ours, "stock vLLM": stock})
-            row = self._row(name, measurement, None)
-            row["gpu_us"], row["wall_us"] = gpu, wall
-            passed = self._record(row, measurement)
-            _say(f"    ours and stock: GPU {gpu}, wall clock {wall}; {found[0].remarks}")
-            for line in host.lines(found[0].host, found[1].host):
-                _say(line)
-            yield passed
-
-    def _row(self, name: str, measurement: Measurement, floor: float | None) -> results.Row:
-        times, peer = measurement.times, measurement.fastest_peer()
-        return results.Row(
-            case=name,
-            gpu=self._hardware,
-            commit=self._commit,
-            us=round(times[OURS], 2),
-            peer=peer,
-            peer_us=round(times[peer], 2) if peer else None,
-            floor_us=floor,
-        )
-
-    def _record(self, row: results.Row, measurement: Measurement) -> bool:
-        self._show(row, measurement)
-        if OURS in measurement.faults:
-            return False
-        if self._file:
-            results.save(self._file, row)
+    def _record_engines(self, name: str, sides: list[pairs.Times] | RuntimeError) -> bool:
+        if isinstance(sides, RuntimeError):
+            return _failed(name, sides)
+        wall, gpu = [round(x.wall, 2) for x in sides], [round(x.gpu, 2) for x in sides]
+        ours, stock = wall if CASES[name].batch is None else gpu
+        self._record(name, Measurement({OURS: ours, "stock vLLM": stock}), gpu_us=gpu, wall_us=wall)
+        _say(f"    ours and stock: GPU {gpu}, wall clock {wall}; {sides[0].remarks}")
+        for line in host.lines(sides[0].host, sides[1].host):
+            _say(line)
         return True
 
-    def _show(self, row: results.Row, measurement: Measurement) -> None:
-        times = [f"{us:.1f}" if us else "-" for us in (row["us"], row["peer_us"], row["floor_us"])]
-        ratio = f"{row['peer_us'] / row['us']:.2f}" if row["peer_us"] else "-"
-        target = self._targets.get(row["case"], "-")
-        ranked = sorted(measurement.times.items(), key=lambda item: item[1])
-        peers = ", ".join(f"{name} {us:.1f}" for name, us in ranked if name != OURS)
-        _say(_LINE.format(row["case"], *times, ratio, target, peers).rstrip())
-        for name, fault in measurement.faults.items():
-            _say(f"    {name} does not count; {fault}")
+    def _record(
+        self, name: str, measurement: Measurement, floor: float | None = None, **clocks: Any
+    ) -> bool:
+        """Show the result. If ours was right, save it and return True."""
+        times, peer = measurement.times, measurement.fastest_peer()
+        us, peer_us = round(times[OURS], 2), round(times[peer], 2) if peer else None
+        figures = [f"{x:.1f}" if x else "-" for x in (us, peer_us, floor)]
+        ratio = f"{peer_us / us:.2f}" if peer_us else "-"
+        ranked = [f"{x} {times[x]:.1f}" for x in sorted(times, key=times.__getitem__) if x != OURS]
+        _say(_LINE.format(name, *figures, ratio, ", ".join(ranked)).rstrip())
+        for culprit, fault in measurement.faults.items():
+            _say(f"    {culprit} does not count; {fault}")
+        if self._file and OURS not in measurement.faults:
+            run = {"case": name, "gpu": self._hardware, "commit": self._commit}
+            row: Any = run | {"us": us, "peer": peer, "peer_us": peer_us, "floor_us": floor}
+            results.save(self._file, row | clocks)
+        return OURS not in measurement.faults
+
+
+def _failed(name: str, error: Exception) -> bool:
+    _say(f"{name:46}failed: {describe(error)}")
+    return False

@@ -72,6 +72,26 @@ def sample_rows(count: int) -> list[int]:
     return sorted({step * (count - 1) // 7 for step in range(8)})
 
 
+def probed_key(lists: Tensor, queries: int) -> int:
+    """The key whose gradient a check recomputes: one that about this many queries list."""
+    counts = torch.bincount(lists.flatten())
+    return int((counts - queries).abs().masked_fill(counts == 0, 1 << 30).argmin())
+
+
+def attention_options(q: Tensor, implementation: str | None, width: int = 0) -> dict[str, Any]:
+    """What every attention operator takes. A row of `out` that it skips fails the check."""
+    out = q.new_full((*q.shape[:2], width or q.shape[2]), torch.nan)
+    lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+    return {"out": out, "lse": lse, "implementation": implementation}
+
+
+def check_output(out: Tensor, exact: Callable[[int], Tensor]) -> None:
+    """All of `out` must be finite, and sampled queries' heads within BF16 rounding of FP64's."""
+    check_finite("the output", out)
+    for query in sample_rows(len(out)):
+        check_near(f"query {query}", out[query], exact(query), 2**-7, dim=1)
+
+
 def check_finite(name: str, result: Tensor) -> None:
     if not result.isfinite().all():
         raise WrongResultError(f"{name} is not finite")

@@ -44,10 +44,8 @@ def _flashmla(inputs: AttentionInputs, heads: int) -> Call:
 
     rows = inputs.pages.view(-1, 1, WIDTH)
     arguments = _padded_queries(inputs, heads), rows, inputs.slots()[:, None], SCALE
-    lengths = inputs.lengths if inputs.padded else None
-    return lambda: flashmla.flash_mla_sparse_fwd(*arguments, topk_length=lengths)[0][
-        :, : inputs.shape.heads
-    ]
+    lengths, real = inputs.lengths_if_short, inputs.shape.heads
+    return lambda: flashmla.flash_mla_sparse_fwd(*arguments, topk_length=lengths)[0][:, :real]
 
 
 def _flashmla_fp8(inputs: AttentionInputs) -> Call:
@@ -76,14 +74,13 @@ def _flashmla_converted(inputs: AttentionInputs) -> Call:
     rows = inputs.q.new_empty(batch * per_request, WIDTH)
     starts = torch.arange(batch, dtype=torch.int32, device=rows.device) * per_request
     lists = (inputs.indices + starts[inputs.requests, None]).where(inputs.indices >= 0, -1)
-    lengths = inputs.lengths if inputs.padded else None
 
     def call() -> Tensor:
         _custom_ops.cp_gather_and_upconvert_fp8_kv_cache(
             inputs.pages, rows, inputs.table, starts, batch
         )
         arguments = inputs.q, rows[:, None], lists[:, None], SCALE
-        return flashmla.flash_mla_sparse_fwd(*arguments, topk_length=lengths)[0]
+        return flashmla.flash_mla_sparse_fwd(*arguments, topk_length=inputs.lengths_if_short)[0]
 
     return call
 

@@ -19,11 +19,12 @@ _CUDNN_LOGITS_BYTES = 2 << 30
 _FEWEST_HEADS = 32  # that DeepGEMM takes
 
 Selector = Callable[[Tensor, slice], Tensor]  # the logits of these rows -> their indices
+MakeSelector = Callable[[IndexerInputs], Selector]
 
 
 def peers(inputs: IndexerInputs) -> list[Peer]:
     if inputs.shape.heads < _FEWEST_HEADS:
-        padded = functools.partial(_deep_gemm_prefill, inputs, _vllm_prefill_top_k, _FEWEST_HEADS)
+        padded = functools.partial(_deep_gemm_prefill, inputs, _vllm_prefill_top_k)
         return [Peer("padded DeepGEMM + vLLM top-k", padded)]
     score = _deep_gemm_decode if inputs.shape.decode else _deep_gemm_prefill
     selectors = {
@@ -41,16 +42,14 @@ def peers(inputs: IndexerInputs) -> list[Peer]:
     return found
 
 
-def _deep_gemm_prefill(
-    inputs: IndexerInputs, selector: Callable[[IndexerInputs, Tensor], Selector], heads: int = 0
-) -> Call:
+def _deep_gemm_prefill(inputs: IndexerInputs, selector: MakeSelector) -> Call:
     from vllm.utils import deep_gemm
 
-    padding = max(0, heads - inputs.shape.heads)
+    padding = max(0, _FEWEST_HEADS - inputs.shape.heads)
     q = torch.nn.functional.pad(inputs.q.view(torch.uint8), (0, 0, 0, padding)).view(inputs.q.dtype)
     weights = torch.nn.functional.pad(inputs.weights, (0, padding))
-    out, starts, tokens = inputs.new_indices(), torch.zeros_like(inputs.ends), inputs.shape.tokens
-    select, chunks = selector(inputs, out), []
+    starts, tokens = torch.zeros_like(inputs.ends), inputs.shape.tokens
+    select, chunks = selector(inputs), []
     for request, context in enumerate(inputs.shape.contexts):
         keys, step = inputs.keys_of(request), _LOGITS_BYTES // (4 * context)
         last = (request + 1) * tokens
@@ -64,12 +63,10 @@ def _deep_gemm_prefill(
     return lambda: [select(score(*chunk), chunk[0]) for chunk in chunks]
 
 
-def _deep_gemm_decode(
-    inputs: IndexerInputs, selector: Callable[[IndexerInputs, Tensor], Selector]
-) -> Call:
+def _deep_gemm_decode(inputs: IndexerInputs, selector: MakeSelector) -> Call:
     from vllm.utils import deep_gemm
 
-    select = selector(inputs, inputs.new_indices())
+    select = selector(inputs)
     q = inputs.q.unflatten(0, (len(inputs.table), -1))
     pages, lengths = inputs.pages[:, :, None], inputs.ends.view(q.shape[:2])
     plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, driver.multiprocessors(q.device))
@@ -78,10 +75,10 @@ def _deep_gemm_decode(
     return lambda: select(deep_gemm.fp8_fp4_paged_mqa_logits(*arguments), slice(None))
 
 
-def _vllm_prefill_top_k(inputs: IndexerInputs, out: Tensor) -> Selector:
+def _vllm_prefill_top_k(inputs: IndexerInputs) -> Selector:
     from vllm import _custom_ops
 
-    starts = torch.zeros_like(inputs.ends)
+    out, starts = inputs.new_indices(), torch.zeros_like(inputs.ends)
 
     def select(logits: Tensor, rows: slice) -> Tensor:
         bounds, sizes = (starts[rows], inputs.ends[rows]), (len(logits), *logits.stride())
@@ -91,10 +88,10 @@ def _vllm_prefill_top_k(inputs: IndexerInputs, out: Tensor) -> Selector:
     return select
 
 
-def _vllm_decode_top_k(inputs: IndexerInputs, out: Tensor) -> Selector:
+def _vllm_decode_top_k(inputs: IndexerInputs) -> Selector:
     from vllm import _custom_ops  # noqa: F401 (it registers the operators)
 
-    few = len(out) <= _COOPERATIVE_ROWS
+    out, few = inputs.new_indices(), len(inputs.q) <= _COOPERATIVE_ROWS
     top_k = torch.ops._C.cooperative_topk if few else torch.ops._C.persistent_topk
     scratch = out.new_zeros(1 << 20, dtype=torch.uint8)
 
@@ -105,7 +102,7 @@ def _vllm_decode_top_k(inputs: IndexerInputs, out: Tensor) -> Selector:
     return select
 
 
-def _flashinfer_top_k(inputs: IndexerInputs, _: Tensor) -> Selector:
+def _flashinfer_top_k(inputs: IndexerInputs) -> Selector:
     from flashinfer import top_k_ragged_transform
 
     offsets = torch.zeros_like(inputs.ends)

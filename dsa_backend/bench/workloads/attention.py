@@ -1,6 +1,5 @@
 """Benchmark inputs for sparse attention: BF16 queries over BF16 or 656-byte FP8 pages."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -72,29 +71,29 @@ class AttentionInputs:
         candidates = torch.tensor(shape.candidates(), device=device)[self.requests]
         self.indices = draw_lists(random, candidates, shape.k, shape.lists, shape.tokens)
         self.lengths = candidates.clamp(max=shape.k).int()
-        self.padded = min(shape.candidates()) < shape.k
+        self.lengths_if_short = self.lengths if min(shape.candidates()) < shape.k else None
 
     def slots(self) -> Tensor:
         return workload.slots_of(self.table, self.requests, self.indices)
 
     def ours(self, implementation: str | None) -> workload.Call:
-        out = self.q.new_full((*self.q.shape[:2], LATENT), torch.nan)
-        lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+        options = workload.attention_options(self.q, implementation, LATENT)
         arguments = self.q, self.pages, self.indices, SCALE, self.table, self.requests
-        lengths = self.lengths if self.padded else None
         return lambda: paged_sparse_attention(
             *arguments,
-            lengths=lengths,
+            lengths=self.lengths_if_short,
             tokens_per_request=self.shape.tokens if self.shape.decode else None,
             batch_invariant=self.shape.batch_invariant,
-            out=out,
-            lse=lse,
-            implementation=implementation,
+            **options,
         )[0]
 
     def check(self, out: Tensor) -> None:
         slots = self.slots()
-        check_output(out, self.q, lambda row: read_latent(self.pages, slots[row][slots[row] >= 0]))
+
+        def exact(row: int) -> Tensor:
+            return exact_output(self.q[row], read_latent(self.pages, slots[row][slots[row] >= 0]))
+
+        workload.check_output(out, exact)
 
 
 def gather_rate(cache: str, pool_bytes: int) -> float:
@@ -102,15 +101,8 @@ def gather_rate(cache: str, pool_bytes: int) -> float:
     return next(rate for most, rate in _GATHER_RATES[cache].items() if rows <= most)
 
 
-def check_output(
-    out: Tensor, q: Tensor, keys_of: Callable[[int], Tensor], sink: Tensor | None = None
-) -> None:
-    """All of `out` must be finite, and sampled rows within BF16 rounding of FP64's."""
-    workload.check_finite("the output", out)
-    for row in workload.sample_rows(len(q)):
-        keys = keys_of(row).double()
-        logits = SCALE * q[row].double() @ keys.T
-        expected = logits.softmax(1) @ keys[:, :LATENT]
-        if sink is not None:
-            expected *= (logits.logsumexp(1) - sink).sigmoid()[:, None]
-        workload.check_near(f"query {row}", out[row], expected, 2**-7, dim=1)
+def exact_output(q: Tensor, rows: Tensor, sink: Tensor | None = None) -> Tensor:
+    """One query's, in FP64."""
+    logits = SCALE * q.double() @ rows.double().T
+    out = logits.softmax(1) @ rows[:, :LATENT].double()
+    return out if sink is None else out * (logits.logsumexp(1) - sink).sigmoid()[:, None]

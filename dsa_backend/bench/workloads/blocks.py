@@ -66,8 +66,7 @@ class BlocksInputs:
     def ours(self, implementation: str | None) -> workload.Call:
         from dsa_backend.serving import gate, open_block
 
-        shape, out = self.shape, torch.full_like(self.q, torch.nan)
-        lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+        shape, options = self.shape, workload.attention_options(self.q, implementation)
         k_pages, v_pages = self.cache.chunk(2, dim=3)
 
         def attend(lists: Tensor, lengths: Tensor | None, ends: Tensor) -> Tensor:
@@ -76,28 +75,24 @@ class BlocksInputs:
                 lengths=lengths,
                 block=shape.block,
                 ends=ends,
-                out=out,
-                lse=lse,
-                implementation=implementation,
+                **options,
             )[0]
 
         def attend_and_gate() -> Tensor:
-            if not out.is_cuda:  # the two small kernels need a GPU
+            if not self.q.is_cuda:  # the two small kernels need a GPU
                 return attend(self.lists, None, self.ends) * self.gate.sigmoid()
             attend(*open_block.prepend(self.selected, self.positions, shape.block))
-            gate.apply_gate(out, self.gate)
-            return out
+            gate.apply_gate(options["out"], self.gate)
+            return options["out"]
 
         return attend_and_gate if shape.is_gated else lambda: attend(self.lists, None, self.ends)
 
     def check(self, result: Tensor) -> None:
-        """Sampled queries must agree with FP64."""
-        workload.check_finite("the result", result)
-        for query in workload.sample_rows(len(self.q)):
-            exact = torch.cat([self._exact(query, head) for head in range(self.shape.kv_heads)])
-            if self.shape.is_gated:
-                exact *= self.gate[query].double().sigmoid()
-            workload.check_near(f"query {query}", result[query], exact, 2**-7, dim=1)
+        def exact(query: int) -> Tensor:
+            out = torch.cat([self._exact(query, head) for head in range(self.shape.kv_heads)])
+            return out * self.gate[query].double().sigmoid() if self.shape.is_gated else out
+
+        workload.check_output(result, exact)
 
     def _exact(self, query: int, kv_head: int) -> Tensor:
         blocks = self.lists[query] if self.shape.is_gated else self.lists[query, kv_head]

@@ -49,13 +49,10 @@ class DynamicMaskInputs:
         self.ranks = order.argsort(1).int().contiguous()
 
     def ours(self, implementation: str | None) -> Call:
-        out = torch.full_like(self.q, torch.nan)
-        lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+        options = workload.attention_options(self.q, implementation)
         bounds = self.positions.new_tensor([0, self.shape.tokens])
         arguments = self.q, self.k, self.v, self.importance, self.shape.keep, bounds
-        return lambda: dynamic_mask_attention(
-            *arguments, out=out, lse=lse, implementation=implementation
-        )[0]
+        return lambda: dynamic_mask_attention(*arguments, **options)[0]
 
     def peers(self) -> list[Peer]:
         return [Peer("FlexAttention", self._flex), Peer("masked SDPA", self._sdpa)]
@@ -95,15 +92,14 @@ class DynamicMaskInputs:
         return lambda: attend(q, k, v, mask).flatten(0, 1).transpose(0, 1)
 
     def check(self, out: Tensor) -> None:
-        """All of `out` must be finite, and sampled rows within BF16 rounding of FP64's."""
-        workload.check_finite("the output", out)
-        heads = torch.arange(self.shape.key_heads, device=out.device)[:, None]
-        for row in workload.sample_rows(self.shape.tokens):
-            keys = self.ranks[:, : row + 1].argsort(1)[:, : self.shape.keep]
-            q = self.q[row].double().unflatten(0, (len(heads), -1)) * self.shape.width**-0.5
-            logits = q @ self.k[keys, heads].double().mT + self.importance[keys, heads][:, None]
-            expected = (logits.softmax(2) @ self.v[keys, heads].double()).flatten(0, 1)
-            workload.check_near(f"query {row}", out[row], expected, 2**-7, dim=1)
+        workload.check_output(out, self._exact)
+
+    def _exact(self, query: int) -> Tensor:
+        heads = torch.arange(self.shape.key_heads, device=self.q.device)[:, None]
+        keys = self.ranks[:, : query + 1].argsort(1)[:, : self.shape.keep]
+        q = self.q[query].double().unflatten(0, (len(heads), -1)) * self.shape.width**-0.5
+        logits = q @ self.k[keys, heads].double().mT + self.importance[keys, heads][:, None]
+        return (logits.softmax(2) @ self.v[keys, heads].double()).flatten(0, 1)
 
     @functools.cached_property
     def _worst_ranks(self) -> Tensor:

@@ -80,15 +80,10 @@ class GqaInputs:
                 q, k, v, self.indices, SCALE, implementation=implementation
             )
             return lambda: torch.autograd.grad(out, (q, k, v), self.out_grad, retain_graph=True)
-        out = torch.full_like(self.q, torch.nan)
-        lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+        options = workload.attention_options(self.q, implementation)
         arguments = self.q, self.k, self.v, self.indices, SCALE, self.table, self.requests
         return lambda: paged_gqa_sparse_attention(
-            *arguments,
-            batch_invariant=self.shape.batch_invariant,
-            out=out,
-            lse=lse,
-            implementation=implementation,
+            *arguments, batch_invariant=self.shape.batch_invariant, **options
         )[0]
 
     def check(self, result: Tensor | tuple[Tensor, ...]) -> None:
@@ -97,8 +92,7 @@ class GqaInputs:
         self.check_queries(result, lambda query: slots[query])
         if isinstance(result, Tensor):
             return
-        counts = torch.bincount(slots.flatten())
-        key = int((counts - _PROBED_QUERIES).abs().masked_fill(counts == 0, 1 << 30).argmin())
+        key = workload.probed_key(slots, _PROBED_QUERIES)
         exact = torch.zeros(2, *self.k.shape[2:], dtype=torch.float64, device=slots.device)
         for query, place in (slots == key).nonzero().tolist():
             exact += torch.stack([grad[place] for grad in self._exact(query, slots[query])[2:]])

@@ -21,9 +21,8 @@ class KdaShape:
     step: Step
     heads: int
     tokens: int  # of one prompt, or one for each request of a decode step
-    gate_bias: float = (
-        -4.0
-    )  # of prefill: a typical channel forgets in 10 tokens, or at -11 in 10,000
+    # Of prefill: a typical channel forgets in 10 tokens, or at -11 in 10,000.
+    gate_bias: float = -4.0
     width: int = 128
 
     def shrunk(self) -> "KdaShape":

@@ -158,8 +158,7 @@ class TrainingInputs:
 
     def check(self, results: Results) -> None:
         """All must be finite, and one key and the queries that list it must agree with FP64."""
-        counts = torch.bincount(results.indices.flatten())
-        key = int((counts - _PROBED_QUERIES).abs().masked_fill(counts == 0, 1 << 30).argmin())
+        key = workload.probed_key(results.indices, _PROBED_QUERIES)
         queries = (results.indices == key).any(1).nonzero()[:, 0]
         parts = [self._exact(part, results.indices, key) for part in queries.split(_ORACLE_CHUNK)]
         for name, actual, *exact in list(zip(Results._fields, results, *parts, strict=True))[1:]:

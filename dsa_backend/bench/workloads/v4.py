@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dsa_backend.bench import workload
 from dsa_backend.bench.workload import PAGE, Random
-from dsa_backend.bench.workloads.attention import LATENT, SCALE, check_output
+from dsa_backend.bench.workloads.attention import LATENT, SCALE, exact_output
 from dsa_backend.bench.workloads.lists import draw_lists
 from dsa_kernels import Window, formats, paged_sparse_attention
 from dsa_kv_cache import empty_latent_pages, read_latent, write_latent
@@ -66,26 +66,20 @@ class V4Inputs:
         )
 
     def ours(self, implementation: str | None) -> workload.Call:
-        out = torch.full_like(self.q, torch.nan)
-        lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+        options = workload.attention_options(self.q, implementation)
         arguments = self.q, self.pages, self.indices, SCALE, self.table, self.requests
         return lambda: paged_sparse_attention(
-            *arguments,
-            sink=self.sink,
-            window=self.window,
-            out=out,
-            lse=lse,
-            implementation=implementation,
+            *arguments, sink=self.sink, window=self.window, **options
         )[0]
 
     def check(self, out: Tensor) -> None:
         selected, recent = self.slots()
 
-        def keys_of(row: int) -> Tensor:
+        def exact(row: int) -> Tensor:
             parts = (self.pages, selected[row]), (self.window.pages, recent[row])
-            return torch.cat([read_latent(*part) for part in parts])
+            return exact_output(self.q[row], torch.cat([read_latent(*x) for x in parts]), self.sink)
 
-        check_output(out, self.q, keys_of, self.sink)
+        workload.check_output(out, exact)
 
 
 def _random_pages(random: Random, count: int) -> Tensor:

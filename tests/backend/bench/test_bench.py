@@ -1,13 +1,13 @@
 """The benchmark's cases, checks and command."""
 
-import argparse
 import json
 from dataclasses import replace
 
 import pytest
 import torch
 
-from dsa_backend.bench import cases, command, results
+from dsa_backend import cli
+from dsa_backend.bench import cases, results
 from dsa_backend.bench.runner import OURS, Runner
 from dsa_backend.bench.workload import Peer, Random, WrongResultError
 from dsa_backend.bench.workloads.attention import AttentionInputs
@@ -19,9 +19,7 @@ CPU = torch.device("cpu")
 
 
 def bench(*arguments):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return command.run(parser.parse_args([str(argument) for argument in arguments]))
+    return cli.main(["bench", *map(str, arguments)])
 
 
 def tiny(name):
@@ -37,7 +35,7 @@ def row(case, us=10.0, peer_us=15.0):
 def test_globs_reach_stress_and_engine_cases_only_on_request():
     assert set(cases.matching([])) == {x for x in cases.SHAPES if not x.startswith("stress/")}
     assert not set(cases.matching(["*"])) & set(cases.ENGINE_CASES)
-    assert cases.matching(["engine_*"]) == cases.ENGINE_CASES
+    assert cases.matching(["engine_*"]) == list(cases.ENGINE_CASES)
     assert cases.matching(["index_prefill/*/8k", "index_prefill/h32/8k"]) == [
         "index_prefill/h64/8k",
         "index_prefill/h32/8k",

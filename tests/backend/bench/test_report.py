@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dsa_backend.bench import cases, report, results, targets
+from dsa_backend.bench import cases, report, results
 from tests.backend.bench.test_bench import row
 
 DOCS = Path(__file__).parents[3] / "docs"
@@ -55,7 +55,7 @@ def test_a_mistake_is_named_and_nothing_is_written(docs, name, text, message):
 
 def test_the_targets_are_those_of_the_cases():
     named = {name for name in cases.NAMES if not name.startswith("stress/")}
-    assert named <= set(targets.load(DOCS / "development/targets.csv"))
+    assert named <= set(report.load(DOCS)[1])
 
 
 def test_an_engine_row_is_quoted_by_either_clock(docs):
