@@ -4,8 +4,11 @@ The weights are BF16 values in every dtype, scaled so that another selection giv
 The tokenizer's ids are bytes.
 """
 
+import contextlib
 import json
+import os
 from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -86,6 +89,17 @@ def save_converted(folder, family="llama", *, top_k=64, indexer_types=None, seed
     """Write a converted model to `folder`, and its original beside it, to `folder`-dense."""
     source = save_dense(f"{folder}-dense", family, seed=seed, **dense)
     return add_indexers(folder, source, top_k=top_k, indexer_types=indexer_types, seed=seed)
+
+
+@contextlib.contextmanager
+def reference_operators():
+    """For an oracle. With tiles that suit a CPU, a GPU would spend minutes launching kernels."""
+    with (
+        mock.patch.dict(os.environ, DSA_IMPLEMENTATION="reference"),
+        mock.patch("dsa_kernels.indexer.reference._TILE_BYTES", 512 << 20),
+        mock.patch("dsa_kernels.gqa.reference._TILE_BYTES", 512 << 20),
+    ):
+        yield
 
 
 def _draw(name, shape, generator):

@@ -116,15 +116,18 @@ def test_bf16_is_as_close_as_transformers(target, monkeypatch, folder_of, cache)
     )
     with target.as_a_user():
         texts = oracle.random_tokens(lengths)
-        exact, model = (load(folder_of("qwen3"), t) for t in (torch.float32, torch.bfloat16))
+        exact, model = (
+            load(folder_of("qwen3"), t).to(target.device) for t in (torch.float32, torch.bfloat16)
+        )
         exact.config.index_topk = model.config.index_topk = top_k
-        truth = oracle.transformers_log_probabilities(exact, texts)
-        with oracle.rounding_outputs(model, ("attn.k_norm", "v_proj") if cache == FP8 else ()):
+        rounded = ("attn.k_norm", "v_proj") if cache == FP8 else ()
+        with tiny.reference_operators(), oracle.rounding_outputs(model, rounded):
+            truth = oracle.transformers_log_probabilities(exact, texts)
             theirs = (oracle.transformers_log_probabilities(model, texts) - truth).abs().mean(1)
 
         def errors():
             ours = oracle.runner_log_probabilities(
-                model.to(target.device), texts, cache, decoded=decoded, step_tokens=step_tokens
+                model, texts, cache, decoded=decoded, step_tokens=step_tokens
             )
             return (ours - truth).abs().mean(1)
 

@@ -141,7 +141,10 @@ def test_generates_the_tokens_that_transformers_prefers(runner, family, cache, t
 def test_low_precision_kda_is_as_close_as_transformers(runner, cache):
     lengths, step_tokens = runner.sized(gpu=([30, 2060, 700], 1024), cpu=([12, 70], 40))
     texts = oracle.random_tokens(lengths)
-    exact, model = (build_model("kimi_linear", dtype=t) for t in (torch.float32, torch.bfloat16))
+    exact, model = (
+        build_model("kimi_linear", dtype=t).to(runner.device)
+        for t in (torch.float32, torch.bfloat16)
+    )
     truth = oracle.transformers_log_probabilities(exact, texts)
     with oracle.fp8_rounding(model) if cache == "fp8" else contextlib.nullcontext():
         theirs = oracle.transformers_log_probabilities(model, texts)
@@ -151,7 +154,7 @@ def test_low_precision_kda_is_as_close_as_transformers(runner, cache):
 
             stack.enter_context(fla_on_hopper())
         ours = oracle.runner_log_probabilities(
-            model.to(runner.device), texts, CACHES[cache], decoded=8, step_tokens=step_tokens
+            model, texts, CACHES[cache], decoded=8, step_tokens=step_tokens
         )
     assert (ours - truth).abs().mean() <= ALLOWED_RATIO * (theirs - truth).abs().mean()
 

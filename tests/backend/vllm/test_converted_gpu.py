@@ -78,7 +78,7 @@ def with_fp8_cache(module, *arguments, project=SparseAttention.project):
 
 
 @torch.no_grad()
-@mock.patch.dict(os.environ, DSA_IMPLEMENTATION="reference")
+@tiny.reference_operators()
 def figures(model, prompt, tokens):
     logits = model(torch.tensor([prompt + tokens[:-1]], device=DEVICE), use_cache=False).logits
     logprobs = logits[0].float().log_softmax(1).cpu()
