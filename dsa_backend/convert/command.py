@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from dsa_backend.convert.options import Options
+from dsa_backend.offline.option_fields import add_flags, given_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,21 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder of text files, or JSON Lines with a text field",
     )
     add("--output", required=True, type=Path, metavar="DIR", help="a new folder for the result")
-    for flag, meaning in {
-        "--top-k": "keys that a query attends to (default: %(default)s)",
-        "--length": "tokens in a sequence (default: 8192, or the model's context if shorter)",
-        "--steps": "each of one sequence a GPU (default: 1000 among the GPUs, and at least 250)",
-        "--share": "neighbouring layers that use one indexer (default: %(default)s)",
-        "--needles": "needles in the report (default: %(default)s)",
-        "--seed": "seed of the initial weights and the sampling (default: %(default)s)",
-    }.items():
-        add(flag, type=int, metavar="N", help=meaning)
+    add_flags(parser, [f for f in fields(Options) if f.name not in ("queries", "learning_rate")])
     add("--no-progress", action="store_true", help="show no progress")
-    parser.set_defaults(**vars(Options()))
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
+    options = Options(**given_flags(arguments, Options))
     # Bars for loading a checkpoint would bury our own messages in a log file.
     if arguments.no_progress or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -14,12 +14,14 @@ from dsa_backend import models
 from dsa_backend.convert import passes, ranks, source
 from dsa_backend.convert.corpus import build_sequences
 from dsa_backend.convert.needles import hide_needle
-from dsa_backend.convert.options import check_count, choose_length
+from dsa_backend.convert.options import choose_length
 from dsa_backend.convert.progress import track
 from dsa_backend.convert.texts import Texts
 from dsa_backend.models.converted.attention import SparsePass
 from dsa_backend.models.converted.layout import one_sequence
+from dsa_backend.offline.embedded.loading import reading
 from dsa_backend.offline.errors import InputError
+from dsa_backend.offline.option_fields import at_least, check
 
 _CHUNK_LOGITS = 1 << 26
 
@@ -57,16 +59,16 @@ def evaluate(
         top_k: the numbers of keys to try; by default the model's own.
         sequences: the most that the perplexity covers. The needles hide in the same ones.
     """
-    with source.reading("configuration", model):
+    with reading("configuration", model):
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
     family = models.find_family(config.model_type)
     if family is None or family.converted_from is None:
         raise InputError(f"{model} is not a converted model: its type is {config.model_type}")
     top_k = [config.index_topk] if top_k is None else top_k
     for keys in top_k:
-        check_count("top_k", keys, 1)
-    check_count("sequences", sequences, 1)
-    check_count("needles", needles, 0)
+        check("top_k", keys, at_least(1))
+    check("sequences", sequences, at_least(1))
+    check("needles", needles, at_least(0))
     tokenizer = source.load_tokenizer(model)
     rows = build_sequences(texts, tokenizer, choose_length(length, config), sequences)
     loaded = source.load_model(model, ranks.state().device)

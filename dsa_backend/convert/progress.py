@@ -4,10 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
-from rich import progress
 from rich.console import Console
 
 from dsa_backend.convert import ranks
+from dsa_backend.offline.progress import progress_bar
 
 _LOG_SECONDS = 30
 
@@ -19,18 +19,9 @@ def track(
 ) -> Iterator[int]:
     """Yield the items, and show how many are done, with the latest `note()`."""
     visible = visible and ranks.state().is_main_process
-    console = Console(stderr=True)
-    columns = (
-        progress.TextColumn(label),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.description}"),
-        progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
-    )
-    drawn = visible and console.is_terminal
+    drawn = visible and Console(stderr=True).is_terminal
     logged = time.monotonic()
-    with progress.Progress(*columns, console=console, disable=not drawn) as bar:
+    with progress_bar(label, drawn) as bar:
         task = bar.add_task("", total=items.stop, completed=items.start)
         for item in items:
             yield item

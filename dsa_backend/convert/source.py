@@ -1,21 +1,18 @@
 """The dense model: what is refused, and how the rest is read. Nothing here writes to it."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from dsa_backend import models
 from dsa_backend.convert import folder
 from dsa_backend.models.converted.decoder import make_sparse
+from dsa_backend.offline.embedded.loading import load_weights, reading
 from dsa_backend.offline.errors import InputError
 
 
@@ -77,27 +74,8 @@ def load_tokenizer(name: str | Path) -> Any:
 
 def load_model(name: str | Path, device: torch.device) -> Any:
     """Return a frozen causal model: in BF16 on a GPU, as it is served, and else in FP32."""
-    with reading("weights", name):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=torch.bfloat16 if device.type == "cuda" else torch.float32,
-            device_map={"": device},
-            trust_remote_code=False,
-            use_kernels=False,  # or transformers may swap in layers that it fetches from the Hub
-            output_loading_info=True,
-        )
-    # transformers would fill these with random values and carry on.
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
-    return model.eval().requires_grad_(False)
-
-
-@contextlib.contextmanager
-def reading(part: str, name: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
-        raise InputError(f"cannot load the {part} of {name}: {error}") from error
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    return load_weights(str(name), dtype=dtype, device_map={"": device}).requires_grad_(False)
 
 
 def _family_for(name: str, dense: dict[str, Any]) -> models.Family:

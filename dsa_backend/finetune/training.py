@@ -206,7 +206,7 @@ class Training:
     def _switch_reference(self, reference: Any) -> None:
         """TRL loads a second copy of the model, whose logits must start equal to ours."""
         copy = _find_causal_model(reference) if isinstance(reference, nn.Module) else None
-        if copy is None or hasattr(copy, "_dsa_training") or _quantization(copy.config):
+        if copy is None or hasattr(copy, "_dsa_training") or support.quantization(copy.config):
             return
         if copy.config.model_type == self._model.config.model_type:
             fp8, invariant = self._options.fp8_indexer, self._options.batch_invariant
@@ -275,20 +275,14 @@ def _find_causal_model(model: nn.Module) -> Any:
     return None
 
 
-def _quantization(config: Any) -> Any:
-    return getattr(config, "quantization_config", None)
-
-
 def _check_model(model: Any) -> None:
     config = model.config
     layers = support.describe(config, "fine-tuning", _KINDS)
     if any(layer.kind == "latent" and not layer.is_sparse for layer in layers):
         raise ValueError("fine-tuning does not support a model with dense latent layers")
-    if quantization := _quantization(config):
-        settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
-        method = settings.get("quant_method", "quantised")
+    if method := support.quantization(config):
         raise ValueError(
-            f"the model has {getattr(method, 'value', method)} weights, which cannot be trained; "
+            f"the model has {method} weights, which cannot be trained; "
             "load an FP8 checkpoint with quantization_config=FineGrainedFP8Config(dequantize=True)"
         )
     if config.attention_dropout:

@@ -27,6 +27,14 @@ def describe(config: Any, user: str, kinds: Collection[str]) -> tuple[Layer, ...
     return layers
 
 
+def quantization(config: Any) -> str | None:
+    """How a configuration's weights are quantised, if they are."""
+    if not (settings := getattr(config, "quantization_config", None)):
+        return None
+    method = dict(settings).get("quant_method", "quantised")  # a loaded model's are an object
+    return getattr(method, "value", method)
+
+
 def _unknown_features(layer: Layer, kinds: Collection[str]) -> list[str]:
     known = _KNOWN_EXTRAS.get(layer.kind, ())
     features = {extra: extra not in known for extra in layer.extras} | {

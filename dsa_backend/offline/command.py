@@ -6,28 +6,19 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TextIO
 
 from dsa_backend.offline.engine import Sampling
-from dsa_backend.offline.errors import InputError, naming
-from dsa_backend.offline.generator import ENGINES, Generator, choose_engine
-from dsa_backend.offline.line_options import NAMES
-from dsa_backend.offline.prompt_files import FORMATS, load_json
+from dsa_backend.offline.errors import naming
+from dsa_backend.offline.generator import ENGINES, Generator, choose_engine, engine_class
+from dsa_backend.offline.option_fields import add_flags, given_flags
+from dsa_backend.offline.prompt_files import FORMATS
 
 _SOME_FAILED, _MOST_SHOWN = 3, 10
 _STDOUT = "standard output"
-# How the command line takes a sampling option of each type. Any other is JSON.
-_FLAGS: dict[Any, dict[str, Any]] = {
-    bool: {"action": argparse.BooleanOptionalAction},
-    int: {"type": int, "metavar": "N"},
-    int | None: {"type": int, "metavar": "N"},
-    float: {"type": float, "metavar": "X"},
-    Sequence[str]: {"action": "extend", "nargs": "+", "metavar": "TEXT"},
-    Sequence[int]: {"action": "extend", "nargs": "+", "type": int, "metavar": "ID"},
-}
 
 logger = logging.getLogger(__name__)
 
@@ -72,26 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="JSON Lines; an interrupted run resumes from it (default: standard output)",
     )
     add("--no-progress", action="store_true", help="draw no progress bar")
-
     group = parser.add_argument_group("sampling", "for the lines that do not set them")
-    for option in fields(Sampling):
-        summary, default = option.metadata["summary"], option.default
-        group.add_argument(
-            f"--{option.name.replace('_', '-')}",
-            help=summary if default in (None, ()) else f"{summary} (default: {default})",
-            default=argparse.SUPPRESS,
-            **_FLAGS.get(option.type, {"type": _json, "metavar": "JSON"}),
-        )
-
-
-def _json(text: str) -> Any:
-    if isinstance(value := load_json(text), InputError):
-        raise argparse.ArgumentTypeError(value)
-    return value
+    add_flags(group, fields(Sampling))
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sampling = {name: value for name, value in vars(arguments).items() if name in NAMES}
     to_stdout = arguments.output in (None, Path("-"), Path("/dev/stdout"))
     # Bars for loading a checkpoint would bury our own messages in a log file.
     if arguments.no_progress or arguments.model is None or not sys.stderr.isatty():
@@ -101,11 +77,10 @@ def run(arguments: argparse.Namespace) -> int:
         # Lines on the terminal show progress themselves, and would tear the bar.
         progress = not arguments.no_progress and not (to_stdout and stdout.isatty())
         with Generator(arguments.model, engine=arguments.engine, **options) as generator:
-            output = stdout if to_stdout else arguments.output
             results = generator.generate(
                 arguments.prompts,
-                sampling,
-                output=output,
+                given_flags(arguments, Sampling),
+                output=stdout if to_stdout else arguments.output,
                 progress=progress,
                 prompt_format=arguments.prompt_format,
             )
@@ -117,15 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def parse_engine_flags(engine: str, flags: list[str]) -> dict[str, Any]:
-    if not flags:
-        return {}
-    if choose_engine(engine)[0] == "vllm":
-        from dsa_backend.offline import vllm_engine
-
-        return vllm_engine.parse_options(flags)
-    from dsa_backend.offline.embedded import options
-
-    return options.parse_options(flags)
+    return engine_class(choose_engine(engine)[0]).parse_flags(flags) if flags else {}
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from dsa_backend.offline import lora
 from dsa_backend.offline.engine import Engine, Request, Sampling
 from dsa_backend.offline.errors import InputError
 from dsa_backend.offline.job import Job
+from dsa_backend.offline.option_fields import check, one_of
 from dsa_backend.offline.prompts import as_prompts, read_prompts
 from dsa_backend.offline.results import Results, open_results
 from dsa_backend.offline.samples import Sample
@@ -27,8 +28,7 @@ logger = logging.getLogger(__name__)
 
 def choose_engine(asked: str) -> tuple[EngineName, str]:
     """Return the engine that will run, and why."""
-    if asked not in ENGINES:
-        raise InputError(f"engine must be one of {', '.join(ENGINES)}, not {asked!r}")
+    check("engine", asked, one_of(*ENGINES))
     if asked == "embedded":
         return "embedded", "it was asked for"
     has_vllm = importlib.util.find_spec("vllm") is not None
@@ -46,15 +46,14 @@ def choose_engine(asked: str) -> tuple[EngineName, str]:
     return "vllm", "there is a GPU and vLLM is installed"
 
 
-def open_engine(name: EngineName, model: str, options: dict[str, Any]) -> Engine:
-    """Read the model's configuration and tokenizer, but not its weights."""
+def engine_class(name: EngineName) -> type[Engine]:
     if name == "vllm":
         from dsa_backend.offline.vllm_engine import VllmEngine
 
-        return VllmEngine(model, options)
+        return VllmEngine
     from dsa_backend.offline.embedded.engine import EmbeddedEngine
 
-    return EmbeddedEngine(model, options)
+    return EmbeddedEngine
 
 
 def locate_model(model: str | Path | None) -> str:
@@ -144,8 +143,8 @@ class Generator(contextlib.AbstractContextManager["Generator"]):
 
         engine = self._open_engine()
         requests = [Request(n, s.prompt_ids, s.seed) for n, s in enumerate(samples)]
-        bar, tokens, started = progress_bar(visible), 0, time.perf_counter()
-        task = bar.add_task("", total=len(job.keys), completed=len(results.finished), rate=0.0)
+        bar, tokens, started = progress_bar("Generating", visible), 0, time.perf_counter()
+        task = bar.add_task("", total=len(job.keys), completed=len(results.finished))
         with bar, contextlib.closing(engine.run(requests, [s.sampling for s in samples])) as steps:
             for updates in steps:
                 for update in updates:
@@ -153,8 +152,10 @@ class Generator(contextlib.AbstractContextManager["Generator"]):
                     if update.finish_reason is not None:
                         job.finish(samples[update.id], results)
                 tokens += sum(len(update.token_ids) for update in updates)
-                rate = tokens / (time.perf_counter() - started)
-                bar.update(task, completed=len(results.finished) + len(job.errors), rate=rate)
+                rate = f"{tokens / (time.perf_counter() - started):,.1f} tokens/s"
+                bar.update(
+                    task, completed=len(results.finished) + len(job.errors), description=rate
+                )
         seconds = time.perf_counter() - started
         logger.info(
             "Generated %d tokens for %d samples in %.1f s: %.1f tokens/s",
@@ -170,5 +171,5 @@ class Generator(contextlib.AbstractContextManager["Generator"]):
                     "No model was given, so this is the bundled tiny DeepSeek-V3.2. It only "
                     "recalls pass keys, from prompts like those in serving_examples/prompts.txt"
                 )
-            self._engine = open_engine(name, locate_model(self._model), self._options)
+            self._engine = engine_class(name)(locate_model(self._model), self._options)
         return self._engine

@@ -1,16 +1,16 @@
-"""A progress bar with the generation rate, on standard error."""
+"""A progress bar on standard error."""
 
 from rich import progress
 from rich.console import Console
 
 
-def progress_bar(visible: bool) -> progress.Progress:
-    """Its task counts finished requests, and has the field `rate`."""
+def progress_bar(label: str, visible: bool) -> progress.Progress:
+    """Its task's description follows the count."""
     return progress.Progress(
-        progress.TextColumn("Generating"),
+        progress.TextColumn(label),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.fields[rate]:,.1f} tokens/s"),
+        progress.TextColumn("{task.description}"),
         progress.TimeElapsedColumn(),
         progress.TimeRemainingColumn(),
         console=Console(stderr=True),

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from dsa_backend.offline import selection_files
-from dsa_backend.offline.engine import Sampling
+from dsa_backend.offline.engine import Logprobs, Sampling
 from dsa_backend.offline.errors import InputError, naming
 from dsa_backend.offline.prompts import Content, Prompt
-from dsa_backend.offline.samples import Sample, finite, likeliest
+from dsa_backend.offline.samples import Likeliest, Sample, finite, likeliest
 from dsa_backend.offline.settings import Settings, differences
 
 if TYPE_CHECKING:
@@ -22,9 +22,6 @@ if TYPE_CHECKING:
 _STARTS = (b'{"index": ', b'{"id": "batch_req_')
 
 logger = logging.getLogger(__name__)
-
-
-Alternatives = list[list[Any]]  # the likeliest [token id, log-probability] at one position
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,42 +39,37 @@ class Completion:
     sample: int | None = None  # from 0, where n is above 1
     prompt_token_ids: list[int] | None = None  # with log-probabilities or selections
     logprobs: list[float] | None = None
-    top_logprobs: list[Alternatives] | None = None
+    top_logprobs: list[Likeliest] | None = None
     prompt_logprobs: list[float | None] | None = None  # the first token has none
-    prompt_top_logprobs: list[Alternatives | None] | None = None
+    prompt_top_logprobs: list[Likeliest | None] | None = None
     # With an output file, the path of theirs. A line gives it from the output's folder.
     selections: "Selections | str | None" = field(default=None, compare=False)
 
 
 def completion_of(prompt: Prompt, sample: Sample, settings: Settings) -> Completion:
-    sampling, scores = sample.sampling, dict[str, Any]()
-    for prefix, first, count, token_ids, positions in (
-        ("", [], sampling.logprobs, sample.token_ids, sample.logprobs),
-        (
-            "prompt_",
-            [None],
-            sampling.prompt_logprobs,
-            sample.prompt_ids[1:],
-            sample.prompt_logprobs,
-        ),
-    ):
-        if count is not None:
-            pairs = zip(token_ids, positions, strict=True)
-            scores["prompt_token_ids"] = sample.prompt_ids
-            scores[f"{prefix}logprobs"] = [*first, *(finite(p[t].logprob) for t, p in pairs)]
-        if count:
-            tops = ([list(pair) for pair in likeliest(p, count)] for p in positions)
-            scores[f"{prefix}top_logprobs"] = [*first, *tops]
-    if sampling.selections:
-        scores |= {"prompt_token_ids": sample.prompt_ids, "selections": sample.selections}
+    sampling, prompt_ids = sample.sampling, sample.prompt_ids
+    asked = _scores(sampling.logprobs, sample.token_ids, sample.logprobs)
+    of_prompt = _scores(sampling.prompt_logprobs, prompt_ids[1:], sample.prompt_logprobs)
+    asked |= {f"prompt_{name}": [None, *values] for name, values in of_prompt.items()}
     assert sample.finish_reason is not None
     return Completion(
         *(sample.index, prompt.content, sample.text, sample.token_ids, sample.finish_reason),
         settings=settings,
         id=prompt.id,
         sample=sample.number if sampling.n > 1 else None,
-        **scores,
+        prompt_token_ids=prompt_ids if asked or sampling.selections else None,
+        selections=sample.selections,
+        **asked,
     )
+
+
+def _scores(count: int | None, token_ids: list[int], positions: list[Logprobs]) -> dict[str, Any]:
+    if count is None:
+        return {}
+    logprobs = [finite(p[token].logprob) for token, p in zip(token_ids, positions, strict=True)]
+    if count == 0:
+        return {"logprobs": logprobs}
+    return {"logprobs": logprobs, "top_logprobs": [likeliest(p, count) for p in positions]}
 
 
 @dataclass(frozen=True, slots=True)

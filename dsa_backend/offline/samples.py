@@ -2,12 +2,14 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dsa_backend.offline.engine import Logprobs, Sampling, Update
 
 if TYPE_CHECKING:
     from dsa_backend.selections import Selections
+
+Likeliest = list[list[Any]]  # [token id, log-probability] pairs at one position, the best first
 
 
 @dataclass(eq=False)
@@ -44,8 +46,8 @@ def seeds(sampling: Sampling, line: int | str | None) -> list[int]:
     return [(first + number) % 2**63 for number in range(sampling.n)]
 
 
-def likeliest(position: Logprobs, count: int) -> list[tuple[int, float]]:
-    pairs = [(token, finite(entry.logprob)) for token, entry in position.items()]
+def likeliest(position: Logprobs, count: int) -> Likeliest:
+    pairs = [[token, finite(entry.logprob)] for token, entry in position.items()]
     return sorted(pairs, key=lambda pair: -pair[1])[:count]
 
 

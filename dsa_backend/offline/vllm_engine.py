@@ -32,32 +32,14 @@ from dsa_backend.offline.errors import InputError
 from dsa_backend.vllm import selections, support
 
 _PARSER_OPTIONS = {"tool_call_parser", "enable_auto_tool_choice"}
+_OPTIONS = {field.name for field in dataclasses.fields(EngineArgs)} - {"model"} | _PARSER_OPTIONS
 
 logger = logging.getLogger(__name__)
 
 
-def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
-    """Turn vLLM's engine flags into the keyword arguments that differ from its defaults."""
-    parser = FlexibleArgumentParser(prog="dsa-backend", usage="%(prog)s COMMAND --help")
-    EngineArgs.add_cli_args(parser)
-    parser.add_argument("--tool-call-parser")
-    parser.add_argument("--enable-auto-tool-choice", action="store_true")  # implied by a parser
-    defaults = vars(parser.parse_args([]))
-    given = vars(parser.parse_args(list(arguments)))
-    return {
-        name: value
-        for name, value in given.items()
-        if name in _option_names() and value != defaults[name]
-    }
-
-
-def _option_names() -> set[str]:
-    return {field.name for field in dataclasses.fields(EngineArgs)} - {"model"} | _PARSER_OPTIONS
-
-
 class VllmEngine:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
-        if unknown := sorted(options.keys() - _option_names()):
+        if unknown := sorted(options.keys() - _OPTIONS):
             raise InputError(f"vLLM has no engine argument {', '.join(unknown)}")
         self._name = model
         self._arguments: dict[str, Any] = {
@@ -87,6 +69,15 @@ class VllmEngine:
         self.config = config.hf_text_config
         self.vocab_size: int = config.get_vocab_size()
         self.max_length: int = config.max_model_len
+
+    @staticmethod
+    def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
+        parser = FlexibleArgumentParser(prog="dsa-backend", usage="%(prog)s COMMAND --help")
+        EngineArgs.add_cli_args(parser)
+        parser.add_argument("--tool-call-parser")
+        parser.add_argument("--enable-auto-tool-choice", action="store_true")  # implied by a parser
+        defaults, given = vars(parser.parse_args([])), vars(parser.parse_args(list(flags)))
+        return {n: value for n, value in given.items() if n in _OPTIONS and value != defaults[n]}
 
     def render_chat(
         self, messages: Messages, sampling: Sampling, arguments: dict[str, Any]

@@ -11,6 +11,8 @@ from dsa_backend.offline.embedded.scheduler import Chunk
 from dsa_backend.serving import Segment
 from dsa_kv_cache import slot_mapping
 
+Record = Callable[[Tensor], None] | None  # takes each indexer's selection
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -23,10 +25,10 @@ class Batch:
     slots: Tensor
     segments: list[Segment]  # the decodes, then the prefills, before any selection
     rows: dict[int, range]  # of each sequence, by id
-    record: Callable[[Tensor], None] | None = None  # takes each indexer's selection
+    record: Record
 
 
-def build_batch(chunks: Sequence[Chunk], cache: Cache) -> Batch:
+def build_batch(chunks: Sequence[Chunk], cache: Cache, record: Record = None) -> Batch:
     device = cache.device
     decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1]
     prefills = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
@@ -72,4 +74,5 @@ def build_batch(chunks: Sequence[Chunk], cache: Cache) -> Batch:
         slots=torch.cat(slots).to(device),
         segments=segments,
         rows=rows,
+        record=record,
     )

@@ -2,18 +2,16 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from dsa_backend import models
 from dsa_backend.models import support
 from dsa_backend.offline.embedded import loading
-from dsa_backend.offline.embedded.batch import build_batch
 from dsa_backend.offline.embedded.generation import Generation
 from dsa_backend.offline.embedded.memory import build_cache
-from dsa_backend.offline.embedded.model import STACKS, Logits, PagedModel, page_size
-from dsa_backend.offline.embedded.options import Options
+from dsa_backend.offline.embedded.model import STACKS, Logits, PagedModel, by_chunk, page_size
+from dsa_backend.offline.embedded.options import Options, parse_flags
 from dsa_backend.offline.embedded.recorder import Recorder
+from dsa_backend.offline.embedded.scheduler import Scheduler
 from dsa_backend.offline.engine import Request, Sampling, Steps, with_samplings
 from dsa_backend.offline.errors import InputError
 from dsa_kernels.runtime import dispatch
@@ -22,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 class EmbeddedEngine:
+    parse_flags: Any = staticmethod(parse_flags)
+
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self._name = model
         self._options = Options.of(options)
@@ -29,7 +29,7 @@ class EmbeddedEngine:
         self.config = config = loading.load_config(model, self._options)
         try:
             self._choice = dispatch.explain(self._device)
-            support.describe(config, "the embedded runner", list(STACKS))
+            self._layers = support.describe(config, "the embedded runner", STACKS)
         except (dispatch.UnavailableError, ValueError) as error:
             raise InputError(str(error)) from error
         self._page_size = page_size(config, self._options.block_size)
@@ -61,7 +61,7 @@ class EmbeddedEngine:
     def check(self, sampling: Sampling) -> None:
         if sampling.extra_body:
             raise InputError(f"{', '.join(sampling.extra_body)} needs vLLM and a GPU")
-        if sampling.selections and not any(layer.indexer for layer in models.describe(self.config)):
+        if sampling.selections and not any(layer.indexer for layer in self._layers):
             raise InputError("the model has no indexer, and so no selections")
         most = min(self._options.max_logprobs, self.vocab_size)
         if (count := max(sampling.logprobs or 0, sampling.prompt_logprobs or 0)) > most:
@@ -78,28 +78,20 @@ class EmbeddedEngine:
             request.id: Generation(request, own, self.max_length, self.tokenizer)
             for request, own in with_samplings(requests, sampling)
         }
-        asking = [r.id for r, own in with_samplings(requests, sampling) if own.selections]
-        recorder = Recorder(self.config, self.max_length, asking) if asking else None
-        scheduler = self._model.schedule(generations.values())
+        asking = [id for id, generation in generations.items() if generation.sampling.selections]
+        recorder = Recorder(self._layers, self.max_length, asking) if asking else None
+        scheduler = Scheduler(generations.values(), self._model.cache)
         while chunks := scheduler.next_chunks():
-            batch = build_batch(chunks, self._model.cache)
-            scored = {s.id: generations[s.id].scored(start, stop) for s, start, stop in chunks}
-            rows = [
-                batch.rows[id][-n] for id, own in scored.items() for n in range(len(own), 0, -1)
-            ]
-            if recorder is not None:
-                batch = replace(batch, record=recorder.add_layer)
-            logits = self._model.logits(batch, rows)
-            if recorder is not None:
-                recorder.end_step(batch)
+            logits = self._model.step(chunks, recorder)
             if not logits.isfinite().all():
                 raise RuntimeError("the model produced logits that are not finite")
             updates = []
-            for id, own in zip(scored, logits.split(list(map(len, scored.values()))), strict=True):
-                update = generations[id].advance(own, scored[id].start, self._end_tokens)
+            for chunk, own in by_chunk(chunks, logits):
+                generation = generations[chunk.sequence.id]
+                update = generation.advance(own, chunk.scored.start, self._end_tokens)
                 if update.finish_reason is not None:
-                    scheduler.finish(generations[id])
-                    taken = recorder.take(id, generations[id].token_ids) if recorder else None
+                    scheduler.finish(generation)
+                    taken = recorder.take(generation.id, generation.token_ids) if recorder else None
                     update = update._replace(selections=taken)
                 updates.append(update)
             yield updates

@@ -17,18 +17,15 @@ _CONTEXT = 8
 
 class Generation(Sequence):
     def __init__(self, request: Request, sampling: Sampling, limit: int, tokenizer: Any) -> None:
-        self.id, prompt, self._seed = request
-        super().__init__(self.id, list(prompt), min(len(prompt) + sampling.max_tokens, limit))
-        self._sampling, self._tokenizer, self._prompt_length = sampling, tokenizer, len(prompt)
-
-    def scored(self, start: int, stop: int) -> range:
-        """The positions among `[start, stop)` whose logits it needs."""
-        first = len(self.token_ids) - 1 if self._sampling.prompt_logprobs is None else 0
-        return range(max(start, first), stop)
+        id, prompt, self._seed = request
+        first_scored = len(prompt) - 1 if sampling.prompt_logprobs is None else 0
+        length = min(len(prompt) + sampling.max_tokens, limit)
+        super().__init__(id, list(prompt), length, first_scored)
+        self.sampling, self._tokenizer, self._prompt_length = sampling, tokenizer, len(prompt)
 
     def advance(self, logits: Tensor, first: int, end_tokens: set[int]) -> Update:
         """Take a step's logits, which begin at the position `first`."""
-        sampling, start = self._sampling, self._prompt_length
+        sampling, start = self.sampling, self._prompt_length
         pairs = zip(logits, range(first + 1, start), strict=False)
         prompt = [self._score(row, at, sampling.prompt_logprobs or 0) for row, at in pairs]
         if self.cached < len(self.token_ids):

@@ -1,8 +1,11 @@
 """Reading a checkpoint with transformers, and turning its failures into plain messages."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -12,6 +15,7 @@ from transformers import (
     GenerationConfig,
 )
 
+from dsa_backend.models.support import quantization
 from dsa_backend.offline import lora
 from dsa_backend.offline.embedded.options import Options
 from dsa_backend.offline.errors import InputError
@@ -23,7 +27,7 @@ def default_device() -> torch.device:
 
 def load_config(name: str, options: Options) -> Any:
     config = _load(AutoConfig, "configuration", name, options)
-    if (method := _quantization(config)) not in (None, "fp8"):
+    if (method := quantization(config)) not in (None, "fp8"):
         raise InputError(
             f"{name} has {method} weights, which need vLLM and a GPU; the embedded runner reads "
             "FP8, BF16, FP16 and FP32 checkpoints"
@@ -45,15 +49,32 @@ def load_sampling_defaults(name: str, options: Options) -> dict[str, Any]:
 
 
 def load_model(name: str, options: Options, device: torch.device) -> Any:
-    is_fp8 = _quantization(load_config(name, options)) == "fp8"
-    model, report = _load(
-        *(AutoModelForCausalLM, "weights", name, options),
-        use_kernels=False,  # or transformers may swap in layers that it fetches from the Hub
+    is_fp8 = quantization(load_config(name, options)) == "fp8"
+    base, revision = lora.base_of(name, options.revision)
+    model = load_weights(
+        base,
+        revision=revision,
         dtype=torch.float32 if options.dtype == "float32" else torch.bfloat16,
         quantization_config=FineGrainedFP8Config(dequantize=True) if is_fp8 else None,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # to be reported below
     )
+    if options.dtype == "float32":  # transformers 5.17 leaves some of an FP8 checkpoint in BF16
+        model.float()
+    if lora.is_adapter(name):
+        model = lora.merge(model, name)
+    return model.to(device).eval().requires_grad_(False)
+
+
+def load_weights(name: str, **arguments: Any) -> Any:
+    """Return the causal model of a whole checkpoint. `arguments` are `from_pretrained`'s."""
+    with reading("weights", name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            trust_remote_code=False,
+            use_kernels=False,  # or transformers may swap in layers that it fetches from the Hub
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to be reported below
+            **arguments,
+        )
     # transformers would fill these with random values and carry on.
     for fault, keys in (
         ("lacks", report["missing_keys"]),
@@ -63,22 +84,19 @@ def load_model(name: str, options: Options, device: torch.device) -> Any:
             raise InputError(
                 f"{name} {fault} {len(keys)} of the model's weights, such as {min(keys)}"
             )
-    if options.dtype == "float32":  # transformers 5.17 leaves some of an FP8 checkpoint in BF16
-        model.float()
-    if lora.is_adapter(name):
-        model = lora.merge(model, name)
-    return model.to(device).eval().requires_grad_(False)
+    return model
 
 
-def _quantization(config: Any) -> str | None:
-    settings = getattr(config, "quantization_config", None)
-    return settings.get("quant_method", "quantised") if settings else None
+@contextlib.contextmanager
+def reading(part: str, name: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
+        raise InputError(f"cannot load the {part} of {name}: {error}") from error
 
 
-def _load(kind: Any, part: str, name: str, options: Options, **arguments: Any) -> Any:
+def _load(kind: Any, part: str, name: str, options: Options) -> Any:
     base, revision = lora.base_of(name, options.revision)
     source = lora.tokenizer_of(name) if kind is AutoTokenizer else base
-    try:
-        return kind.from_pretrained(source, revision=revision, trust_remote_code=False, **arguments)
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"cannot load the {part} of {source}: {error}") from error
+    with reading(part, source):
+        return kind.from_pretrained(source, revision=revision, trust_remote_code=False)

@@ -11,11 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from dsa_backend import models
-from dsa_backend.offline.embedded.batch import Batch, build_batch
+from dsa_backend.offline.embedded.batch import build_batch
 from dsa_backend.offline.embedded.cache import Cache
 from dsa_backend.offline.embedded.compressed import CompressedLayers
 from dsa_backend.offline.embedded.layers import ATTENTIONS, PlainLayers
-from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
+from dsa_backend.offline.embedded.recorder import Recorder
+from dsa_backend.offline.embedded.scheduler import Chunk, Scheduler, Sequence
 from dsa_backend.offline.errors import InputError
 
 STACKS: dict[str, Any] = dict.fromkeys(ATTENTIONS, PlainLayers) | {"compressed": CompressedLayers}
@@ -34,6 +35,10 @@ def page_size(config: Any, asked: int | None) -> int:
     return asked or math.lcm(block, _PAGE_ROWS * min(ratios))
 
 
+def by_chunk(chunks: list[Chunk], logits: Tensor) -> abc.Iterator[tuple[Chunk, Tensor]]:
+    return zip(chunks, logits.split([len(chunk.scored) for chunk in chunks]), strict=True)
+
+
 class PagedModel:
     def __init__(self, model: Any, cache: Cache) -> None:
         self.cache = cache
@@ -41,26 +46,23 @@ class PagedModel:
         self._layers = STACKS[layers[0].kind](model.model, layers, cache)
         self._decoder, self._head = model.model, model.lm_head
 
-    def logits(self, batch: Batch, rows: list[int]) -> Tensor:
-        """Cache the batch's tokens, and return the FP32 logits that follow `rows`."""
+    def step(self, chunks: list[Chunk], recorder: Recorder | None = None) -> Tensor:
+        """Cache the chunks' tokens, and return the FP32 logits at their `scored` positions."""
+        batch = build_batch(chunks, self.cache, None if recorder is None else recorder.add_layer)
+        rows = [batch.rows[c.sequence.id][at - c.start] for c in chunks for at in c.scored]
         hidden = self._layers(self._decoder.embed_tokens(batch.token_ids), batch, rows)
+        if recorder is not None:
+            recorder.end_step(batch)
         return self._head(self._decoder.norm(hidden).to(hidden.dtype)).float()
-
-    def schedule(self, sequences: abc.Iterable[Sequence]) -> Scheduler:
-        cache = self.cache
-        cache.release_all()  # an earlier run may have been interrupted
-        return Scheduler(sequences, cache, cache.states.num_slots, cache.max_step_tokens)
 
     def replay(self, texts: abc.Sequence[list[int]], prompt_lengths: abc.Sequence[int]) -> Logits:
         """Run as if the tokens that follow each text's prompt had been sampled."""
         pairs = enumerate(zip(texts, prompt_lengths, strict=True))
-        scheduler = self.schedule([Sequence(n, text[:end], len(text)) for n, (text, end) in pairs])
+        sequences = [Sequence(n, text[:end], len(text)) for n, (text, end) in pairs]
+        scheduler = Scheduler(sequences, self.cache)
         while chunks := scheduler.next_chunks():
-            batch = build_batch(chunks, self.cache)
-            logits = self.logits(batch, list(range(len(batch.token_ids))))
-            for sequence, start, stop in chunks:
-                rows = batch.rows[sequence.id]
-                yield sequence.id, start, logits[rows.start : rows.stop]
+            for (sequence, start, stop), logits in by_chunk(chunks, self.step(chunks)):
+                yield sequence.id, start, logits
                 if stop == sequence.max_length:
                     scheduler.finish(sequence)
                 elif stop == len(sequence.token_ids):

@@ -6,45 +6,36 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from dsa_backend.offline.errors import InputError
-
-_CHOICES = {
-    "dtype": ("auto", "bfloat16", "float32"),
-    "kv_cache_dtype": ("auto", "bfloat16", "fp8", "fp8_ds_mla"),
-}
-_MOST = {"block_size": 65536, "max_num_seqs": 65536}
-_COUNT_TYPES = (int, int | None)
+from dsa_backend.offline.option_fields import (
+    COUNT,
+    SWITCH,
+    add_flags,
+    at_most,
+    check_fields,
+    flag_of,
+    one_of,
+    option,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    dtype: str = "auto"
-    kv_cache_dtype: str = "auto"
-    kv_cache_memory_bytes: int | None = None
-    fp8_indexer: bool = True
-    block_size: int | None = None
-    max_logprobs: int = 20
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 2048
-    revision: str | None = None
-    served_model_name: str | None = None
-    skip_tokenizer_init: bool = False
-    tensor_parallel_size: int = 1
+    dtype: str = option("auto", "of the weights", one_of("auto", "bfloat16", "float32"))
+    kv_cache_dtype: str = option("auto", "of rows", one_of("auto", "bfloat16", "fp8", "fp8_ds_mla"))
+    kv_cache_memory_bytes: int | None = option(None, "the most that the pages take", COUNT)
+    fp8_indexer: bool = option(True, "select with FP8 keys and queries", SWITCH)
+    block_size: int | None = option(None, "tokens in a page", COUNT, at_most(65536))
+    max_logprobs: int = option(20, "the most that logprobs may be", COUNT)
+    max_model_len: int | None = option(None, "prompt and new tokens together", COUNT)
+    max_num_seqs: int = option(64, "requests that run at once", COUNT, at_most(65536))
+    max_num_batched_tokens: int = option(2048, "tokens in a step", COUNT)
+    revision: str | None = option(None, "of a Hugging Face id")
+    served_model_name: str | None = option(None, "what a batch file calls the model")
+    skip_tokenizer_init: bool = option(False, "token ids in and out", SWITCH)
+    tensor_parallel_size: int = option(1, "only 1", COUNT)
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            name, value = option.name, getattr(self, option.name)
-            if name in _CHOICES and value not in _CHOICES[name]:
-                raise InputError(
-                    f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}"
-                )
-            if option.type is bool and type(value) is not bool:
-                raise InputError(f"{name} must be True or False, not {value!r}")
-            if option.type in _COUNT_TYPES and value is not option.default:
-                if type(value) is not int or value < 1:
-                    raise InputError(f"{name} must be a positive integer, not {value!r}")
-                if value > _MOST.get(name, value):
-                    raise InputError(f"{name} must be at most {_MOST[name]}, not {value}")
+        check_fields(self)
         if self.tensor_parallel_size != 1:
             raise InputError("tensor_parallel_size above 1 needs vLLM and GPUs")
         if (self.dtype, self.kv_cache_dtype) == ("float32", "bfloat16"):
@@ -56,21 +47,14 @@ class Options:
         return cls(**options)
 
 
-def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
-    """Turn flags into checked keyword arguments."""
+def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
     parser = argparse.ArgumentParser("dsa-backend generate", "%(prog)s --help", allow_abbrev=False)
-    flags = {f"--{option.name.replace('_', '-')}": option.type for option in fields(Options)}
-    for flag, kind in flags.items():
-        if kind is bool:
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction)
-        else:
-            short = ["-tp"] if flag == "--tensor-parallel-size" else []
-            parser.add_argument(flag, *short, type=int if kind in _COUNT_TYPES else str)
-    parsed, unknown = parser.parse_known_args(arguments)
-    _refuse(unknown, flags)
-    given = {name: value for name, value in vars(parsed).items() if value is not None}
-    Options.of(given)
-    return given
+    add_flags(parser, fields(Options))
+    parser.add_argument("-tp", dest="tensor_parallel_size", type=int, default=argparse.SUPPRESS)
+    given, unknown = parser.parse_known_args(flags)
+    _refuse(unknown, map(flag_of, fields(Options)))
+    Options(**vars(given))  # a run that has nothing left to do opens no engine
+    return vars(given)
 
 
 def _refuse(unknown: Sequence[str], known: Iterable[str]) -> None:

@@ -1,7 +1,6 @@
 """Records the selections of the embedded runner's requests that ask for them."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,11 +11,10 @@ from dsa_backend.selections import Coding, Log, Selections
 
 
 class Recorder:
-    def __init__(self, config: Any, max_length: int, requests: Iterable[int]) -> None:
-        layers = models.describe(config)
+    def __init__(self, layers: Sequence[models.Layer], max_length: int, ids: list[int]) -> None:
         self._layers = [number for number, layer in enumerate(layers) if layer.indexer]
         self._coding = Coding.of(layers, max_length)
-        self._logs = {id: Log(self._coding, len(self._layers)) for id in requests}
+        self._logs = {id: Log(self._coding, len(self._layers)) for id in ids}
         self._codes: list[Tensor] = []
 
     def add_layer(self, indices: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Which tokens run in the next step.
 
-A request is admitted, first come first served, once there are pages for its prompt and its whole
-output. Nothing is ever preempted, and an admitted request always finishes.
+A request is admitted, first come first served, once there is a state slot, and pages for its prompt
+and its whole output. Nothing is ever preempted, and an admitted request always finishes.
 """
 
 from collections import deque
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dsa_kv_cache import PageAllocator
+from dsa_backend.offline.embedded.cache import Cache
 
 
 @dataclass(eq=False)
@@ -17,6 +17,7 @@ class Sequence:
     id: int
     token_ids: list[int]  # the prompt, then the output so far
     max_length: int
+    first_scored: int = 0  # it needs the logits from this position on
     cached: int = 0  # how many of the tokens are in the cache
 
 
@@ -27,26 +28,22 @@ class Chunk(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def scored(self) -> range:
+        return range(max(self.start, self.sequence.first_scored), self.stop)
+
 
 class Scheduler:
-    def __init__(
-        self,
-        sequences: Iterable[Sequence],
-        allocator: PageAllocator,
-        max_sequences: int,
-        max_tokens: int,
-    ) -> None:
-        self._waiting = deque(sequences)
+    def __init__(self, sequences: Iterable[Sequence], cache: Cache) -> None:
+        self._waiting, self._cache = deque(sequences), cache
         self._running: list[Sequence] = []
-        self._allocator = allocator
-        self._max_sequences = max_sequences
-        self._max_tokens = max_tokens
+        cache.release_all()  # an earlier run may have been interrupted
 
     def next_chunks(self) -> list[Chunk]:
         """Take the next step's tokens, oldest request first. Empty when all have finished."""
         self._admit()
         chunks = []
-        budget = self._max_tokens
+        budget = self._cache.max_step_tokens
         for sequence in self._running:
             count = min(len(sequence.token_ids) - sequence.cached, budget)
             if count == 0:
@@ -58,13 +55,13 @@ class Scheduler:
 
     def finish(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
-        self._allocator.release(sequence.id)
+        self._cache.release(sequence.id)
 
     def _admit(self) -> None:
-        while self._waiting and len(self._running) < self._max_sequences:
+        while self._waiting:
             sequence = self._waiting[0]
-            if self._running and not self._allocator.can_reserve(sequence.id, sequence.max_length):
+            if self._running and not self._cache.can_reserve(sequence.id, sequence.max_length):
                 return
             # With nothing running no page will free up, so a request that is too large raises.
-            self._allocator.reserve(sequence.id, sequence.max_length)
+            self._cache.reserve(sequence.id, sequence.max_length)
             self._running.append(self._waiting.popleft())

@@ -29,38 +29,32 @@ class WindowAllocator:
         per_request = -(-size // PAGE_SIZE) + 2
         self.num_pages = per_request * cache.states.num_slots + cache.max_step_tokens // PAGE_SIZE
         self._allocator = PageAllocator(self.num_pages, PAGE_SIZE)
-        self._held: dict[int, range] = {}
-        self._stops: dict[int, int] = {}  # of the previous step's chunks
+        self._held: set[tuple[int, int]] = set()
+        self._stops: dict[int, int] = {}  # of each state slot's latest chunk
 
     def advance(self, batch: Batch) -> WindowStep:
-        states = self._cache.states.slots(
-            [chunk.sequence.id for chunk in batch.chunks], "cpu"
-        ).tolist()
-        # Every page that the last step left behind is free before this one takes any.
-        for state, stop in self._stops.items():
-            self._hold(state, self._pages(stop, stop))
-        self._stops = {}
-        tables, firsts = [], []
+        ids = [chunk.sequence.id for chunk in batch.chunks]
+        states = self._cache.states.slots(ids, "cpu").tolist()
+        places = {state: self._places(stop, stop) for state, stop in self._stops.items()}
         for state, (_, start, stop) in zip(states, batch.chunks, strict=True):
-            self._hold(state, pages := self._pages(start, stop))
-            self._stops[state] = stop
-            tables.append(self._allocator.block_table([(state, n) for n in pages], "cpu")[:, 0])
-            firsts.append(pages.start * PAGE_SIZE)
+            places[state], self._stops[state] = self._places(start, stop), stop
+        needed = {(state, place) for state, own in places.items() for place in own}
+        for page in self._held - needed:
+            self._allocator.release(page)
+        for page in needed - self._held:
+            self._allocator.reserve(page, PAGE_SIZE)
+        self._held = needed
 
+        tables = [
+            self._allocator.block_table([(s, n) for n in places[s]], "cpu")[:, 0] for s in states
+        ]
+        firsts = [places[state].start * PAGE_SIZE for state in states]
         device = batch.positions.device
         table = torch.nn.utils.rnn.pad_sequence(tables, True, -1).to(device)
         positions = batch.positions - torch.tensor(firsts, device=device)[batch.owners]
         slots = slot_mapping(table, batch.owners, positions, PAGE_SIZE)
         return WindowStep(table, (positions + 1).int(), slots)
 
-    def _pages(self, start: int, stop: int) -> range:
+    def _places(self, start: int, stop: int) -> range:
         """The places of the pages that positions `[start, stop)` read and write."""
         return range(max(start - self._size + 1, 0) // PAGE_SIZE, -(-stop // PAGE_SIZE))
-
-    def _hold(self, state: int, pages: range) -> None:
-        for place in self._held.get(state, ()):
-            if place not in pages:
-                self._allocator.release((state, place))
-        for place in pages:
-            self._allocator.reserve((state, place), PAGE_SIZE)
-        self._held[state] = pages

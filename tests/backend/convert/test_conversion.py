@@ -231,7 +231,7 @@ def test_a_gpu_converts_on_the_kernels(tmp_path, caplog):
     assert "slow PyTorch reference" not in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["lacks 1 of its weights", "the loss is not finite"])
+@pytest.mark.parametrize("fault", ["lacks 1 of the model's weights", "the loss is not finite"])
 def test_faulty_weights_give_no_model(dense, tmp_path, fault):
     source = shutil.copytree(dense, tmp_path / "dense")
     weights = load_file(dense / "model.safetensors")

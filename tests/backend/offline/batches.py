@@ -7,7 +7,7 @@ import torch
 from openai.types import BatchError, Completion
 from openai.types.chat import ChatCompletion
 
-from dsa_backend.offline.generator import open_engine
+from dsa_backend.offline.generator import engine_class
 from dsa_backend.offline.openai_batch import BatchLine
 from dsa_backend.offline.prompts import as_prompts
 
@@ -69,7 +69,7 @@ def save_vllms_readings(folder):
     from vllm.sampling_params import RequestOutputKind
 
     options = {"dtype": "float32", "tokenizer_mode": "hf", "tool_call_parser": "hermes"}
-    engine = open_engine("vllm", f"{folder}/model", options)
+    engine = engine_class("vllm")(f"{folder}/model", options)
 
     def read(line):
         batch_line = BatchLine(engine, 0, *as_prompts([line]), {})

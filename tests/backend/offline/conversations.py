@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from dsa_backend.offline.encoding import encode_prompts
-from dsa_backend.offline.generator import open_engine
+from dsa_backend.offline.generator import engine_class
 from dsa_backend.offline.prompts import as_prompts
 from dsa_backend.offline.small_model import build_tokenizer
 
@@ -62,7 +62,7 @@ def texts(folder, template, engine_name):
     options = {"dtype": "float32", "max_model_len": 512}
     if engine_name == "vllm":
         options["tokenizer_mode"] = "hf"  # or vLLM would use its own encoder for this family
-    engine = open_engine(engine_name, str(model), options)
+    engine = engine_class(engine_name)(str(model), options)
     return [tokenizer.decode(ids) for ids in encode_prompts(engine, as_prompts(RECORDS))]
 
 

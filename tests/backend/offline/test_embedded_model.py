@@ -11,7 +11,7 @@ import dsa_kernels
 from dsa_backend.offline import Generator, Sampling
 from dsa_backend.offline.embedded.engine import EmbeddedEngine
 from dsa_backend.offline.embedded.loading import load_model
-from dsa_backend.offline.embedded.options import Options, parse_options
+from dsa_backend.offline.embedded.options import Options, parse_flags
 from dsa_backend.offline.engine import Request
 from dsa_backend.offline.errors import InputError
 from dsa_backend.offline.small_model import build_model, save_checkpoint, save_model
@@ -198,7 +198,7 @@ def test_an_fp8_checkpoint_gives_its_dequantised_weights(family, tmp_path):
 @pytest.mark.parametrize("flags", [[], ["--kv-cache-dtype=bfloat16"], ["--no-fp8-indexer"]])
 def test_index_keys_are_fp8_as_in_vllm(flags):
     with mock.patch("dsa_kernels.paged_indexer_topk", wraps=dsa_kernels.paged_indexer_topk) as top:
-        with Generator(engine="embedded", max_model_len=64, **parse_options(flags)) as generator:
+        with Generator(engine="embedded", max_model_len=64, **parse_flags(flags)) as generator:
             generator.generate(["a"], Sampling(max_tokens=1), progress=False)
         rounded = "--no-fp8-indexer" not in flags
         expected = (torch.float8_e4m3fn, torch.uint8) if rounded else (torch.bfloat16,) * 2

@@ -15,7 +15,7 @@ from tokenizers import processors
 from dsa_backend.cli import main
 from dsa_backend.offline import Completion, Generator, InputError, Sampling
 from dsa_backend.offline.encoding import encode_prompts
-from dsa_backend.offline.generator import choose_engine, open_engine
+from dsa_backend.offline.generator import choose_engine, engine_class
 from dsa_backend.offline.prompts import as_prompts
 from dsa_backend.offline.small_model import build_model, build_tokenizer, save_checkpoint
 
@@ -224,7 +224,7 @@ def test_text_gets_the_tokenizers_first_tokens_once(folder, tmp_path, start):
     start = start.replace(" ", "")
     once, twice = (tokenizer.encode(n * start + "Hi", add_special_tokens=False) for n in (1, 2))
     prompts = as_prompts(n * start + "Hi" for n in range(3))
-    assert encode_prompts(open_engine("embedded", str(copy), {}), prompts) == [once, once, twice]
+    assert encode_prompts(engine_class("embedded")(str(copy), {}), prompts) == [once, once, twice]
 
 
 @pytest.mark.parametrize("as_chat", [False, True])
@@ -297,6 +297,7 @@ def test_bad_options_are_named(folder, options, message):
     ("changes", "message"),
     [
         ({"model_type": "deepseek_v3"}, "not deepseek_v3"),
+        ({"hidden_size": "wide"}, "cannot load the configuration"),
         ({"kv_lora_rank": 256}, "kv_lora_rank is 256"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq weights, which need vLLM"),
     ],

@@ -1,9 +1,16 @@
 import pytest
+import torch
 from hypothesis import strategies as st
 
+from dsa_backend.offline.embedded.cache import Cache
 from dsa_backend.offline.embedded.scheduler import Scheduler, Sequence
-from dsa_kv_cache import OutOfPagesError, PageAllocator
+from dsa_kv_cache import OutOfPagesError
 from tests.properties import for_all
+
+
+def cache_of(pages, max_sequences=8, max_tokens=100):
+    limits = {"max_sequences": max_sequences, "max_step_tokens": max_tokens}
+    return Cache(pages, 8, dtype=torch.float32, device=torch.device("cpu"), **limits)
 
 
 @for_all(
@@ -15,8 +22,8 @@ from tests.properties import for_all
 )
 def test_every_token_runs_once_within_the_limits(lengths, pages, max_sequences, max_tokens):
     sequences = [Sequence(i, [0] * n, n + new) for i, (n, new) in enumerate(lengths)]
-    allocator = PageAllocator(pages, 8)
-    scheduler = Scheduler(sequences, allocator, max_sequences, max_tokens)
+    allocator = cache_of(pages, max_sequences, max_tokens)
+    scheduler = Scheduler(sequences, allocator)
     ran = {sequence.id: [] for sequence in sequences}
     while chunks := scheduler.next_chunks():
         assert len(chunks) <= max_sequences
@@ -34,7 +41,7 @@ def test_every_token_runs_once_within_the_limits(lengths, pages, max_sequences, 
 
 def test_a_request_starts_as_soon_as_pages_free_up():
     first, second, third = (Sequence(i, [0] * 4, 8) for i in range(3))
-    scheduler = Scheduler([first, second, third], PageAllocator(2, 8), 8, 100)
+    scheduler = Scheduler([first, second, third], cache_of(2))
     assert [chunk.sequence for chunk in scheduler.next_chunks()] == [first, second]
     second.token_ids.append(0)
     scheduler.finish(first)
@@ -43,4 +50,4 @@ def test_a_request_starts_as_soon_as_pages_free_up():
 
 def test_a_request_that_can_never_fit_is_an_error():
     with pytest.raises(OutOfPagesError):
-        Scheduler([Sequence(0, [0], 17)], PageAllocator(2, 8), 8, 100).next_chunks()
+        Scheduler([Sequence(0, [0], 17)], cache_of(2)).next_chunks()
