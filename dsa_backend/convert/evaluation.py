@@ -18,7 +18,7 @@ from dsa_backend.convert.options import choose_length
 from dsa_backend.convert.progress import track
 from dsa_backend.convert.texts import Texts
 from dsa_backend.models.converted.attention import SparsePass
-from dsa_backend.models.converted.layout import one_sequence
+from dsa_backend.models.layout import one_sequence
 from dsa_backend.offline.embedded.loading import reading
 from dsa_backend.offline.errors import InputError
 from dsa_backend.offline.option_fields import at_least, check

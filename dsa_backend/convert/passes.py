@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 import dsa_kernels
 from dsa_backend.models.converted.attention import Pass, SparseAttention
-from dsa_backend.models.converted.indexer import Angles, IndexInputs
-from dsa_backend.models.converted.layout import Layout
+from dsa_backend.models.layout import Layout
+from dsa_backend.models.projections import Angles
+from dsa_backend.models.selection import IndexInputs
 
 
 @torch.no_grad()

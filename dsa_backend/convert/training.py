@@ -13,7 +13,7 @@ from dsa_backend.convert.corpus import Corpus
 from dsa_backend.convert.optimizer import Optimizer
 from dsa_backend.convert.options import Options
 from dsa_backend.convert.progress import track
-from dsa_backend.models.converted.layout import one_sequence
+from dsa_backend.models.layout import one_sequence
 from dsa_backend.offline.errors import InputError
 
 _READ_STEPS = 20  # reading the losses waits for the device

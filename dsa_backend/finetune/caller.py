@@ -2,8 +2,7 @@
 
 import inspect
 import sys
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,14 +11,24 @@ from torch import Tensor
 
 from dsa_backend.finetune.layout import Layout
 
+Items = Tensor | int | None  # `num_items_in_batch`: the labelled tokens of the optimiser's step
 
-@dataclass(frozen=True)
+
 class Scaling:
     """How the caller's loss is taken to be scaled."""
 
-    items: Tensor | int | None  # the labelled tokens of all batches in the optimiser's step
-    ranks: int  # that `items` counts. Their gradients are averaged, but should add up
-    steps: int  # the batches that this rank accumulates
+    def __init__(self, trainer: Any, items: Items, accumulation_steps: int | None) -> None:
+        self.items = items
+        # The ranks that `items` counts, whose gradients are averaged but should add up, and the
+        # batches that this rank accumulates.
+        if trainer is None:
+            self.ranks = dist.get_world_size() if dist.is_initialized() else 1
+            self.steps = accumulation_steps or GradientState().num_steps
+        else:
+            is_shared = trainer.args.average_tokens_across_devices
+            self.ranks = trainer.accelerator.num_processes if is_shared else 1
+            usual = trainer.args.gradient_accumulation_steps  # an epoch's last step may have fewer
+            self.steps = getattr(trainer, "current_gradient_accumulation_steps", usual)
 
     def weigh(self, layout: Layout, factor: float, hidden_grad: Tensor | None) -> Tensor:
         """Return each token's weight, [T], in a backward pass whose loss left ours out."""
@@ -33,46 +42,23 @@ class Scaling:
         return counted * (factor * self.ranks) / items
 
 
-class TrainingStep(NamedTuple):
-    trainer: Any
-    items: Tensor | int | None  # its `num_items_in_batch`
-
-
-def find_scaling(
-    step: TrainingStep | None, items: Tensor | int | None, accumulation_steps: int | None
-) -> Scaling:
-    """`items` is the `num_items_in_batch` that the model received."""
-    if step is None:
-        ranks = dist.get_world_size() if dist.is_initialized() else 1
-        return Scaling(items, ranks, accumulation_steps or GradientState().num_steps)
-    trainer, arguments = step.trainer, step.trainer.args
-    return Scaling(
-        step.items if items is None else items,
-        trainer.accelerator.num_processes if arguments.average_tokens_across_devices else 1,
-        # An epoch's last step may have fewer.
-        getattr(
-            trainer, "current_gradient_accumulation_steps", arguments.gradient_accumulation_steps
-        ),
-    )
-
-
-def find_training_step() -> TrainingStep | None:
-    """Look for transformers' `Trainer` on the call stack.
+def find_trainer() -> tuple[Any, Items]:
+    """Look for transformers' `Trainer` on the call stack, and for its step's count.
 
     It accumulates without telling accelerate, and TRL's trainers pass the model no count. A model
     has no reference to its trainer, a callback would have to be added by every user, and a patch of
     `training_step` would change every trainer in the process and miss those that override it.
     """
     if (module := sys.modules.get("transformers.trainer")) is None:
-        return None
+        return None, None
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "training_step":
             names = frame.f_locals
             if isinstance(names.get("self"), module.Trainer):
-                return TrainingStep(names["self"], names.get("num_items_in_batch"))
+                return names["self"], names.get("num_items_in_batch")
         frame = frame.f_back
-    return None
+    return None, None
 
 
 def check_precision(weights: torch.dtype, device: str) -> None:

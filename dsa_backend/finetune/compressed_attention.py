@@ -13,11 +13,11 @@ from transformers.cache_utils import DynamicLayer
 
 import dsa_kernels
 from dsa_backend.finetune.layout import Layout
-from dsa_backend.finetune.step import IndexInputs, Layer
+from dsa_backend.finetune.step import Layer
 from dsa_backend.models import compression
-from dsa_backend.models.converted.layout import Ranges
+from dsa_backend.models.layout import Ranges
 from dsa_backend.models.projections import Angles
-from dsa_backend.models.selection import whole_tiles
+from dsa_backend.models.selection import IndexInputs, whole_tiles
 from dsa_kernels import Selection
 from dsa_kernels.formats import LATENT_DIM
 
@@ -42,28 +42,28 @@ class CompressedLayer(Layer):
         q_residual = compression.query_residual(module, self._hidden)
         kv, terms, index_terms = self._token_rows(compressor, indexer)
         self._window_rows = len(kv)
-        visible = selection = most = None
+        visible = index = selection = most = None
         if compressor is not None:
             entries = self._compress(compressor, terms)
             kv = torch.cat([entries, kv])
             visible = self._step.layout.blocks(compressor.compress_rate).visible.to(kv.device)
             if indexer is not None:
-                index_inputs = self._index_inputs(indexer, q_residual, index_terms)
+                index = self._index_inputs(indexer, q_residual, index_terms)
             if indexer is not None and not warmup:
-                selection = self._select(index_inputs, visible)
+                selection = self._select(index, visible)
             else:
                 most = max(1, len(q_residual) * _KEPT_SLOTS // whole_tiles(visible.longest))
 
-        def attend(rows: slice) -> tuple[Tensor, Tensor | None]:
+        def attend(rows: slice) -> Tensor:
             angles = self._angles_of(rows)
             q = compression.queries(module, q_residual[rows], angles)
             out, lse = self._attend(q, kv, rows, visible, selection)
             out = compression.output(module, out, angles)
-            if visible is None or not self._learns:
-                return out, None
-            # A head that mostly reads its window or sink has that much less say about the entries.
-            lse = lse.detach().logaddexp(module.sinks.detach().to(lse.dtype))
-            return out, self._loss(rows, index_inputs, selection or visible, q, entries, lse)
+            if visible is not None and self._learns:
+                # A head that mostly reads its window or sink has that much less say about entries.
+                lse = lse.detach().logaddexp(module.sinks.detach().to(lse.dtype))
+                self._add_loss(rows, index, selection or visible, q, entries, lse)
+            return out
 
         return self._in_parts(attend, most)
 
@@ -72,7 +72,7 @@ class CompressedLayer(Layer):
             q, weights = compression.index_queries(
                 indexer, self._hidden.detach(), q_residual.detach(), self._angles
             )
-            return q, self._compress(indexer, terms), weights
+            return IndexInputs(q, self._compress(indexer, terms), weights)
 
     def _token_rows(self, compressor: Any, indexer: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Return the window keys and both compressors' terms, those of cached tokens included."""
@@ -113,40 +113,32 @@ class CompressedLayer(Layer):
         visible: Ranges | None,
         selection: Selection | None,
     ) -> tuple[Tensor, Tensor]:
-        """Attend from the queries `rows` to the selected entries, or else to all visible ones."""
-        if visible is None:
-            return self._attend_with_window(q, kv, rows, None, None)
-        if selection is not None:
-            entries = selection.indices[rows]
-            counts = self._list_lengths(entries, visible, rows)
-            return self._attend_with_window(q, kv, rows, entries, counts)
-        starts, ends, width = visible.starts[rows], visible.ends[rows], whole_tiles(visible.longest)
+        """Attend from the queries `rows` to their windows, and the selected or visible entries."""
+        module, size = self._module, self._description.window
+        width = whole_tiles(visible.longest) if visible is not None and selection is None else 0
 
-        def attend_to_all(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
-            entries = starts[:, None] + torch.arange(width, dtype=torch.int32, device=q.device)
-            return self._attend_with_window(q, kv, rows, entries, ends - starts)
+        def attend(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
+            starts, ends = self._tokens.starts[rows, None], self._tokens.ends[rows, None]
+            window = ends + torch.arange(-size, 0, dtype=torch.int32, device=q.device)
+            first_token, counts = len(kv) - self._window_rows, None
+            indices = (window + first_token).where(window >= starts, -1)
+            if visible is not None and selection is not None:
+                counts = self._list_lengths(selection.indices, visible, rows)
+                indices = torch.cat([indices, selection.indices[rows]], 1)
+            elif visible is not None:
+                counts = visible.ends[rows] - visible.starts[rows]
+                entries = torch.arange(width, dtype=torch.int32, device=q.device)
+                indices = torch.cat([indices, visible.starts[rows, None] + entries], 1)
+            return dsa_kernels.sparse_attention(
+                q,
+                kv,
+                indices,
+                module.scaling,
+                lengths=None if counts is None else counts + size,
+                sink=module.sinks,
+                batch_invariant=self._invariant,
+            )
 
         if width <= _KEPT_SLOTS:
-            return attend_to_all(q, kv)
-        return checkpoint(attend_to_all, q, kv, use_reentrant=False, preserve_rng_state=False)
-
-    def _attend_with_window(
-        self, q: Tensor, kv: Tensor, rows: slice, entries: Tensor | None, counts: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        module, size = self._module, self._description.window
-        starts, ends = self._tokens.starts[rows, None], self._tokens.ends[rows, None]
-        window = ends + torch.arange(-size, 0, dtype=torch.int32, device=q.device)
-        first_token = len(kv) - self._window_rows
-        indices = (window + first_token).where(window >= starts, -1)
-        if entries is not None:
-            indices = torch.cat([indices, entries], 1)
-        lengths = None if counts is None else counts + size
-        return dsa_kernels.sparse_attention(
-            q,
-            kv,
-            indices,
-            module.scaling,
-            lengths=lengths,
-            sink=module.sinks,
-            batch_invariant=self._invariant,
-        )
+            return attend(q, kv)
+        return checkpoint(attend, q, kv, use_reentrant=False, preserve_rng_state=False)

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 import dsa_kernels
 from dsa_backend.finetune.layout import Layout
-from dsa_backend.finetune.step import IndexInputs, Layer
+from dsa_backend.finetune.step import Layer
 from dsa_backend.models.converted.attention import with_cached
 from dsa_backend.models.projections import Angles
+from dsa_backend.models.selection import IndexInputs
 
 
 class GroupedLayer(Layer):
@@ -27,18 +28,9 @@ class GroupedLayer(Layer):
         return self._dense(q, k, v) if self._step.options.warmup else self._sparse(q, k, v)
 
     def _sparse(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        module = self._module
-        cache = (self._step.layout, self._cache, module.layer_idx)
-        if self._description.indexer is None:
-            k, v, _ = with_cached(*cache, k, v, k[:, 0, :0])
-            selection = self._shared_selection()
-        else:
-            index_q, index_keys, weights = self._index_inputs()
-            k, v, index_keys = with_cached(*cache, k, v, index_keys)
-            index_inputs = (index_q, index_keys, weights)
-            selection = self._select(index_inputs, self._tokens)
-
-        rows = slice(None)
+        module, layout, rows = self._module, self._step.layout, slice(None)
+        k, v, index = with_cached(layout, self._cache, module.layer_idx, k, v, self._index_inputs())
+        selection = self._select(index, self._tokens)
         lengths = self._list_lengths(selection.indices, self._tokens, rows)
         out, lse = dsa_kernels.gqa_sparse_attention(
             q,
@@ -49,8 +41,8 @@ class GroupedLayer(Layer):
             lengths=lengths,
             batch_invariant=self._invariant,
         )
-        losses = [self._loss(rows, index_inputs, selection, q, k, lse)] if self._learns else []
-        return self._attach(module.o_proj(out.flatten(1)), losses)
+        self._add_loss(rows, index, selection, q, k, lse)
+        return module.o_proj(out.flatten(1))
 
     def _dense(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         module, lengths = self._module, self._step.layout.sequence_lengths
@@ -64,11 +56,11 @@ class GroupedLayer(Layer):
             for queries, keys, values in sequences
         ]
         out = module.o_proj(torch.cat(outs, 2)[0].transpose(0, 1).flatten(1))
-        if not self._learns:
-            return out
-        loss = self._loss(slice(None), self._index_inputs(), self._tokens, q, k)
-        return self._attach(out, [loss])
+        if self._learns:
+            self._add_loss(slice(None), self._index_inputs(), self._tokens, q, k)
+        return out
 
-    def _index_inputs(self) -> IndexInputs:
+    def _index_inputs(self) -> IndexInputs | None:
+        indexer = self._module.indexer
         with self._indexer_graph():
-            return self._module.indexer(self._hidden.detach(), self._angles)
+            return None if indexer is None else indexer(self._hidden.detach(), self._angles)

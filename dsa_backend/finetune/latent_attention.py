@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 import dsa_kernels
 from dsa_backend.finetune.layout import Layout
-from dsa_backend.finetune.step import IndexInputs, Layer
+from dsa_backend.finetune.step import Layer
 from dsa_backend.models import projections
 from dsa_backend.models.projections import Angles
+from dsa_backend.models.selection import IndexInputs
 from dsa_kernels.formats import LATENT_DIM
 
 
@@ -26,17 +27,12 @@ class LatentLayer(Layer):
         q_residual = projections.query_residual(module, self._hidden)
         kv = self._keys()
         key_up, value_up, value_bias = _effective_up_projections(module, kv)
+        index = self._index_inputs(q_residual)
+        kv, index_keys = self._with_cached(kv, kv[:, :0] if index is None else index.keys)
+        index = None if index is None else index._replace(keys=index_keys)
+        selection = self._select(index, self._tokens)
 
-        if self._description.indexer is not None:
-            index_q, index_keys, weights = self._index_inputs(q_residual)
-            kv, index_keys = self._with_cached(kv, index_keys)
-            index_inputs = (index_q, index_keys, weights)
-            selection = self._select(index_inputs, self._tokens)
-        else:
-            kv, _ = self._with_cached(kv, kv[:, :0])
-            selection = self._shared_selection()
-
-        def attend(rows: slice) -> tuple[Tensor, Tensor | None]:
+        def attend(rows: slice) -> Tensor:
             content, rope = projections.queries(module, q_residual[rows], self._angles_of(rows))
             q, indices = (projections.per_head(content, key_up), rope), selection.indices[rows]
             lengths = self._list_lengths(indices, self._tokens, rows)
@@ -44,9 +40,8 @@ class LatentLayer(Layer):
                 q, kv, indices, module.scaling, lengths=lengths, batch_invariant=self._invariant
             )
             out = module.o_proj((projections.per_head(out, value_up.mT) + value_bias).flatten(1))
-            if not self._learns:
-                return out, None
-            return out, self._loss(rows, index_inputs, selection, q, kv, lse)
+            self._add_loss(rows, index, selection, q, kv, lse)
+            return out
 
         return self._in_parts(attend)
 
@@ -63,19 +58,19 @@ class LatentLayer(Layer):
             for content, rope, rows in sequences
         ]
         out = module.o_proj((torch.cat(outs) + value_bias).flatten(1))
-        if not self._learns:
-            return out
-        q = (projections.per_head(q_content, key_up), q_rope)
-        index_inputs = self._index_inputs(q_residual)
-        return self._attach(out, [self._loss(slice(None), index_inputs, self._tokens, q, kv)])
+        if self._learns:
+            q = (projections.per_head(q_content, key_up), q_rope)
+            self._add_loss(slice(None), self._index_inputs(q_residual), self._tokens, q, kv)
+        return out
 
     def _keys(self) -> Tensor:
         latent, rope = projections.latent_keys(self._module, self._hidden, self._angles)
         return torch.cat([latent.to(rope.dtype), rope], 1)
 
-    def _index_inputs(self, q_residual: Tensor) -> IndexInputs:
-        indexer, description = self._module.indexer, self._description.indexer
-        assert description is not None
+    def _index_inputs(self, q_residual: Tensor) -> IndexInputs | None:
+        if (description := self._description.indexer) is None:
+            return None
+        indexer = self._module.indexer
         with self._indexer_graph():
             return projections.index_inputs(
                 indexer, description, self._hidden.detach(), q_residual.detach(), self._angles

@@ -1,13 +1,13 @@
 """A batch's packed tokens, with their positions, sequences and blocks."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsa_backend.models.converted import layout as packing
-from dsa_backend.models.converted.layout import Ranges
+from dsa_backend.models import layout as packing
+from dsa_backend.models.layout import Ranges
 
 
 class Blocks(NamedTuple):
@@ -41,17 +41,10 @@ class Layout(packing.Layout):
         return self._blocks[size]
 
 
-def build_layout(
-    inputs: Tensor,
-    cached: int,
-    mask: Tensor | None,
-    position_ids: Tensor | None,
-    cu_seqlens: Tensor | None,
-) -> Layout:
-    """Find the sequences of `inputs`, [batch, length, ...], which follow `cached` tokens a row."""
-    packed = packing.build_layout(inputs, cached, mask, position_ids, cu_seqlens)
+def build_layout(inputs: Tensor, call: dict[str, Any]) -> Layout:
+    packed = packing.build_layout(inputs, call)
     (starts, ends, _), rows = packed.tokens, packed.key_rows
-    if position_ids is not None:
+    if (position_ids := call.get("position_ids")) is not None:
         positions = packed.pack(position_ids.to(inputs.device).expand(packed.shape))
     else:
         # As in serving, they count from 0: FP8 rounds a key differently at another position.

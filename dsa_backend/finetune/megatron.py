@@ -9,14 +9,15 @@ import functools
 import importlib
 import logging
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsa_backend.doctor import version_of
-from dsa_backend.models.selection import select_in_fp8
-from dsa_kernels import Selection, indexer_loss, indexer_topk, sparse_attention
+from dsa_backend.models.layout import Ranges
+from dsa_backend.models.selection import IndexInputs, select
+from dsa_kernels import Selection, indexer_loss, sparse_attention
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 
 __all__ = ["register"]
@@ -68,7 +69,7 @@ def run_fused_qk_topk(
     """Return indices [b, sq, K] and their lengths [b, sq]."""
     if not _can_select(q, use_relu):
         return None
-    indexer = _Indexer.pack(q, k, weights, starts, ends)
+    indexer = _Indexer(q, k, weights, starts, ends)
     if config is None:  # Megatron's dispatcher has it, and passes it to the other hooks only
         config = sys._getframe(1).f_locals["config"]
     return indexer.unpack(indexer.select(index_topk, config, softmax=False).indices)
@@ -85,29 +86,16 @@ def run_fused_qk_topk_with_loss(
     ends: Tensor,
     query: Tensor,
     key: Tensor,
-    softmax_scale: float,
-    loss_coeff: float,
-    pg_collection: Any,
-    query_valid_rows: Tensor | None,
-    calculate_per_token_loss: bool,
     use_relu: bool,
-    **_: Any,
+    **loss_options: Any,
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """Return indices [b, sq, K], their lengths [b, sq] and the sparse loss."""
     if not (_can_select(q, use_relu) and _can_attend(key, LATENT_DIM)):
         return None
-    indexer = _Indexer.pack(q, k, weights, starts, ends)
+    indexer = _Indexer(q, k, weights, starts, ends)
     selection = indexer.select(index_topk, config, softmax=True)
-    losses = indexer_loss(
-        *indexer.inputs,
-        _pack(query),
-        _pack(key[:, :, 0]),
-        softmax_scale,
-        indices=selection.indices,
-        softmax=selection.softmax,
-        group=_head_group(pg_collection),
-    )
-    loss = loss_coeff * _reduce(losses, indexer.batch, query_valid_rows, calculate_per_token_loss)
+    support = {"indices": selection.indices, "softmax": selection.softmax}
+    loss = indexer.loss(_pack(query), _pack(key[:, :, 0]), support, **loss_options)
     return *indexer.unpack(selection.indices), loss
 
 
@@ -145,17 +133,12 @@ def run_fused_dsa_attention(
     k_indexer: Tensor,
     indexer_weights: Tensor,
     indexer_topk: int,
-    softmax_scale: float,
-    loss_coeff: float,
     sparse_loss: bool,
-    calculate_per_token_loss: bool,
     varlen_starts: Tensor | None,
     varlen_ends: Tensor | None,
     key_positions: Tensor | None,
-    query_valid_rows: Tensor | None,
     use_relu: bool,
-    pg_collection: Any,
-    **_: Any,
+    **loss_options: Any,
 ) -> tuple[Tensor, Tensor | None] | None:
     """Return the up-projected output [sq, b, H * dv], and the loss unless `loss_coeff` is 0."""
     if up_v_weight is None:
@@ -167,54 +150,64 @@ def run_fused_dsa_attention(
     if not (_can_attend(key, up_v_weight.shape[2]) and _can_select(q_indexer, use_relu)):
         return None
 
-    indexer = _Indexer.pack(q_indexer, k_indexer, indexer_weights, varlen_starts, varlen_ends)
-    selection = indexer.select(indexer_topk, config, softmax=loss_coeff > 0 and sparse_loss)
+    scale, learns = loss_options["softmax_scale"], loss_options["loss_coeff"] > 0
+    indexer = _Indexer(q_indexer, k_indexer, indexer_weights, varlen_starts, varlen_ends)
+    selection = indexer.select(indexer_topk, config, softmax=learns and sparse_loss)
     q, kv, indices = _pack(query), _pack(key[:, :, 0]), selection.indices
-    latent, lse = sparse_attention(q, kv, indices, softmax_scale, lengths=_lengths(indices))
+    latent, lse = sparse_attention(q, kv, indices, scale, lengths=_lengths(indices))
     out = torch.einsum("sbhc,hdc->sbhd", _unpack(latent, indexer.batch), up_v_weight)
     out = out.contiguous().flatten(2)
-    if loss_coeff <= 0:
+    if not learns:
         return out, None
 
-    support: dict[str, Any] = {"starts": indexer.starts, "ends": indexer.ends}
+    support: dict[str, Any] = {"starts": indexer.visible.starts, "ends": indexer.visible.ends}
     if sparse_loss:
         support = {"indices": indices, "lse": lse, "softmax": selection.softmax}
-    group = _head_group(pg_collection)
-    losses = indexer_loss(*indexer.inputs, q, kv, softmax_scale, **support, group=group)
-    loss = loss_coeff * _reduce(losses, indexer.batch, query_valid_rows, calculate_per_token_loss)
-    return out, loss
+    return out, indexer.loss(q, kv, support, **loss_options)
 
 
-class _Indexer(NamedTuple):
+class _Indexer:
     """The indexer's arguments, with the batch's entries one after another."""
 
-    inputs: tuple[Tensor, Tensor, Tensor]  # queries, keys and weights
-    starts: Tensor
-    ends: Tensor
-    batch: int
-    keys: int  # in each entry
-
-    @classmethod
-    def pack(
-        cls, q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor
-    ) -> "_Indexer":
-        keys, batch = k.shape[:2]
+    def __init__(self, q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor) -> None:
+        self.keys, self.batch = keys, batch = k.shape[:2]
         first = _first_keys(batch, keys, k.device)
         starts, ends = ((first + bound.clamp(0, keys).int()).flatten() for bound in (starts, ends))
+        self.visible = Ranges(starts, ends, keys)
         # Autocast leaves the keys in FP32, because they come from a LayerNorm.
-        inputs = _pack(q), _pack(k).to(q.dtype), _pack(weights).float()
-        return cls(inputs, starts, ends, batch, keys)
+        self.inputs = IndexInputs(_pack(q), _pack(k).to(q.dtype), _pack(weights).float())
 
     def select(self, count: int, config: Any, *, softmax: bool) -> Selection:
-        """The result has no softmax if it comes from rounded inputs."""
         (q, keys, weights), count = self.inputs, min(count, self.keys)
-        arguments = (weights, self.starts, self.ends, count)
-        if not _fp8_indexer:
-            return indexer_topk(q, keys, *arguments, return_softmax=softmax, max_keys=self.keys)
-        if config.dsa_indexer_rotate_activation:
+        if _fp8_indexer and config.dsa_indexer_rotate_activation:
             # vLLM rounds without Megatron's Hadamard rotation, which is its own inverse.
             q, keys = (x.detach() @ _hadamard(x.dtype, x.device) for x in (q, keys))
-        return select_in_fp8(q, keys, *arguments, self.keys)
+        inputs = IndexInputs(q, keys, weights)
+        return select(inputs, self.visible, count, fp8=_fp8_indexer, softmax=softmax)
+
+    def loss(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        support: dict[str, Any],
+        /,
+        softmax_scale: float,
+        loss_coeff: float,
+        pg_collection: Any,
+        query_valid_rows: Tensor | None,
+        calculate_per_token_loss: bool,
+        **_: Any,
+    ) -> Tensor:
+        """The sum over real tokens if the trainer divides by their number, or else their mean."""
+        group = getattr(pg_collection, "tp", None)  # the ranks that share attention's heads
+        group = group if group is not None and group.size() > 1 else None
+        losses = indexer_loss(*self.inputs, q, kv, softmax_scale, **support, group=group)
+        if query_valid_rows is None:
+            return loss_coeff * (losses.sum() if calculate_per_token_loss else losses.mean())
+        losses = losses.view(self.batch, -1)
+        valid = query_valid_rows.bool().expand_as(losses)
+        count = 1 if calculate_per_token_loss else valid.sum().clamp(min=1)
+        return loss_coeff * (losses.where(valid, 0).sum() / count)
 
     def unpack(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         indices = indices.unflatten(0, (self.batch, -1))
@@ -243,21 +236,6 @@ def _first_keys(batch: int, keys: int, device: torch.device) -> Tensor:
 
 def _lengths(indices: Tensor) -> Tensor:
     return (indices >= 0).sum(-1, dtype=torch.int32)
-
-
-def _head_group(pg_collection: Any) -> Any:
-    group = getattr(pg_collection, "tp", None)
-    return group if group is not None and group.size() > 1 else None
-
-
-def _reduce(losses: Tensor, batch: int, valid_rows: Tensor | None, per_token: bool) -> Tensor:
-    """The sum over real tokens if the trainer divides by their number, or else their mean."""
-    if valid_rows is None:
-        return losses.sum() if per_token else losses.mean()
-    losses = losses.view(batch, -1)
-    valid = valid_rows.bool().expand_as(losses)
-    total = losses.where(valid, 0).sum()
-    return total if per_token else total / valid.sum().clamp(min=1)
 
 
 def _can_select(q: Tensor, use_relu: bool) -> bool:

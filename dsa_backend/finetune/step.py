@@ -1,5 +1,6 @@
 """One forward pass of a switched model, and the parts of a layer that every family has."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,21 +11,19 @@ from torch import Tensor
 
 import dsa_kernels
 from dsa_backend import models
+from dsa_backend.finetune.caller import Scaling
 from dsa_backend.finetune.layer_losses import LayerLosses
 from dsa_backend.finetune.layout import Layout
 from dsa_backend.finetune.recording import Recording
 from dsa_backend.finetune.replay import Replay
-from dsa_backend.models.converted.attention import find_cache
-from dsa_backend.models.converted.layout import Ranges
+from dsa_backend.models.layout import Ranges, find_cache
 from dsa_backend.models.projections import Angles
-from dsa_backend.models.selection import select_in_fp8, whole_tiles
+from dsa_backend.models.selection import IndexInputs, select, whole_tiles
 from dsa_kernels import Selection
 
 # The gradients of queries and results take more memory than all that a layer keeps. The backward
 # pass finishes one part of the queries before it starts on the next, so it holds few of them.
 _PART_TOKENS = 16384
-
-IndexInputs = tuple[Tensor, Tensor, Tensor]  # queries, keys and weights
 
 
 @dataclass(frozen=True)
@@ -43,26 +42,30 @@ class Step:
     """
 
     def __init__(
-        self,
-        options: Options,
-        layers: tuple[models.Layer, ...],
-        layout: Layout,
-        angles: list[Angles],
-        replay: Replay | None,
-        recording: Recording | None,
-        learners: set[int],
-        losses: LayerLosses,
+        self, decoder: Any, kind: type["Layer"], options: Options, layout: Layout, scaling: Scaling
     ) -> None:
-        self.options = options
-        self.layers = layers
-        self.layout = layout
-        self.angles = angles  # by layer
-        self.replay, self.recording = replay, recording
-        self.learners = learners  # the layers that compute their indexer's loss
-        self.losses = losses
+        self.options, self.layout = options, layout
+        self.layers = models.describe(decoder.config)
+        self.angles = kind.rotary_angles(decoder, layout)  # by layer
+        self.learners = _learners(options, [kind.find_indexer(x.self_attn) for x in decoder.layers])
+        weigh = functools.partial(scaling.weigh, layout, options.indexer_loss_weight)
+        self.losses = LayerLosses(weigh)
+        self.replay: Replay | None = None
+        self.recording: Recording | None = None
         self.shared: dict[int, Tensor] = {}  # by layer, the selections that later ones use
         # Checkpointing runs layers again, last first, so they may ask for any earlier selection.
         self.may_repeat = torch.is_grad_enabled()
+
+
+def _learners(options: Options, indexers: list[Any]) -> set[int]:
+    """The layers that compute their indexer's loss."""
+    layers = {layer for layer, indexer in enumerate(indexers) if indexer is not None}
+    if not torch.is_grad_enabled():
+        return layers if options.warmup else set()
+    trainable = {n for n in layers if any(p.requires_grad for p in indexers[n].parameters())}
+    if options.warmup and not trainable:
+        raise ValueError("the warm-up stage trains only the indexers, and all are frozen")
+    return trainable if options.indexer_loss_weight else set()
 
 
 class Layer(ABC):
@@ -81,6 +84,7 @@ class Layer(ABC):
         self._learns = module.layer_idx in step.learners
         self._has_graph = torch.is_grad_enabled()
         self._invariant = step.options.batch_invariant
+        self._losses: list[Tensor] = []  # of the queries so far
 
     @classmethod
     def forward(
@@ -93,6 +97,8 @@ class Layer(ABC):
         # The warm-up records only what the indexer does.
         with torch.set_grad_enabled(layer._has_graph and not dsa_pass.options.warmup):
             out = layer.run()
+        if layer._learns:
+            out = dsa_pass.losses.attach(module.layer_idx, torch.cat(layer._losses), out)
         out = dsa_pass.layout.unpack(out)
         # A decoder layer that hands a selection in expects one back. Ours travel with the step.
         return (out, None, None) if "prev_topk_indices" in kwargs else (out, None)
@@ -123,9 +129,13 @@ class Layer(ABC):
         )
         return layout.pack_keys(rows[:, 0]), layout.pack_keys(index_rows[:, 0])
 
-    def _select(self, inputs: IndexInputs, visible: Ranges) -> Selection:
+    def _select(self, index: IndexInputs | None, visible: Ranges) -> Selection:
+        """A layer without an indexer, and so without `index`, shares an earlier selection."""
         step, number = self._step, self._module.layer_idx
-        selection = self._own_selection(inputs, visible)
+        if index is None:
+            assert self._description.indices_from is not None
+            return Selection(step.shared[self._description.indices_from].to(self._hidden.device))
+        selection = self._own_selection(index, visible)
         if step.recording is not None:
             step.recording.add(number, selection.indices, visible.starts)
         if not step.may_repeat:
@@ -134,35 +144,24 @@ class Layer(ABC):
             step.shared[number] = selection.indices
         return selection
 
-    def _shared_selection(self) -> Selection:
-        assert self._description.indices_from is not None
-        return Selection(self._step.shared[self._description.indices_from].to(self._hidden.device))
-
     @torch.no_grad()
-    def _own_selection(self, inputs: IndexInputs, visible: Ranges) -> Selection:
+    def _own_selection(self, index: IndexInputs, visible: Ranges) -> Selection:
         assert self._description.indexer is not None
-        replay, (q, keys, weights), (starts, ends, longest) = self._step.replay, inputs, visible
+        replay, (q, keys, weights), (starts, ends, longest) = self._step.replay, index, visible
         k = min(self._description.indexer.top_k, whole_tiles(longest))
+        fp8 = self._step.options.fp8_indexer
         if replay is None:
-            return self._top_k(inputs, visible, k)
+            return select(index, visible, k, fp8=fp8, softmax=self._learns)
 
         positions = replay.positions(self._module.layer_idx, k, q.device)
         valid = (positions >= 0) & (positions < (ends - starts)[:, None])
         indices = (positions + starts[:, None]).where(valid, -1).int()
         if replay.unlisted is not None:
             rows = replay.unlisted.to(q.device)
+            own = IndexInputs(q[rows], keys, weights[rows])
             ranges = Ranges(starts[rows], ends[rows], longest)
-            indices[rows] = self._top_k((q[rows], keys, weights[rows]), ranges, k).indices
+            indices[rows] = select(own, ranges, k, fp8=fp8).indices
         return Selection(indices)
-
-    def _top_k(self, inputs: IndexInputs, visible: Ranges, k: int) -> Selection:
-        (q, keys, weights), (starts, ends, longest) = inputs, visible
-        if self._step.options.fp8_indexer:
-            return select_in_fp8(q, keys, weights, starts, ends, k, longest)
-        # The loss can reuse scores that come from unrounded inputs.
-        return dsa_kernels.indexer_topk(
-            q, keys, weights, starts, ends, k, max_keys=longest, return_softmax=self._learns
-        )
 
     def _list_lengths(self, indices: Tensor, visible: Ranges, rows: slice) -> Tensor | None:
         if self._step.replay is not None and self._step.replay.has_gaps:
@@ -172,32 +171,24 @@ class Layer(ABC):
     def _angles_of(self, rows: slice) -> Angles:
         return self._angles[0][rows], self._angles[1][rows]
 
-    def _in_parts(
-        self, run: Callable[[slice], tuple[Tensor, Tensor | None]], most: int | None = None
-    ) -> Tensor:
-        """Join the outputs that `run` gives for parts of the queries, and attach their losses."""
+    def _in_parts(self, run: Callable[[slice], Tensor], most: int | None = None) -> Tensor:
+        """Join the outputs that `run` gives for parts of the queries."""
         size = min(most or _PART_TOKENS, _PART_TOKENS)
-        parts = [run(slice(first, first + size)) for first in range(0, len(self._hidden), size)]
-        out = torch.cat([out for out, _ in parts])
-        return self._attach(out, [loss for _, loss in parts if loss is not None])
+        return torch.cat([run(slice(at, at + size)) for at in range(0, len(self._hidden), size)])
 
-    def _attach(self, out: Tensor, losses: list[Tensor]) -> Tensor:
-        if not losses:
-            return out
-        with self._indexer_graph():
-            return self._step.losses.attach(self._module.layer_idx, torch.cat(losses), out)
-
-    def _loss(
+    def _add_loss(
         self,
         rows: slice,
-        index_inputs: IndexInputs,
+        index: IndexInputs | None,
         support: Selection | Ranges,
         q: Tensor | tuple[Tensor, Tensor],
         kv: Tensor,
         lse: Tensor | None = None,
-    ) -> Tensor:
-        """The loss of the queries `rows`, to which `q` and `lse` are already cut."""
-        index_q, keys, weights = index_inputs
+    ) -> None:
+        """Add that of the next queries, `rows`, to which `q` and `lse` are already cut."""
+        if index is None or not self._learns:
+            return
+        index_q, keys, weights = index
         options: dict[str, Any]
         if isinstance(support, Ranges):
             options = {"starts": support.starts[rows], "ends": support.ends[rows]}
@@ -205,6 +196,7 @@ class Layer(ABC):
             softmax = None if support.softmax is None else support.softmax[rows]
             options = {"indices": support.indices[rows], "softmax": softmax}
         with self._indexer_graph():
-            return dsa_kernels.indexer_loss(
+            loss = dsa_kernels.indexer_loss(
                 index_q[rows], keys, weights[rows], q, kv, self._module.scaling, lse=lse, **options
             )
+        self._losses.append(loss)

@@ -21,13 +21,11 @@ from dsa_backend.finetune import caller, idle, replay
 from dsa_backend.finetune.compressed_attention import CompressedLayer
 from dsa_backend.finetune.grouped_attention import GroupedLayer
 from dsa_backend.finetune.latent_attention import LatentLayer
-from dsa_backend.finetune.layer_losses import LayerLosses
 from dsa_backend.finetune.layout import build_layout
 from dsa_backend.finetune.recording import Recording
 from dsa_backend.finetune.step import Layer, Options, Step
 from dsa_backend.models import support
-from dsa_backend.models.converted.attention import find_cache
-from dsa_backend.models.converted.decoder import read_call
+from dsa_backend.models.layout import find_cache, read_call
 from dsa_backend.selections import Selections
 
 _STAGES = ("warmup", "sparse")
@@ -108,9 +106,9 @@ class Training:
         rotary = first.indexer.rotary if first.indexer else None
         if first.kind == "latent" and rotary and rotary.interleaved:
             model.config.indexer_rope_interleave = True  # or vLLM takes it to be false
-        forward = _KINDS[first.kind].forward
+        self._kind = _KINDS[first.kind]
         for layer in model.model.layers:
-            layer.self_attn.forward = functools.partial(forward, layer.self_attn)
+            layer.self_attn.forward = functools.partial(self._kind.forward, layer.self_attn)
 
     @property
     def indexer_loss(self) -> Tensor | None:
@@ -156,37 +154,29 @@ class Training:
     def _before_decoder(
         self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[()], dict[str, Any]]:
-        kwargs, (inputs, *marks) = read_call(decoder, args, kwargs)
+        kwargs, inputs = read_call(decoder, args, kwargs)
         # The configuration's default would fill a cache at every training step.
         kwargs["use_cache"] = bool(kwargs.get("use_cache"))
         self._check_call(decoder, kwargs)
         caller.check_precision(next(decoder.parameters()).dtype, inputs.device.type)
 
-        layout = build_layout(inputs, *marks)
-        options, training_step = self._options, caller.find_training_step()
-        indices, items = kwargs.pop("dsa_indices", None), kwargs.get("num_items_in_batch")
+        layout, options = build_layout(inputs, kwargs), self._options
+        trainer, items = caller.find_trainer()
+        indices = kwargs.pop("dsa_indices", None)
         if indices is None and not options.warmup and find_cache(kwargs) is None:
             indices = self._replayed
-        if training_step is not None and not options.warmup:
-            self._switch_reference(getattr(training_step.trainer, "ref_model", None))
+        if trainer is not None and not options.warmup:
+            self._switch_reference(getattr(trainer, "ref_model", None))
             if indices is None and torch.is_grad_enabled():
-                replay.check_not_dropped(training_step.trainer)
-        scaling = caller.find_scaling(training_step, items, options.accumulation_steps)
-        layers = models.describe(decoder.config)
-        kind = _KINDS[layers[0].kind]
-        found = (kind.find_indexer(layer.self_attn) for layer in decoder.layers)
-        indexers = {layer: indexer for layer, indexer in enumerate(found) if indexer is not None}
-        batch = (kwargs.get("input_ids"), layout, layers)
-        kwargs["dsa_pass"] = Step(
-            options,
-            layers,
-            layout,
-            kind.rotary_angles(decoder, layout),
-            None if indices is None else replay.Replay(indices, *batch),
-            None if self._recorded is None else Recording(*batch),
-            self._learners(indexers),
-            LayerLosses(functools.partial(scaling.weigh, layout, options.indexer_loss_weight)),
-        )
+                replay.check_not_dropped(trainer)
+        if kwargs.get("num_items_in_batch") is not None:
+            items = kwargs["num_items_in_batch"]
+        scaling = caller.Scaling(trainer, items, options.accumulation_steps)
+        kwargs["dsa_pass"] = step = Step(decoder, self._kind, options, layout, scaling)
+        if indices is not None:
+            step.replay = replay.Replay(indices, kwargs.get("input_ids"), layout, step.layers)
+        if self._recorded is not None:
+            step.recording = Recording(kwargs.get("input_ids"), layout, step.layers)
         # transformers takes a dictionary for finished masks, and builds no length x length one.
         kwargs["attention_mask"] = defaultdict(lambda: None, sliding_attention=None)
         return (), kwargs
@@ -211,18 +201,6 @@ class Training:
         if copy.config.model_type == self._model.config.model_type:
             fp8, invariant = self._options.fp8_indexer, self._options.batch_invariant
             enable(copy, indexer_loss_weight=0, fp8_indexer=fp8, batch_invariant=invariant)
-
-    def _learners(self, indexers: dict[int, nn.Module]) -> set[int]:
-        if not torch.is_grad_enabled():
-            return set(indexers) if self._options.warmup else set()
-        trainable = {
-            layer
-            for layer, indexer in indexers.items()
-            if any(parameter.requires_grad for parameter in indexer.parameters())
-        }
-        if self._options.warmup and not trainable:
-            raise ValueError("the warm-up stage trains only the indexers, and all are frozen")
-        return trainable if self._options.indexer_loss_weight else set()
 
     @torch.compiler.disable
     def _after_decoder(self, decoder: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:

@@ -68,13 +68,26 @@ class Family:
     model_types: tuple[str, ...]  # transformers', then any other that vLLM has for it
     architectures: tuple[str, ...]  # the main model's, then others whose name tells the family
     describe: Callable[[Any], tuple[Layer, ...]]  # takes a transformers configuration
-    # Vision wrappers that leave its attention causal, and that only their text model's type tells
-    # from those of another family.
+    # Vision wrappers that leave its attention causal, and whose text model's type tells the family.
+    # One that tells the family itself, like Kimi K3.1's around a Kimi Linear, is an architecture.
     wrappers: tuple[str, ...] = ()
     converted_from: str | None = None  # the model type of the dense original
     traits: tuple[Trait, ...] = ()  # of that original
     # What transformers' model always does, so that a configuration that it saved need not say it.
     implied: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+
+def delta_layer(heads: int, width: int, extras: tuple[str, ...] = ()) -> Layer:
+    """Kimi Delta Attention."""
+    return Layer(
+        kind="delta",
+        heads=heads,
+        kv_heads=heads,
+        key_width=width,
+        value_width=width,
+        compression=None,
+        extras=extras,
+    )
 
 
 def index_sources(indexer_types: Sequence[str], layers: int) -> list[int | None]:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from dsa_backend.models.description import Indexer
+from dsa_backend.models.selection import IndexInputs
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 
-Angles = tuple[Tensor, Tensor]  # FP32 cosines and sines, a row for each token
+Angles = tuple[Tensor, Tensor]  # cosines and sines, a row for each token
 
 
 def rotary_angles(owner: Any, positions: Tensor) -> Angles:
@@ -56,8 +57,7 @@ def per_head(values: Tensor, matrices: Tensor) -> Tensor:
 
 def index_inputs(
     indexer: Any, description: Indexer, hidden: Tensor, q_residual: Tensor, angles: Angles
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the indexer's queries [T, heads, 128], keys [T, 128] and FP32 weights [T, heads]."""
+) -> IndexInputs:
     assert description.rotary is not None
     interleaved = description.rotary.interleaved
 
@@ -67,9 +67,9 @@ def index_inputs(
 
     q = rotate_start(indexer.wq_b(q_residual).unflatten(1, (-1, INDEX_DIM)))
     keys = rotate_start(indexer.k_norm(indexer.wk(hidden))[:, None])[:, 0]
-    weights = head_weights(indexer.weights_proj, hidden)
-    # Autocast leaves a norm's result in FP32.
-    return q, keys.to(q.dtype), weights * (indexer.softmax_scale * indexer.n_heads**-0.5)
+    scale = indexer.softmax_scale * indexer.n_heads**-0.5
+    weights = head_weights(indexer.weights_proj, hidden) * scale
+    return IndexInputs(q, keys.to(q.dtype), weights)  # autocast leaves a norm's result in FP32
 
 
 def head_weights(projection: Any, hidden: Tensor) -> Tensor:

@@ -46,7 +46,8 @@ def choose_engine(asked: str) -> tuple[EngineName, str]:
     return "vllm", "there is a GPU and vLLM is installed"
 
 
-def engine_class(name: EngineName) -> type[Engine]:
+def engine_class(name: EngineName) -> Any:
+    """Importing an `Engine` takes seconds, so only the one that is needed is imported."""
     if name == "vllm":
         from dsa_backend.offline.vllm_engine import VllmEngine
 

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 import dsa_kernels
-from dsa_backend.models.converted.indexer import Angles, LightningIndexer, select
-from dsa_backend.models.converted.layout import Layout
+from dsa_backend.models.converted.indexer import LightningIndexer
 from dsa_backend.models.description import Layer
+from dsa_backend.models.layout import Layout, find_cache
+from dsa_backend.models.projections import Angles
+from dsa_backend.models.selection import IndexInputs, select, whole_tiles
 
 
 class Pass(Protocol):
@@ -93,16 +95,15 @@ class SparsePass:
     def attend(self, module: SparseAttention, hidden: Tensor, angles: Angles, cache: Any) -> Tensor:
         q, k, v = module.project(hidden, angles)
         visible = self.layout.tokens.to(hidden.device)
-        if module.indexer is None:
+        with torch.no_grad():  # a selection has no gradient
+            index = None if module.indexer is None else module.indexer(hidden, angles)
+        k, v, index = with_cached(self.layout, cache, module.layer_idx, k, v, index)
+        if index is None:
             assert module.indices_from is not None
-            k, v, _ = with_cached(self.layout, cache, module.layer_idx, k, v, k[:, 0, :0])
             indices = self._shared[module.indices_from].to(hidden.device)
         else:
-            with torch.no_grad():  # a selection has no gradient
-                inputs = module.indexer(hidden, angles)
-            k, v, keys = with_cached(self.layout, cache, module.layer_idx, k, v, inputs.keys)
-            top_k = self._top_k or module.config.index_topk
-            indices = select(inputs._replace(keys=keys), visible, top_k)
+            top_k = min(self._top_k or module.config.index_topk, whole_tiles(visible.longest))
+            indices = select(index, visible, top_k).indices
             self._share(module, indices)
         lengths = (visible.ends - visible.starts).clamp(max=indices.shape[1])
         out, _ = dsa_kernels.gqa_sparse_attention(q, k, v, indices, module.scaling, lengths=lengths)
@@ -116,23 +117,19 @@ class SparsePass:
 
 
 def with_cached(
-    layout: Layout, cache: Any, layer: int, k: Tensor, v: Tensor, index_keys: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+    layout: Layout, cache: Any, layer: int, k: Tensor, v: Tensor, index: IndexInputs | None
+) -> tuple[Tensor, Tensor, IndexInputs | None]:
     """Add the new tokens to the cache, if there is one, and return those of all."""
     if cache is None:
-        return k, v, index_keys
+        return k, v, index
     # The index key joins its token's keys, so that beam search and cropping keep them together.
+    index_keys = k[:, 0, :0] if index is None else index.keys
     new = (torch.cat([k.flatten(1), index_keys], 1), v.flatten(1))
     keys, values = cache.update(*(layout.unpack(x)[:, None] for x in new), layer)
     parts = (*keys.tensor_split([values.shape[-1]], -1), values)
     all_k, index_keys, all_v = (layout.pack_keys(x[:, 0]) for x in parts)
-    return all_k.unflatten(1, k.shape[1:]), all_v.unflatten(1, v.shape[1:]), index_keys
-
-
-def find_cache(kwargs: dict[str, Any]) -> Any:
-    """The argument's name depends on the version of transformers."""
-    cache = kwargs.get("cache")
-    return kwargs.get("past_key_values") if cache is None else cache
+    index = None if index is None else index._replace(keys=index_keys)
+    return all_k.unflatten(1, k.shape[1:]), all_v.unflatten(1, v.shape[1:]), index
 
 
 def _rotate(values: Tensor, angles: Angles) -> Tensor:

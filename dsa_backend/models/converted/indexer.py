@@ -1,21 +1,11 @@
-"""A converted layer's indexer, and selection as serving does it. Tokens are on the first axis."""
-
-from typing import NamedTuple
+"""A converted layer's indexer. Tokens are on the first axis."""
 
 import torch
 from torch import Tensor, nn
 
-from dsa_backend.models.converted.layout import Ranges
 from dsa_backend.models.description import Indexer
-from dsa_backend.models.selection import select_in_fp8, whole_tiles
-
-Angles = tuple[Tensor, Tensor]  # the model's `rotary_emb` cosines and sines, [T, head_dim]
-
-
-class IndexInputs(NamedTuple):
-    q: Tensor  # [T, heads, 128]
-    keys: Tensor  # [N, 128]
-    weights: Tensor  # FP32 [T, heads]
+from dsa_backend.models.projections import Angles
+from dsa_backend.models.selection import IndexInputs
 
 
 class LightningIndexer(nn.Module):
@@ -31,7 +21,10 @@ class LightningIndexer(nn.Module):
         self.k_norm = nn.LayerNorm(self.width, eps=1e-6)
 
     def forward(self, hidden: Tensor, angles: Angles, rows: Tensor | None = None) -> IndexInputs:
-        """Return every token's key, with the queries and weights of `rows`, or else of all."""
+        """Return every token's key, with the queries and weights of `rows`, or else of all.
+
+        `angles` are those of the model's `rotary_emb`, [T, head_dim].
+        """
         projected = self.proj(hidden)
         q, keys, weights = projected.split(self.output_widths, 1)
         norm = self.k_norm
@@ -48,12 +41,6 @@ class LightningIndexer(nn.Module):
         q = _rotate_start(q.float().unflatten(1, (self.heads, -1)), cos[:, None], sin[:, None])
         scale = (self.heads * self.width) ** -0.5
         return IndexInputs(q.to(projected.dtype), keys.to(projected.dtype), weights.float() * scale)
-
-
-def select(inputs: IndexInputs, visible: Ranges, top_k: int) -> Tensor:
-    """Return each query's best visible keys, ascending and then -1, by their scores in FP8."""
-    starts, ends, longest = visible
-    return select_in_fp8(*inputs, starts, ends, min(top_k, whole_tiles(longest)), longest).indices
 
 
 def _rotate_start(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -4,23 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from dsa_backend.models import latent
-from dsa_backend.models.description import Family, Indexer, Layer, index_sources
+from dsa_backend.models.description import Family, Indexer, Layer, delta_layer, index_sources
 
 _EXTRAS = ("hyper-connections",)
 
 
 def _describe(config: Any) -> tuple[Layer, ...]:
     config = config.get_text_config()
-    heads, width = config.linear_num_heads, config.linear_head_dim
-    delta = Layer(
-        kind="delta",
-        heads=heads,
-        kv_heads=heads,
-        key_width=width,
-        value_width=width,
-        compression=None,
-        extras=_EXTRAS,
-    )
+    delta = delta_layer(config.linear_num_heads, config.linear_head_dim, _EXTRAS)
     pool = config.index_kpool
     indexer = Indexer(config.index_n_heads, config.index_head_dim, config.index_topk // pool, None)
     unindexed = replace(latent.dense_layer(config), rotary=None, block=pool, extras=_EXTRAS)

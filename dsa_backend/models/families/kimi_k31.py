@@ -4,22 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from dsa_backend.models import latent
-from dsa_backend.models.description import Family, Indexer, Layer
+from dsa_backend.models.description import Family, Indexer, Layer, delta_layer
 
 
 def _describe(config: Any) -> tuple[Layer, ...]:
     """Only vLLM has the configuration. Its lists count layers from 1."""
     config = config.get_text_config()
     linear, sparse = config.linear_attn_config, config.dsa_config
-    heads, width = linear["num_heads"], linear["head_dim"]
-    delta = Layer(
-        kind="delta",
-        heads=heads,
-        kv_heads=heads,
-        key_width=width,
-        value_width=width,
-        compression=None,
-    )
+    delta = delta_layer(linear["num_heads"], linear["head_dim"])
     dense = replace(latent.dense_layer(config), rotary=None, extras=("gated output",))
 
     def layer(number: int) -> Layer:

@@ -4,19 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from dsa_backend.models import latent
-from dsa_backend.models.description import Family, Layer
+from dsa_backend.models.description import Family, Layer, delta_layer
 
 
 def _describe(config: Any) -> tuple[Layer, ...]:
-    heads, width = config.linear_num_heads, config.linear_head_dim
-    delta = Layer(
-        kind="delta",
-        heads=heads,
-        kv_heads=heads,
-        key_width=width,
-        value_width=width,
-        compression=None,
-    )
+    delta = delta_layer(config.linear_num_heads, config.linear_head_dim)
     dense = replace(latent.dense_layer(config), rotary=None)
     return tuple(delta if kind == "linear_attention" else dense for kind in config.layer_types)
 

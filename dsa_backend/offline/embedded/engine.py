@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class EmbeddedEngine:
-    parse_flags: Any = staticmethod(parse_flags)
+    parse_flags = staticmethod(parse_flags)
 
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self._name = model

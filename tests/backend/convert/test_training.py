@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from dsa_backend.convert import Options, passes
 from dsa_backend.convert.corpus import Corpus
 from dsa_backend.convert.training import Training
-from dsa_backend.models.converted.layout import one_sequence
+from dsa_backend.models.layout import one_sequence
 from tests.backend.models import tiny
 
 QWEN3_8B = {

@@ -95,8 +95,8 @@ def add_family(tmp_path, monkeypatch, request):
     return add
 
 
-def vllm_adapter(architecture):
-    text = SimpleNamespace(model_type="llama")
+def vllm_adapter(architecture, text_type="llama"):
+    text = SimpleNamespace(model_type=text_type)
     model = SimpleNamespace(architecture=architecture, hf_text_config=text)
     return adapters.find(family_of(SimpleNamespace(model_config=model)))
 
@@ -154,6 +154,11 @@ def test_a_renamed_copy_of_a_family_is_one_file(add_family, file, model_type, pr
 def test_a_vision_wrapper_around_a_dense_model_is_refused():
     with pytest.raises(ValueError, match="does not support the model PixtralForConditional"):
         vllm_adapter("PixtralForConditionalGeneration")
+
+
+def test_a_wrapper_keeps_its_own_family_around_the_text_model_of_another():
+    kimi = adapters.find(models.find_family("kimi_k31"))
+    assert vllm_adapter("KimiK31ForConditionalGeneration", "kimi_linear") is kimi
 
 
 def test_only_its_own_file_names_glm():

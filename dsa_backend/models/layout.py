@@ -1,10 +1,12 @@
 """A padded or packed transformers batch as the one token axis that the operators take."""
 
+import inspect
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 
 class Ranges(NamedTuple):
@@ -49,18 +51,38 @@ def one_sequence(length: int, device: torch.device) -> Layout:
     return Layout((1, length), Ranges(torch.zeros_like(ends), ends, length))
 
 
-def build_layout(
-    inputs: Tensor,
-    cached: int,
-    mask: Tensor | None,
-    position_ids: Tensor | None,
-    cu_seqlens: Tensor | None,
-) -> Layout:
-    """Find the sequences of `inputs`, [batch, length, ...], which follow `cached` tokens a row.
+def read_call(
+    decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], Tensor]:
+    """Check a decoder's arguments. Return them by name, and its tokens or embeddings."""
+    kwargs = dict(zip(inspect.signature(decoder.forward).parameters, args, strict=False)) | kwargs
+    inputs = kwargs.get("inputs_embeds")
+    if inputs is None and (inputs := kwargs.get("input_ids")) is None:
+        raise ValueError("the model needs input_ids or inputs_embeds")
+    cache = find_cache(kwargs)
+    if cache is not None and not isinstance(cache, DynamicCache):
+        raise ValueError(f"the cache must be a DynamicCache, not a {type(cache).__name__}")
+    if kwargs.get("output_attentions", decoder.config.output_attentions):
+        raise ValueError("output_attentions is not supported: the weights are never stored")
+    if kwargs.get("is_causal") is False:
+        raise ValueError("is_causal=False is not supported: the indexers select earlier tokens")
+    return kwargs, inputs
+
+
+def find_cache(kwargs: dict[str, Any]) -> Any:
+    """The argument's name depends on the version of transformers."""
+    cache = kwargs.get("cache")
+    return kwargs.get("past_key_values") if cache is None else cache
+
+
+def build_layout(inputs: Tensor, call: dict[str, Any]) -> Layout:
+    """Find the sequences of `inputs`, [batch, length, ...], given a decoder's other arguments.
 
     One starts with each row, and where the mask's number changes, positions restart or
-    `cu_seqlens` has a bound.
+    `cu_seq_lens_q` has a bound.
     """
+    mask, position_ids = call.get("attention_mask"), call.get("position_ids")
+    cached = 0 if (cache := find_cache(call)) is None else cache.get_seq_length()
     (batch, length), device = inputs.shape[:2], inputs.device
     width = cached + length
     samples = _sample_numbers(mask, (batch, width), device).flatten()
@@ -76,7 +98,7 @@ def build_layout(
         steps = position_ids.to(device).expand(batch, length).flatten()[query_rows].diff()
         # Positions may jump over masked tokens without starting a sequence.
         is_first[1:] |= steps != 1 if mask is None else steps < 1
-    if cached == 0 and cu_seqlens is not None:
+    if cached == 0 and (cu_seqlens := call.get("cu_seq_lens_q")) is not None:
         bounds = cu_seqlens.flatten().long().to(device)
         if bounds[0] != 0 or bounds[-1] != len(key_rows) or (bounds.diff() < 0).any():
             raise ValueError(f"cu_seq_lens_q must rise from 0 to the {len(key_rows)} tokens")
