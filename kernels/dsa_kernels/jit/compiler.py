@@ -1,6 +1,7 @@
 """Turn a kernel variant into machine code. Needs no GPU."""
 
 import importlib
+import inspect
 import re
 import tempfile
 from typing import Any
@@ -14,12 +15,12 @@ _TYPES = {"Q": Int64, "q": Int64, "i": Int32, "f": Float32}
 
 
 @cute.jit
-def _trace(kernel: Constexpr, parameters: Any) -> None:
+def _trace(kernel: Constexpr, parameters: Any, shared_bytes: Constexpr) -> None:
     kernel.run(parameters).launch(
         grid=(1, 1, 1),
         block=(kernel.threads, 1, 1),
-        smem=kernel.shared_bytes,
-        min_blocks_per_mp=kernel.resident_blocks,
+        smem=shared_bytes,
+        min_blocks_per_mp=getattr(kernel, "resident_blocks", 1),
         preferred_smem_carveout=0,  # this launch never runs; the default would ask a GPU
     )
 
@@ -30,15 +31,15 @@ def compile_kernel(
     """Returns the fields of a `Binary`."""
     module = importlib.import_module(module_name)
     kernel = module.Kernel(**options)
-    if kernel.shared_bytes > SHARED_LIMIT:
-        raise ValueError(f"{name} needs {kernel.shared_bytes} bytes of shared memory")
-    codes = signature(kernel.Parameters)
-    parameters = filled(kernel.Parameters, lambda code: _TYPES[code](0))
+    shared_bytes, cluster = getattr(kernel, "shared_bytes", 0), getattr(kernel, "cluster", 1)
+    if shared_bytes > SHARED_LIMIT:
+        raise ValueError(f"{name} needs {shared_bytes} bytes of shared memory")
+    (fields,) = (x.annotation for x in inspect.signature(kernel.run).parameters.values())
+    parameters = filled(fields, lambda code: _TYPES[code](0))
     module.Kernel.run.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
     with tempfile.TemporaryDirectory() as folder:
         flags = f"--gpu-arch {architecture} --keep-ptx --keep-cubin --dump-dir {folder}"
-        compiled = cute.compile(_trace, kernel, parameters, options=flags)
+        compiled = cute.compile(_trace, kernel, parameters, shared_bytes, options=flags)
         ptx, cubin = compiled.__ptx__, compiled.__cubin__
     entry = "".join(re.findall(r"\.entry (\w+)", ptx))  # none if the file was cut off
-    cluster = getattr(kernel, "cluster", 1)
-    return entry, kernel.threads, kernel.shared_bytes, codes, ptx, cubin, cluster
+    return entry, kernel.threads, shared_bytes, signature(fields), ptx, cubin, cluster

@@ -8,7 +8,7 @@ fence would do, but it also waits for the thread's atomics.
 import functools
 import operator
 
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32
 
 from dsa_kernels.sm90 import ptx
 
@@ -18,5 +18,5 @@ def returned(words: list[Int32], after: Float32 | None = None) -> Boolean:
 
     Takes a word of each load. `after`, a product's result, keeps the wait from delaying it.
     """
-    never_zero = Int32(cute.arch.grid_dim()[0]) | (0 if after is None else ptx.bits(after))
-    return functools.reduce(operator.or_, words, ptx.pinned(never_zero, "r")) != 0
+    never_zero = ptx.grid_size() | (0 if after is None else ptx.bits(after))
+    return functools.reduce(operator.or_, words, ptx.pinned(never_zero)) != 0

@@ -10,7 +10,7 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from dsa_kernels.sm90.ptx import emit, operand_list
+from dsa_kernels.sm90.ptx import emit, kind_of, operand_list
 
 ROW_BYTES = 128
 BLOCK_BYTES = 64 * ROW_BYTES
@@ -34,8 +34,8 @@ def chunk_address(block: Int32, row: Int32, chunk: Int32) -> Int32:
     return emit("xor.b32 $0, $1, $2;", "r", "rr", *operands, pure=True)[0]
 
 
-def _space(address: Any) -> tuple[str, str]:
-    return ("global", "l") if isinstance(address, Int64) else ("shared", "r")
+def _space(address: Any) -> str:
+    return "global" if isinstance(address, Int64) else "shared"
 
 
 def _shape(kinds: str) -> str:
@@ -43,14 +43,22 @@ def _shape(kinds: str) -> str:
     return vector + (".f32" if kinds[0] == "f" else ".b32")
 
 
+def _operands(first: int, kinds: str) -> str:
+    return operand_list(first, len(kinds)) if len(kinds) > 1 else f"${first}"
+
+
+def _load(space: str, address: Any, kinds: str, when: Any, otherwise: Any) -> list[Any]:
+    text = f"ld.{space}{_shape(kinds)} {_operands(0, kinds)}, [${len(kinds)}];"
+    initial = [] if when is None else [otherwise] * len(kinds)
+    return emit(text, kinds, kind_of(address), address, when=when, initial=initial)
+
+
 def load_vector(address: Any, kinds: str, *, when: Any = None, otherwise: Any = 0) -> list[Any]:
-    """Load one word for each letter of `kinds` (r or f)."""
-    space, pointer = _space(address)
-    count = len(kinds)
-    targets = operand_list(0, count) if count > 1 else "$0"
-    initial = [] if when is None else [otherwise] * count
-    text = f"ld.{space}{_shape(kinds)} {targets}, [${count}];"
-    return emit(text, kinds, pointer, address, when=when, initial=initial)
+    """Load one word for each letter of `kinds` (r or f), four at a time."""
+    words = []
+    for first in range(0, len(kinds), 4):
+        words += _load(_space(address), address + 4 * first, kinds[first:][:4], when, otherwise)
+    return words
 
 
 def load(address: Any, kind: str = "r", *, when: Any = None, otherwise: Any = 0) -> Any:
@@ -63,11 +71,11 @@ def load_long(address: Int64) -> Int64:
 
 def store(address: Any, *values: Any, when: Any = None, streaming: bool = False) -> None:
     """`streaming` marks data that should not push anything else out of the L2 cache."""
-    space, pointer = _space(address)
-    kinds = ("f" if isinstance(values[0], float | Float32) else "r") * len(values)
-    sources = operand_list(1, len(values)) if len(values) > 1 else "$1"
-    text = f"st.{space}{'.cs' * streaming}{_shape(kinds)} [$0], {sources};"
-    emit(text, "", pointer + kinds, address, *values, when=when)
+    space, pointer = _space(address), kind_of(address)
+    kinds = kind_of(values[0]) * len(values[:4])
+    text = f"st.{space}{'.cs' * streaming}{_shape(kinds)} [$0], {_operands(1, kinds)};"
+    for first in range(0, len(values), 4):
+        emit(text, "", pointer + kinds, address + 4 * first, *values[first:][:4], when=when)
 
 
 def in_block(address: Int32, rank: Int32) -> Int32:
@@ -76,10 +84,12 @@ def in_block(address: Int32, rank: Int32) -> Int32:
 
 
 def load_in_cluster(address: Int32, kinds: str = "ffff", *, when: Any = None) -> list[Any]:
-    text = f"ld.shared::cluster{_shape(kinds)} {operand_list(0, len(kinds))}, [${len(kinds)}];"
-    return emit(
-        text, kinds, "r", address, when=when, initial=[] if when is None else [0] * len(kinds)
-    )
+    return _load("shared::cluster", address, kinds, when, 0)
+
+
+def peek(address: Int64, *, when: Any) -> Int32:
+    """A load that leaves no copy in the L1 cache, where it could go stale. -1 unless `when`."""
+    return _load("relaxed.gpu.global", address, "r", when, -1)[0]
 
 
 def send(address: Int32, barrier: Int32, rank: Int32, *words: Int32, when: Any = None) -> None:
@@ -87,10 +97,10 @@ def send(address: Int32, barrier: Int32, rank: Int32, *words: Int32, when: Any =
 
     This needs no fence, whereas a cluster barrier's waits for the L2 cache.
     """
-    kinds, sources = "r" * len(words), operand_list(2, len(words)) if len(words) > 1 else "$2"
+    kinds = "r" * len(words)
     name = f"st.async.shared::cluster.mbarrier::complete_tx::bytes{_shape(kinds)}"
     remote = in_block(address, rank), in_block(barrier, rank)
-    emit(f"{name} [$0], {sources}, [$1];", "", "rr" + kinds, *remote, *words, when=when)
+    emit(f"{name} [$0], {_operands(2, kinds)}, [$1];", "", "rr" + kinds, *remote, *words, when=when)
 
 
 def store_byte(address: Int32, value: Int32, *, when: Any = None) -> None:
@@ -140,6 +150,12 @@ def copy_or_clear_chunk(
     _copy(text, "rlr", [target, source, size], policy, when)
 
 
+def copy_row(target: Int32, source: Int64, size: Int32, blocks: int) -> None:
+    """`copy_or_clear_chunk` in each of `blocks` blocks, from adjacent lines of 128 bytes."""
+    for block in range(blocks):
+        copy_or_clear_chunk(target + block * BLOCK_BYTES, source + block * ROW_BYTES, size)
+
+
 def copy_or_clear_pair(target: Int32, source: Int64, size: Int32, *, when: Any = None) -> None:
     """As `copy_or_clear_chunk`, for two words."""
     _copy("cp.async.ca.shared.global [$0], [$1], 8, $2", "rlr", [target, source, size], None, when)
@@ -156,6 +172,11 @@ def commit_copies() -> None:
 def wait_for_copies(pending: int = 0, *, when: Any = None) -> None:
     """Wait until at most `pending` of this thread's committed groups are in flight."""
     emit(f"cp.async.wait_group {pending};", when=when)
+
+
+def finish_copies() -> None:
+    commit_copies()
+    wait_for_copies()
 
 
 def prefetch(address: Int64, *, when: Any = None) -> None:

@@ -12,6 +12,7 @@ NAN = float("nan")
 NO_MAXIMUM = -1e30  # finite, so that masked scores give exp(-inf) and never inf - inf
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
+QUAD, WARP = (1, 2), (1, 2, 4, 8, 16)  # for `across_lanes`; a quad shares an accumulator's row
 
 _TYPES = {"r": Int32, "l": Int64, "f": Float32, "b": Boolean}
 
@@ -65,17 +66,22 @@ def _apply(instruction: str, output: str, inputs: str, *values: Any) -> Any:
     return emit(f"{instruction} {operands};", output, inputs, *values, pure=True)[0]
 
 
-def choose(condition: Boolean, if_true: Any, if_false: Any, kind: str = "r") -> Any:
+def kind_of(*values: Any) -> str:
+    """The letter of the type that holds all of `values`."""
+    if any(isinstance(value, float | Float32) for value in values):
+        return "f"
+    return "l" if any(isinstance(value, Int64) for value in values) else "r"
+
+
+def choose(condition: Boolean, if_true: Any, if_false: Any) -> Any:
     """A selection without a branch."""
-    cast = _TYPES[kind]
+    cast = _TYPES[kind_of(if_true, if_false)]
     operands = Boolean(condition), cast(if_true), cast(if_false)
     return cast(arith.select(*(operand.ir_value() for operand in operands)))
 
 
 def choose_each(condition: Boolean, if_true: Sequence[Any], if_false: Sequence[Any]) -> list[Any]:
-    """Between two tuples of integers."""
-    pairs = zip(if_true, if_false, strict=True)
-    return [choose(condition, a, b, "l" if isinstance(a, Int64) else "r") for a, b in pairs]
+    return [choose(condition, a, b) for a, b in zip(if_true, if_false, strict=True)]
 
 
 def imin(a: Int32, b: Int32) -> Int32:
@@ -96,9 +102,9 @@ def add_if(condition: Boolean, value: Int32, step: int) -> Int32:
     return emit(f"add.s32 $0, $0, {step};", "r", when=condition, initial=[value], pure=True)[0]
 
 
-def pinned(value: Any, kind: str = "f") -> Any:
+def pinned(value: Any) -> Any:
     """Keep the compiler from moving arithmetic on `value` above this point."""
-    return emit("", kind, initial=[value])[0]
+    return emit("", kind_of(value), initial=[value])[0]
 
 
 def fma(a: Float32, b: Float32, c: Float32) -> Float32:
@@ -158,12 +164,29 @@ def from_bits(word: Int32) -> Float32:
     return Float32(llvm.bitcast(Float32.mlir_type, Int32(word).ir_value()))
 
 
+def ordered(word: Int32) -> Int32:
+    """Maps a float's bits to an integer of the same order, and back."""
+    return word ^ (word >> 31 & 0x7FFFFFFF)
+
+
 def pack_bf16(low: Float32, high: Float32) -> Int32:
     return _apply("cvt.rn.bf16x2.f32", "r", "ff", high, low)
 
 
-def unpack_bf16(pair: Int32) -> tuple[Float32, Float32]:
-    return from_bits(pair << 16), from_bits(pair & -0x10000)
+def pack_pairs(values: Sequence[Float32]) -> list[Int32]:
+    """Of an accumulator, every four words are one step of a product's operand."""
+    return [pack_bf16(*values[i : i + 2]) for i in range(0, len(values), 2)]
+
+
+def unpack_bf16(*pairs: Int32) -> list[Float32]:
+    return [from_bits(word) for pair in pairs for word in (pair << 16, pair & -0x10000)]
+
+
+def add_products(total: Float32, a: Sequence[Int32], b: Sequence[Int32]) -> Float32:
+    """`total` plus the dot product of two lists of BF16 pairs."""
+    for x, y in zip(unpack_bf16(*a), unpack_bf16(*b), strict=True):
+        total = fma(x, y, total)
+    return total
 
 
 def multiply_bf16x2(a: Int32, b: Int32) -> Int32:
@@ -179,14 +202,18 @@ def count_bits(word: Int32) -> Int32:
     return _apply("popc.b32", "r", "r", word)
 
 
-def shuffle(value: Any, lane: Int32, kind: str = "r", mode: str = "idx") -> Any:
-    clamp = 0 if mode == "up" else 31
+def lowest_bit(word: Int32) -> Int32:
+    return count_bits(~word & (word - 1))
+
+
+def shuffle(value: Any, lane: Int32, mode: str = "idx") -> Any:
+    kind, clamp = kind_of(value), 0 if mode == "up" else 31
     return emit(f"shfl.sync.{mode}.b32 $0, $1, $2, {clamp}, -1;", kind, kind + "r", value, lane)[0]
 
 
-def exchange(value: Float32, distance: int) -> Float32:
+def exchange(value: Any, distance: int) -> Any:
     """The value of lane `lane ^ distance`."""
-    return shuffle(value, distance, "f", "bfly")
+    return shuffle(value, distance, "bfly")
 
 
 def across_lanes(
@@ -196,6 +223,12 @@ def across_lanes(
     for distance in distances:
         value = combine(value, exchange(value, distance))
     return value
+
+
+def halved_sums(values: Sequence[Float32], distance: int) -> list[Float32]:
+    """Add to those of lane `lane ^ distance`. Each of the two ends up with half of the sums."""
+    upper, pairs = thread() & distance != 0, zip(values, values[len(values) // 2 :], strict=False)
+    return [choose(upper, b, a) + exchange(choose(upper, a, b), distance) for a, b in pairs]
 
 
 def shuffle_address(address: Int64, lane: Int32) -> Int64:
@@ -214,9 +247,17 @@ def warp_reduce(operation: str, value: Int32) -> Int32:
 
 def warp_running_sum(value: Int32) -> Int32:
     """The sum over this lane and the lanes below it."""
-    for distance in (1, 2, 4, 8, 16):
+    for distance in WARP:
         value += choose(lane() >= distance, shuffle(value, distance, mode="up"), 0)
     return value
+
+
+def block_index(axis: int = 0) -> Int32:
+    return Int32(cute.arch.block_idx()[axis])
+
+
+def grid_size(axis: int = 0) -> Int32:
+    return Int32(cute.arch.grid_dim()[axis])
 
 
 def thread() -> Int32:

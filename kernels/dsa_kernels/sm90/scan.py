@@ -36,13 +36,12 @@ def rank_bitmap(
 
     A thread takes `size` bytes, which lie `own` past each of the two offsets.
     """
-    chunks, ranks = range(0, size, 16), [Int32(0)]
-    for at in chunks:
+    ranks = [Int32(0)]
+    for at in range(0, size, 16):
         for word in memory.load_vector(own + bitmap_at + at, "rrrr"):
             ranks.append(ranks[-1] + ptx.count_bits(word))
     earlier, total = sums(ranks[-1], scratch, threads)
-    for at in chunks:
-        memory.store(own + ranks_at + at, *(earlier + rank for rank in ranks[at // 4 :][:4]))
+    memory.store(own + ranks_at, *(earlier + rank for rank in ranks[:-1]))
     return total
 
 

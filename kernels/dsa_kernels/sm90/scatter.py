@@ -6,7 +6,7 @@ trade halves. Of every 16 columns, places 4c to 4c + 3 then receive 2c, 2c + 1, 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
@@ -46,30 +46,32 @@ def targets(sums: Int64, width: int, rows: list[Int32], scales: Int64 | None) ->
     ]
 
 
-def piece_targets(pieces: Int64, width: int, rows: list[Int32], warp: Int32) -> list[Target]:
-    """For `store`: each of the tile's keys has a BF16 row of its own in `pieces`."""
-    first = pieces + Int64((ptx.lane() & 7) * 16)
+def partial_targets(partials: Int64, width: int, rows: list[Int32], warp: Int32) -> list[Target]:
+    """For `store`: each of the tile's keys has a BF16 row of its own in `partials`."""
+    first = partials + Int64((ptx.lane() & 7) * 16)
     keys = zip(_own_keys(warp), rows, strict=True)
     return [Target(first + Int64(key * 2 * width), row >= 0) for key, row in keys]
 
 
 def trade(total: Sequence[Float32]) -> list[Float32]:
     """For each of the four targets, four values of every 32 columns."""
-    odd, traded = ptx.lane() & 4 != 0, []
-    for half in range(2):
-        row = wgmma.row_of(total, half)
-        low, high = [*row[:4], *row[8:12]], [*row[4:8], *row[12:]]
-        received = [ptx.exchange(x, 4) for x in _choose_all(odd, low, high)]
-        traded += _choose_all(odd, received, low) + _choose_all(odd, high, received)
-    return traded
+    return [x for half in range(2) for x in _traded(wgmma.row_of(total, half), 4)]
+
+
+def _traded(row: list[Any], run: int) -> list[Any]:
+    """Of two lanes, one ends up with both rows' even runs of values and the other with the odd."""
+    odd = ptx.lane() & 4 != 0
+    low, high = ([x for i, x in enumerate(row) if i // run % 2 == part] for part in (0, 1))
+    received = [ptx.exchange(x, 4) for x in ptx.choose_each(odd, low, high)]
+    return ptx.choose_each(odd, received, low) + ptx.choose_each(odd, high, received)
 
 
 def add(rows: Sequence[Target], block: int, traded: list[Float32]) -> None:
     """`block` counts in the accumulator's own width."""
     each = len(traded) // 16
-    for piece in range(4 * each):
-        (address, exists, scale), values = rows[piece // each], traded[4 * piece :][:4]
-        column = 32 * (each * block + piece % each)
+    for run in range(4 * each):
+        (address, exists, scale), values = rows[run // each], traded[4 * run :][:4]
+        column = 32 * (each * block + run % each)
         if scale is None:
             memory.add_to(address + 4 * column, values, when=exists)
         else:
@@ -79,20 +81,14 @@ def add(rows: Sequence[Target], block: int, traded: list[Float32]) -> None:
 
 def rounded(total: Sequence[Float32]) -> list[Int32]:
     """For `store`, which then has half as much to trade."""
-    return wgmma.pin([ptx.pack_bf16(*total[i:][:2]) for i in range(0, len(total), 2)], "r")
+    return wgmma.pin(ptx.pack_pairs(total))
 
 
 def store(rows: Sequence[Target], block: int, pairs: list[Int32]) -> None:
     """Instead of adding. 16 bytes hold the four places from 4c, and then those from 32 + 4c."""
-    odd = ptx.lane() & 4 != 0
     for half in range(2):
-        row = pairs[half::2]
-        low, high = [*row[:2], *row[4:6]], [*row[2:4], *row[6:]]
-        received = [ptx.shuffle(x, 4, mode="bfly") for x in ptx.choose_each(odd, low, high)]
-        traded = ptx.choose_each(odd, received, low), ptx.choose_each(odd, high, received)
-        for (address, exists, _), words in zip(rows[2 * half :], traded, strict=False):
-            memory.store(address + 128 * block, *words, when=exists, streaming=True)
-
-
-def _choose_all(condition: Boolean, a: Sequence[Float32], b: Sequence[Float32]) -> list[Float32]:
-    return [ptx.choose(condition, x, y, "f") for x, y in zip(a, b, strict=True)]
+        words = _traded(pairs[half::2], 2)
+        for (address, exists, _), four in zip(
+            rows[2 * half :], (words[:4], words[4:]), strict=False
+        ):
+            memory.store(address + 128 * block, *four, when=exists, streaming=True)

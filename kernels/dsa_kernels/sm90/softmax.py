@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from operator import add
 from typing import NamedTuple
 
-from cutlass import Float32, Int32
+from cutlass import Float32
 
 from dsa_kernels.sm90 import ptx, wgmma
-
-_QUAD = (1, 2)  # the four lanes that share a row
 
 
 class State(NamedTuple):
@@ -24,7 +22,7 @@ def update(
     state: State, scores: Sequence[Float32], scale_log2: Float32
 ) -> tuple[State, list[Float32], list[Float32]]:
     """Return the new state, the probabilities, and the factors by which earlier rows shrink."""
-    tops = [ptx.across_lanes(ptx.fmax, ptx.largest(wgmma.row_of(scores, h)), _QUAD) for h in (0, 1)]
+    tops = [row_top(ptx.largest(wgmma.row_of(scores, half))) for half in (0, 1)]
     maxima = [ptx.fmax(old, top * scale_log2) for old, top in zip(state.maxima, tops, strict=True)]
     factors = [ptx.exp2(old - new) for old, new in zip(state.maxima, maxima, strict=True)]
     weights = exponentials(scores, scale_log2, maxima)
@@ -40,18 +38,17 @@ def exponentials(
 
 def finish(state: State) -> tuple[list[Float32], list[Float32]]:
     """Each row's normalising factor and base-2 LSE: 0 and -inf for a row without keys."""
-    sums = [ptx.across_lanes(add, value, _QUAD) for value in state.sums]
+    sums = [ptx.across_lanes(add, value, ptx.QUAD) for value in state.sums]
     lses = [maximum + ptx.log2(total) for maximum, total in zip(state.maxima, sums, strict=True)]
     return [normaliser(total) for total in sums], lses
 
 
 def normaliser(total: Float32) -> Float32:
-    return ptx.choose(total == 0.0, 0.0, ptx.reciprocal(total), "f")
+    return ptx.choose(total == 0.0, 0.0, ptx.reciprocal(total))
 
 
-def fragments(values: Sequence[Float32]) -> list[Int32]:
-    """An accumulator rounded to BF16. Every four words are one step of a product's operand."""
-    return [ptx.pack_bf16(*values[i : i + 2]) for i in range(0, len(values), 2)]
+def row_top(own: Float32) -> Float32:
+    return ptx.across_lanes(ptx.fmax, own, ptx.QUAD)
 
 
 def combine(

@@ -4,7 +4,7 @@ from typing import Any
 
 from cutlass import Boolean, Int32
 
-from dsa_kernels.sm90.ptx import emit
+from dsa_kernels.sm90.ptx import emit, lane, thread
 
 
 def griddepcontrol_wait() -> None:
@@ -61,8 +61,19 @@ def initialise(barrier: Int32, arrivals: int, *, when: Any = None) -> None:
     emit(f"mbarrier.init.shared.b64 [$0], {arrivals};", "", "r", barrier, when=when)
 
 
+def initialise_each(first: Int32, count: int, *, arrivals: int) -> None:
+    """Set up `count` adjacent barriers. Called by the whole block."""
+    initialise(first + thread() * 8, arrivals, when=thread() < count)
+
+
 def arrive(barrier: Int32, *, when: Any = None) -> None:
     emit("mbarrier.arrive.shared.b64 _, [$0];", "", "r", barrier, when=when)
+
+
+def arrive_as_warp(barrier: Int32) -> None:
+    """One arrival, once all the lanes have come."""
+    warp()
+    arrive(barrier, when=lane() == 0)
 
 
 def arrive_expecting(barrier: Int32, size: Int32, *, when: Any = None) -> None:

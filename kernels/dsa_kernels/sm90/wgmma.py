@@ -4,16 +4,19 @@ Accumulators are lists of floats. Of a 64 x N product, a thread holds row `16 * 
 and the row 8 below it: entry `4 * j + 2 * half + e` is column `8 * j + 2 * (lane % 4) + e`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, swizzled
-from dsa_kernels.sm90.ptx import emit, lane, operand_list
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, load_matrices, store_matrices, swizzled
+from dsa_kernels.sm90.ptx import emit, kind_of, lane, operand_list
 
 STEP_BYTES = 32  # the depth of one instruction
 _SWIZZLE_128 = 1 << 30
+
+Accumulator = Sequence[Float32] | int  # or the number of columns of a new one
+Step = tuple[Int64 | Sequence[Int32], Int64]  # the operands of one instruction
 
 
 def descriptor(address: Int32, offset: int = 0) -> Int64:
@@ -34,7 +37,7 @@ def narrow_descriptor(address: Int32) -> Int64:
 
 
 def multiply(
-    total: Sequence[Float32] | int,
+    total: Accumulator,
     a: Int64 | Sequence[Int32],
     b: Int64,
     *,
@@ -43,7 +46,7 @@ def multiply(
     transpose_b: bool = False,
     keep: Boolean | None = None,
 ) -> list[Float32]:
-    """Start `total + a @ b.T`. Given a number of columns as `total`, start a new product.
+    """Start `total + a @ b.T`.
 
     `a` is a descriptor or four registers. The result may be read only after `wait`. If
     `keep` is false at run time, the product replaces `total` in the very same registers.
@@ -74,44 +77,57 @@ def fragment_address(block: Int32, warp: Int32, step: int) -> Int32:
     return block + swizzled(row, chunk) + step // 4 * BLOCK_BYTES
 
 
-def add_block_product(
-    total: Sequence[Float32] | int,
-    a: Int32,
-    b: Int32,
-    *,
-    transpose_a: bool,
-    keep: Boolean | None = None,
+def load_fragments(block: Int32, warp: Int32, steps: int) -> list[list[Int32]]:
+    return [load_matrices(fragment_address(block, warp, step)) for step in range(steps)]
+
+
+def store_fragments(block: Int32, warp: Int32, words: Sequence[Int32]) -> None:
+    for step in range(len(words) // 4):
+        store_matrices(fragment_address(block, warp, step), words[4 * step :][:4])
+
+
+def chain(
+    total: Accumulator, steps: Iterable[Step], keep: Boolean | None = None, **options: bool
 ) -> list[Float32]:
-    """Start adding `a`, a 64 x 64 block, or its transpose, times the 64 rows of `b`."""
-    for step in range(4):
-        left = descriptor(a, step * (16 * ROW_BYTES if transpose_a else STEP_BYTES))
-        right = descriptor(b, step * 16 * ROW_BYTES)
-        total = multiply(total, left, right, transpose_a=transpose_a, transpose_b=True, keep=keep)
-        keep = None
+    """`multiply` for each step in turn. `keep` applies to the first."""
+    for a, b in steps:
+        total, keep = multiply(total, a, b, keep=keep, **options), None
     assert isinstance(total, list)
     return total
+
+
+def start(total: Accumulator, steps: Iterable[Step], **options: Any) -> list[Float32]:
+    """`chain`, as a group of its own."""
+    begin()
+    total = chain(total, steps, **options)
+    commit()
+    return total
+
+
+def start_block_products(
+    total: Accumulator, blocks: Iterable[tuple[Int32, Int32]], *, transpose_a: bool, **options: Any
+) -> list[Float32]:
+    """`start`, with the `block_steps` of each pair."""
+    steps = (step for a, b in blocks for step in block_steps(a, b, transpose_a))
+    return start(total, steps, transpose_a=transpose_a, transpose_b=True, **options)
+
+
+def block_steps(a: Int32, b: Int32, transpose_a: bool = False) -> Iterator[Step]:
+    """Of `a`, a 64 x 64 block, or its transpose, times the 64 rows of `b`, with `transpose_b`."""
+    for step in range(4):
+        left = descriptor(a, step * (16 * ROW_BYTES if transpose_a else STEP_BYTES))
+        yield left, descriptor(b, step * 16 * ROW_BYTES)
 
 
 def dot_products(rows: Int32, keys: Int32, blocks: int) -> list[Float32]:
     """Those of 64 rows with 64 keys, both `blocks` blocks wide. Waits for them."""
-    begin()
-    total: list[Float32] | int = 64
-    for offset in map(step_offset, range(4 * blocks)):
-        total = multiply(total, descriptor(rows, offset), descriptor(keys, offset))
-    commit()
-    assert isinstance(total, list)
-    return wait(total)
+    offsets = map(step_offset, range(4 * blocks))
+    return wait(start(64, ((descriptor(rows, at), descriptor(keys, at)) for at in offsets)))
 
 
 def start_dot_products(fragments: Sequence[Sequence[Int32]], keys: Int32) -> list[Float32]:
     """As `dot_products`, for rows in registers. Does not wait."""
-    begin()
-    total: list[Float32] | int = 64
-    for step, fragment in enumerate(fragments):
-        total = multiply(total, fragment, descriptor(keys, step_offset(step)))
-    commit()
-    assert isinstance(total, list)
-    return total
+    return start(64, ((a, descriptor(keys, step_offset(i))) for i, a in enumerate(fragments)))
 
 
 def row_of(total: Sequence[Float32], half: int) -> list[Float32]:
@@ -131,9 +147,9 @@ def commit() -> None:
     emit("wgmma.commit_group.sync.aligned;")
 
 
-def pin(values: Sequence[Any], kind: str = "f") -> list[Any]:
+def pin(values: Sequence[Any]) -> list[Any]:
     """Keep the compiler from moving arithmetic on `values` across this point."""
-    return emit("", kind * len(values), initial=values)
+    return emit("", kind_of(*values) * len(values), initial=values)
 
 
 def wait_for_groups(pending: int) -> None:

@@ -11,13 +11,13 @@ from dsa_kernels.jit import driver
 from dsa_kernels.runtime.layout import (
     CHUNK_BYTES,
     ceil_div,
-    chunked,
     contiguous,
     dense_rows,
     is_chunked,
     strides,
 )
 from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
+from dsa_kernels.sm90.strided import ByHead, ByRow
 from dsa_kernels.verdict import Unsupported, Verdict
 
 _LARGEST_PAGE = 1 << 20  # keeps offsets within a page to 32 bits
@@ -38,15 +38,11 @@ def can_read(rows: Tensor, paged: bool) -> Verdict:
 
 
 def describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:
-    latent, indices, window = chunked(call.q_latent), dense_rows(call.indices), call.window
-    rope = None if call.q_rope is None else chunked(call.q_rope)
+    (tokens, heads, _), slots, window = call.q_latent.shape, call.indices.shape[1], call.window
     cache, size = _cache(call.kv, call.block_table), 0 if window is None else window.size
     return Attend._make((
-        latent, *strides(latent, 2),
-        rope, *((0, 0) if rope is None else strides(rope, 2)),
-        *latent.shape[:2],
-        cache,
-        indices, *strides(indices, 1), indices.shape[1],
+        ByHead.of(call.q_latent), ByHead.of(call.q_rope), tokens, heads,
+        cache, ByRow.of(dense_rows(call.indices)), slots,
         contiguous(call.lengths), contiguous(call.requests),
         _NO_CACHE if window is None else _cache(window.pages, window.block_table),
         None if window is None else window.ends.contiguous(), size,
@@ -54,9 +50,9 @@ def describe(call: AttentionCall, out: Tensor, lse: Tensor) -> Attend:
         None if call.sink is None else call.sink.float().contiguous(),
         out, lse,
         driver.multiprocessors(out.device),
-        READ_ONCE if call.tokens_per_request or cache.table_rows == len(latent) else READ_AGAIN,
-        ceil_div(indices.shape[1], TILE) + ceil_div(size, TILE), None, None,
-        min(call.tokens_per_request or 1, len(latent)), None,
+        READ_ONCE if call.tokens_per_request or cache.table_rows == tokens else READ_AGAIN,
+        ceil_div(slots, TILE) + ceil_div(size, TILE), None, None,
+        min(call.tokens_per_request or 1, tokens), None,
     ))  # fmt: skip
 
 

@@ -131,7 +131,7 @@ def _scales_of_blocks(first_chunk: Int32, group: Int32, planar: bool) -> list[Fl
     if not planar:
         return [memory.load(first_chunk + group * 4, "f")] * 2
     word = memory.load((first_chunk ^ _PLANAR_SCALES_CHUNK << 4) + ROPE_BLOCK + (group >> 1) * 4)
-    second = ptx.choose(group < 3, planar_scale(word, 2 * group + 1), 1.0, "f")
+    second = ptx.choose(group < 3, planar_scale(word, 2 * group + 1), 1.0)
     return [planar_scale(word, 2 * group), second]
 
 

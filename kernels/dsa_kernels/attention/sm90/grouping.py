@@ -8,7 +8,8 @@ from dsa_kernels.attention.sm90.parameters import TILE, UNION_SLOTS, Attend, Ind
 from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.runtime import workspace
-from dsa_kernels.runtime.layout import ceil_div, chunks, from_row
+from dsa_kernels.runtime.layout import ceil_div, chunks
+from dsa_kernels.sm90.strided import ByRow, from_token
 
 HEAD_CLASSES = (8, 16, 32, 64)
 
@@ -20,7 +21,7 @@ _PER_TOKEN = (
 def some_tokens(p: Attend, first: int, count: int) -> Attend:
     if count == p.tokens:
         return p
-    moved: dict[str, Any] = {name: from_row(getattr(p, name), first) for name in _PER_TOKEN}
+    moved: dict[str, Any] = {name: from_token(getattr(p, name), first) for name in _PER_TOKEN}
     return p._replace(tokens=count, **moved)
 
 
@@ -52,20 +53,10 @@ def in_groups(
     for first, size in chunks(p.tokens, fitting * queries, step * queries):
         part, groups = some_tokens(p, first, size), ceil_div(size, queries)
         lengths = scratch.data_ptr() + groups * list_bytes
-        driver.run(
-            union_variant(queries, window),
-            device,
-            (groups, 1, 1),
-            IndexUnion(part, scratch, lengths),
-        )
-        grouped = part._replace(
-            indices=scratch,
-            indices_stride=list_bytes,
-            slots=slots,
-            lengths=lengths,
-            split_tiles=queries * p.split_tiles,
-        )
-        yield first, grouped
+        union = IndexUnion(part, scratch, lengths)
+        driver.run(union_variant(queries, window), device, (groups, 1, 1), union)
+        lists, tiles = ByRow(scratch, list_bytes), queries * p.split_tiles
+        yield first, part._replace(indices=lists, slots=slots, lengths=lengths, split_tiles=tiles)
 
 
 @functools.cache

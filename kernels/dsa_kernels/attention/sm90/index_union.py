@@ -15,7 +15,7 @@ from functools import reduce
 from itertools import chain
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from dsa_kernels.attention.sm90 import rows
 from dsa_kernels.attention.sm90.parameters import UNION_SLOTS, Attend, IndexUnion
@@ -34,7 +34,6 @@ ENTRIES = SCRATCH + scan.SHARED_BYTES  # position in the stretch << 8 | queries
 
 
 class Kernel:
-    Parameters = IndexUnion
     threads = THREADS
     resident_blocks = 2
 
@@ -45,7 +44,7 @@ class Kernel:
     @cute.kernel
     def run(self, parameters: IndexUnion) -> None:
         sync.griddepcontrol_wait()
-        p, shared, group = parameters.call, memory.shared_base(), Int32(cute.arch.block_idx()[0])
+        p, shared, group = parameters.call, memory.shared_base(), ptx.block_index()
         first = group * self.queries
         slots = p.slots + p.window_size if const_expr(self.window) else p.slots
         union = parameters.lists + Int64(group) * Int64(self.queries * slots * 8)
@@ -75,7 +74,7 @@ class Kernel:
         for query in range(self.queries):
             token = ptx.imin(first + query, last)
             length = ptx.choose(first + query <= last, rows.row_length(p, token), 0)
-            row = p.indices + Int64(token) * p.indices_stride
+            row = p.indices.at(token)
             slots = [ptx.thread() + i * THREADS for i in range(ROUNDS)]
             positions.append(
                 [memory.load(row + Int64(s * 4), when=s < length, otherwise=-1) for s in slots]
@@ -88,9 +87,7 @@ class Kernel:
         for token in cutlass.range(first, last + 1, unroll=1):
             request, length = rows.table_row(p, token), rows.row_length(p, token)
             for slot in cutlass.range(ptx.thread(), length, THREADS, unroll=1):
-                position = memory.load(
-                    p.indices + Int64(token) * p.indices_stride + Int64(slot * 4)
-                )
+                position = memory.load(p.indices.at(token) + Int64(slot * 4))
                 _write(p, union, count + slot, request, position, Int32(1) << (token - first))
             count += length
         return count
@@ -149,8 +146,7 @@ def _within(position: Int32, stretch: Int32) -> tuple[Int32, Boolean]:
 def _rank_positions(positions: list[list[Int32]], stretch: Int32, shared: Int32) -> Int32:
     """Fill the bitmap and the ranks, and clear as many entries. Returns how many."""
     own = shared + ptx.thread() * (4 * WORDS)
-    for at in range_constexpr(0, 4 * WORDS, 16):
-        memory.store(own + BITMAP + at, 0, 0, 0, 0)
+    memory.store(own + BITMAP, *[0] * WORDS)
     sync.block()
     _set_bits(positions, stretch, shared)
     sync.block()
@@ -173,7 +169,7 @@ def _mark_queries(positions: list[list[Int32]], stretch: Int32, shared: Int32) -
     repeated = Int32(0)
     for query, its_positions in enumerate(positions):
         for position in its_positions:
-            offset, inside = _within(ptx.pinned(position, "r"), stretch)
+            offset, inside = _within(ptx.pinned(position), stretch)
             word = shared + ptx.choose(inside, offset >> 5, 0) * 4
             below = memory.load(word + BITMAP) & ((Int32(1) << (offset & 31)) - 1)
             entry = shared + ENTRIES + (memory.load(word + RANKS) + ptx.count_bits(below)) * 4

@@ -5,6 +5,8 @@ is one from `index_union.py`. Bit q of a key's mask says whether the block's que
 Otherwise a `window` fills whole tiles ahead of the list.
 """
 
+from typing import NamedTuple
+
 from cutlass import Float32, Int32, Int64
 
 from dsa_kernels.attention.sm90 import rows
@@ -17,66 +19,45 @@ from dsa_kernels.sm90 import memory, ptx
 ALL_SEEN = 0x0F0F0F0F  # from `read_mask`, for one query
 
 
-def _slot(work: WorkTile, warp: Int32, tile: Int32) -> Int32:
+def slot_of(work: WorkTile, warp: Int32, tile: Int32) -> Int32:
     return (work.first_tile + tile) * TILE + 8 * warp + (ptx.lane() & 7)
 
 
-def read_entry(
-    p: Attend, work: WorkTile, queries: int, warp: Int32, tile: Int32, window: bool = False
-) -> list[Int32]:
-    return entry_at(p, work, queries, _slot(work, warp, tile), window)
+class Lookup(NamedTuple):
+    """The three steps from a slot to its row. None waits for its own load, so they can overlap."""
 
+    queries: int = 1
+    window: bool = False
 
-def entry_at(p: Attend, work: WorkTile, queries: int, slot: Int32, window: bool) -> list[Int32]:
-    kinds, leads = "rr" if queries > 1 else "r", window and queries == 1
-    if leads:
-        slot -= window_slots(p)
-    address = p.indices + Int64(work.list) * p.indices_stride + Int64(slot * (4 * len(kinds)))
-    if leads:  # the window's entries all read its end
-        address = ptx.choose(slot < 0, p.window_ends + Int64(work.list) * 4, address, "l")
-    return memory.load_vector(address, kinds, when=slot < p.slots, otherwise=-1)
+    def entry(self, p: Attend, work: WorkTile, slot: Int32) -> list[Int32]:
+        kinds, leads = "rr" if self.queries > 1 else "r", self.window and self.queries == 1
+        if leads:
+            slot -= window_slots(p)
+        address = p.indices.at(work.list) + Int64(slot * (4 * len(kinds)))
+        if leads:  # the window's entries all read its end
+            address = ptx.choose(slot < 0, p.window_ends + Int64(work.list) * 4, address)
+        return memory.load_vector(address, kinds, when=slot < p.slots, otherwise=-1)
 
+    def row(
+        self, p: Attend, work: WorkTile, slot: Int32, entry: list[Int32], request: Int32 = -1
+    ) -> Row:
+        first = ptx.choose(slot < work.length, entry[0], -1)
+        if self.queries > 1:
+            return Row(first, entry[1])
+        if not self.window:
+            return rows.locate(p.cache, Int32(request), first)
+        in_window = slot < window_slots(p)
+        recent = ptx.choose(slot < p.window_size, ptx.imax(first, 0) - p.window_size + slot, -1)
+        return rows.locate_in_either(p, in_window, request, ptx.choose(in_window, recent, first))
 
-def locate(
-    p: Attend,
-    work: WorkTile,
-    queries: int,
-    warp: Int32,
-    request: Int32,
-    entry: list[Int32],
-    tile: Int32,
-    window: bool = False,
-) -> Row:
-    return row_at(p, work, queries, _slot(work, warp, tile), request, entry, window)
-
-
-def row_at(
-    p: Attend,
-    work: WorkTile,
-    queries: int,
-    slot: Int32,
-    request: Int32,
-    entry: list[Int32],
-    window: bool,
-) -> Row:
-    first = ptx.choose(slot < work.length, entry[0], -1)
-    if queries > 1:
-        return Row(first, entry[1])
-    if not window:
-        return rows.locate(p.cache, request, first)
-    in_window = slot < window_slots(p)
-    recent = ptx.choose(slot < p.window_size, ptx.imax(first, 0) - p.window_size + slot, -1)
-    return rows.locate_in_either(p, in_window, request, ptx.choose(in_window, recent, first))
-
-
-def source_of(p: Attend, queries: int, row: Row, window: bool = False) -> Source:
-    cache, seen = p.cache, Int32(1)
-    if queries > 1:
-        row, seen = Row(row.page, row.offset >> 8), row.offset
-    if window:
-        cache, row = rows.cache_of(p, row)
-    address, present = rows.address_of(cache, row), rows.exists(cache, row)
-    return Source(address, ptx.choose(present, seen, 0), rows.planar_scales_at(cache, row))
+    def source(self, p: Attend, row: Row) -> Source:
+        cache, seen = p.cache, Int32(1)
+        if self.queries > 1:
+            row, seen = Row(row.page, row.offset >> 8), row.offset
+        if self.window:
+            cache, row = rows.cache_of(p, row)
+        address, present = rows.address_of(cache, row), rows.exists(cache, row)
+        return Source(address, ptx.choose(present, seen, 0), rows.planar_scales_at(cache, row))
 
 
 def store_mask(masks: Int32, warp: Int32, seen: Int32) -> None:
@@ -103,5 +84,5 @@ def masked(
     for index, score in enumerate(scores):
         key = index // 4 * 2 + index % 2
         bit = key % 4 * 8 + key // 4 + (2 * (index & 2) if queries == 8 else 0)
-        masked.append(ptx.choose(seen & Int32(1) << bit != 0, score, hidden, "f"))
+        masked.append(ptx.choose(seen & Int32(1) << bit != 0, score, hidden))
     return masked

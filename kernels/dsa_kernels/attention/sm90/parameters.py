@@ -1,8 +1,9 @@
 """Parameters and sizes that the attention kernels and their launcher share. Strides are bytes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dsa_kernels.jit.parameters import Float, Int, Long, Pointer
+from dsa_kernels.sm90.strided import ByHead, ByRow
 
 TILE = 64  # keys in a tile, and query rows in a thread block
 UNION_SLOTS = 2048  # the longest lists that an index union takes
@@ -36,17 +37,12 @@ class Cache(NamedTuple):
 
 
 class Attend(NamedTuple):
-    q_latent: Pointer
-    latent_token_stride: Long
-    latent_head_stride: Long
-    q_rope: Pointer
-    rope_token_stride: Long
-    rope_head_stride: Long
+    q_latent: ByHead
+    q_rope: ByHead
     tokens: Int
     heads: Int
     cache: Cache
-    indices: Pointer
-    indices_stride: Long
+    indices: ByRow
     slots: Int
     lengths: Pointer
     requests: Pointer
@@ -64,6 +60,10 @@ class Attend(NamedTuple):
     partial_lse: Pointer
     tokens_per_request: Int
     scores: Pointer  # null, or [tokens, groups of heads, tiles] accumulators for split_channels.py
+
+    def dense_row(self, token: Any, head: Any) -> Any:
+        """The row in a contiguous [tokens, heads, ...] tensor."""
+        return token * self.heads + head
 
 
 class IndexUnion(NamedTuple):

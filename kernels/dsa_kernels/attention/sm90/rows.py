@@ -56,10 +56,7 @@ def cache_of(p: Attend, row: Row) -> tuple[Cache, Row]:
 
 
 def _either(p: Attend, in_window: Boolean) -> Cache:
-    return Cache._make(
-        ptx.choose(in_window, a, b, "l" if isinstance(a, Int64) else "r")
-        for a, b in zip(p.window, p.cache, strict=True)
-    )
+    return Cache._make(ptx.choose_each(in_window, p.window, p.cache))
 
 
 def exists(cache: Cache, row: Row) -> Boolean:

@@ -6,7 +6,7 @@ group of neighbouring queries with few heads, which then share the block's 64 ro
 
 from typing import NamedTuple
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64
 
 from dsa_kernels.attention.sm90 import rows
 from dsa_kernels.attention.sm90.parameters import HEAD_BLOCKS, TILE, Attend
@@ -16,11 +16,11 @@ from dsa_kernels.sm90 import ptx
 class WorkTile(NamedTuple):
     list: Int32
     token: Int32  # the first of the list's queries
-    head: Int32
-    split: Int32
-    first_tile: Int32
-    tiles: Int32
-    length: Int32  # of the whole list
+    head: Int32 = 0
+    split: Int32 = 0
+    first_tile: Int32 = 0
+    tiles: Int32 = 0
+    length: Int32 = 0  # of the whole list
 
 
 class Query(NamedTuple):
@@ -37,13 +37,13 @@ def current_work(
     p: Attend, queries: int, ahead: Int32 | None = None, *, window: bool = False
 ) -> WorkTile:
     """With `ahead`, only the queries and heads of the block that many places later."""
-    block, split, _ = (Int32(index) for index in cute.arch.block_idx())
+    block, split = ptx.block_index(), ptx.block_index(1)
     if ahead is not None:
         block += ahead
     head_blocks = (p.heads + (TILE - 1)) >> 6 if queries == 1 else 1
     index = block // head_blocks
     head = (block - index * head_blocks) * TILE
-    work = WorkTile(index, index * queries, head, split, split * p.split_tiles, Int32(0), Int32(0))
+    work = WorkTile(index, index * queries, head, split, split * p.split_tiles)
     return with_split_length(p, work, window and queries == 1) if ahead is None else work
 
 
@@ -52,7 +52,7 @@ def decode_work(p: Attend, queries: int, cluster: int = 1) -> tuple[WorkTile, In
 
     A cluster's blocks share a split's keys. The list's length is not read.
     """
-    block, split, _ = (Int32(index) for index in cute.arch.block_idx())
+    block, split = ptx.block_index(), ptx.block_index(1)
     token, count = block >> (cluster.bit_length() - 1), Int32(1)
     first_tile = (split * cluster + (block & (cluster - 1))) * p.split_tiles
     if queries > 1:
@@ -61,8 +61,7 @@ def decode_work(p: Attend, queries: int, cluster: int = 1) -> tuple[WorkTile, In
         within = (token - request * groups) * queries
         token = request * p.tokens_per_request + within
         count = ptx.imin(ptx.imin(p.tokens_per_request - within, p.tokens - token), queries)
-    zero = Int32(0)
-    return WorkTile(token, token, zero, split, first_tile, zero, zero), count
+    return WorkTile(token, token, split=split, first_tile=first_tile), count
 
 
 def with_split_length(p: Attend, work: WorkTile, window: bool = False) -> WorkTile:
@@ -77,9 +76,8 @@ def work_of_unit(p: Attend, unit: Int32, head_block: Int32) -> WorkTile:
     """For the two-step backward pass. The list's length is not read."""
     heads = TILE * HEAD_BLOCKS
     per_token = (p.heads + (heads - 1)) // heads
-    token, zero = unit // per_token, Int32(0)
-    head = (unit - token * per_token) * heads + head_block * TILE
-    return WorkTile(token, token, head, zero, zero, zero, zero)
+    token = unit // per_token
+    return WorkTile(token, token, (unit - token * per_token) * heads + head_block * TILE)
 
 
 def with_length(p: Attend, work: WorkTile) -> WorkTile:
@@ -98,16 +96,3 @@ def query_of(p: Attend, work: WorkTile, queries: int, row: Int32) -> Query:
     head = work.head + (row & (TILE // queries - 1))
     real = (token < p.tokens) & (head < p.heads)
     return Query(Int64(ptx.choose(real, token, 0)), Int64(ptx.choose(real, head, 0)), real)
-
-
-def latent_of(p: Attend, token: Int64, head: Int64) -> Int64:
-    return p.q_latent + token * p.latent_token_stride + head * p.latent_head_stride
-
-
-def rope_of(p: Attend, token: Int64, head: Int64) -> Int64:
-    return p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
-
-
-def dense_row(p: Attend, token: Int64, head: Int64) -> Int64:
-    """The row in a contiguous [tokens, heads, ...] tensor."""
-    return token * Int64(p.heads) + head

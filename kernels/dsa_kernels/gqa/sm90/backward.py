@@ -23,9 +23,7 @@ CONSUMERS = 2  # a named barrier
 
 
 class Kernel:
-    Parameters = Backward
     threads = tiles.THREADS
-    resident_blocks = 1
 
     def __init__(self, width: int, fixed: bool) -> None:
         self.width, self.fixed, self.lines = width, fixed, width // 64
@@ -107,9 +105,7 @@ class Kernel:
             own = tiles.accumulator_rows(b.call, b.unions, work, warp)
             counts = [row.counts(only) for row in own]
             columns = tiles.mask_columns(own, counts)
-            terms = [
-                [ptx.choose(counts[h], x[h], 0.0, "f") for h in (0, 1)] for x in (lses, deltas)
-            ]
+            terms = [[ptx.choose(counts[h], x[h], 0.0) for h in (0, 1)] for x in (lses, deltas)]
             q_grad = [Float32(0)] * (self.width // 2)
             for first in cutlass.range(0, work.size, KEYS, unroll=1):
                 masks = tiles.read_masks(b.unions, work, columns, first, KEYS)
@@ -135,26 +131,23 @@ class Kernel:
                     memory.load_vector(x + first + at, "rrrr", when=live)
                     for x in (p.out, b.out_grad)
                 )
-                for out, grad in zip(outs, grads, strict=True):
-                    for x, y in zip(ptx.unpack_bf16(out), ptx.unpack_bf16(grad), strict=True):
-                        delta = ptx.fma(x, y, delta)
+                delta = ptx.add_products(delta, outs, grads)
             lse_grad = memory.load(b.lse_grad + flat * 4, "f", when=live)
-            lses.append(ptx.choose(live, lse * ptx.LOG2_E, 0.0, "f"))
-            deltas.append((ptx.across_lanes(add, delta, (1, 2)) - lse_grad) * b.scale)
+            lses.append(ptx.choose(live, lse * ptx.LOG2_E, 0.0))
+            deltas.append((ptx.across_lanes(add, delta, ptx.QUAD) - lse_grad) * b.scale)
         return lses, deltas
 
     def load_queries(
         self, b: Backward, work: Work, shared: Int32, warp: Int32, only: Int32
     ) -> None:
         p = b.call
-        for index in tiles.copied_rows(ptx.pinned(warp, "r")):
+        for index in tiles.copied_rows(ptx.pinned(warp)):
             row = tiles.query_row(p, b.unions, work, index)
             wanted = row.counts(only) & ~(_lse_of(b, row) == -ptx.INF)
             upstream = b.out_grad + row.flat(p) * (2 * self.width)
-            for at, source in ((0, upstream), (self.q_at, tiles.query_address(p, row))):
+            for at, source in ((0, upstream), (self.q_at, p.q.at(row.token, row.head))):
                 tiles.copy_query_row(shared + at, index, source, self.width, wanted)
-        memory.commit_copies()
-        memory.wait_for_copies()
+        memory.finish_copies()
         sync.fence_proxy_async()
         sync.named_barrier_sync(CONSUMERS, 256)
 
@@ -183,20 +176,13 @@ class Kernel:
         dots = wgmma.wait(dots)
         slopes = [ptx.fma(d, b.scale, -deltas[i >> 1 & 1]) for i, d in enumerate(dots)]
         # dP may overflow at a neighbour's key, where P = 0.
-        ds = [ptx.choose(w == 0.0, w, w * x, "f") for w, x in zip(weights, slopes, strict=True)]
-        blocks = {self.p_at: softmax.fragments(weights), self.ds_at: softmax.fragments(ds)}
-        blocks = {at: wgmma.pin(words, "r") for at, words in blocks.items()}
+        ds = [ptx.choose(w == 0.0, w, w * x) for w, x in zip(weights, slopes, strict=True)]
+        blocks = {self.p_at: ptx.pack_pairs(weights), self.ds_at: ptx.pack_pairs(ds)}
+        blocks = {at: wgmma.pin(words) for at, words in blocks.items()}
         sync.named_barrier_sync(CONSUMERS, 256)  # the last tile's are spent
         for at, words in blocks.items():
-            for step in range(4):
-                block = shared + at + (warp >> 2) * BLOCK_BYTES
-                memory.store_matrices(
-                    wgmma.fragment_address(block, warp, step), words[4 * step :][:4]
-                )
-        q_grad = wgmma.pin(q_grad)
-        wgmma.begin()
-        q_grad = tiles.start_row_product(q_grad, blocks[self.ds_at], keys, self.width)
-        wgmma.commit()
+            wgmma.store_fragments(shared + at + (warp >> 2) * BLOCK_BYTES, warp, words)
+        q_grad = tiles.start_row_product(wgmma.pin(q_grad), blocks[self.ds_at], keys, self.width)
         sync.fence_proxy_async()
         sync.named_barrier_sync(CONSUMERS, 256)
         q_grad = wgmma.wait(q_grad)
@@ -209,7 +195,7 @@ class Kernel:
         rank = first + (ptx.lane() >> 3) * 16 + (warp & 3) * 4  # of `scatter.py`'s four rows
         rows = tiles.union_rows(b.unions, work, rank, 4, only)
         running = self.start_dkv(shared, warp, 0, KEYS, None)
-        sums = ptx.choose(warp < 4, b.v_grad, b.k_grad, "l")
+        sums = ptx.choose(warp < 4, b.v_grad, b.k_grad)
         rows = [row * b.kv_heads + work.kv_head for row in rows]  # still negative for -1
         targets = scatter.targets(sums, self.width, rows, b.fixed_scales if self.fixed else None)
         for line in range(self.lines):
@@ -220,21 +206,12 @@ class Kernel:
             scatter.add(targets, line, traded)
 
     def start_dkv(
-        self,
-        shared: Int32,
-        warp: Int32,
-        line: int,
-        spent: list[Float32] | int,
-        never: Boolean | None,
+        self, shared: Int32, warp: Int32, line: int, spent: wgmma.Accumulator, never: Boolean | None
     ) -> list[Float32]:
         left = shared + self.p_at + (warp >> 2) * (2 * BLOCK_BYTES)
         right = shared + (warp >> 2) * self.q_at + line * BLOCK_BYTES
-        wgmma.begin()
-        total = wgmma.add_block_product(spent, left, right, transpose_a=True, keep=never)
-        left, right = left + BLOCK_BYTES, right + self.tile_bytes
-        total = wgmma.add_block_product(total, left, right, transpose_a=True)
-        wgmma.commit()
-        return total
+        blocks = (left, right), (left + BLOCK_BYTES, right + self.tile_bytes)
+        return wgmma.start_block_products(spent, blocks, transpose_a=True, keep=never)
 
     def store_dq(
         self, b: Backward, work: Work, warp: Int32, only: Int32, q_grad: list[Float32]

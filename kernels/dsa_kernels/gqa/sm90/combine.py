@@ -11,17 +11,14 @@ from dsa_kernels.sm90 import memory, ptx, softmax, sync
 class Kernel:
     """A thread takes four channels of one head."""
 
-    Parameters = Combine
     threads = COMBINE_THREADS
-    resident_blocks = 1
-    shared_bytes = 0
 
     def __init__(self, splits: int) -> None:
         self.splits = splits
 
     @cute.kernel
     def run(self, p: Combine) -> None:
-        first = (Int32(cute.arch.block_idx()[0]) * COMBINE_THREADS + ptx.thread()) * 4
+        first = (ptx.block_index() * COMBINE_THREADS + ptx.thread()) * 4
         row = first >> p.width_shift
         channel = first - (row << p.width_shift)
         sync.griddepcontrol_wait()
@@ -52,5 +49,5 @@ def normalised(
 
 
 def store(out: Int64, lse_at: Int64, channel: Int32, lse: Float32, values: list[Float32]) -> None:
-    memory.store(out + Int64(channel * 2), *softmax.fragments(values))
+    memory.store(out + Int64(channel * 2), *ptx.pack_pairs(values))
     memory.store(lse_at, lse * ptx.LN_2, when=channel == 0)

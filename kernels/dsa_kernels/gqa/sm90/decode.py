@@ -21,7 +21,6 @@ LINE_BYTES = DECODE_KEYS * ROW_BYTES  # 128 bytes of each key of a step
 
 
 class Kernel:
-    Parameters = Decode
     threads = 32 * DECODE_WARPS
 
     def __init__(self, width: int, fp8: bool) -> None:
@@ -37,7 +36,7 @@ class Kernel:
     @cute.kernel
     def run(self, parameters: Decode) -> None:
         p, shared, warp = parameters.call, memory.shared_base(), ptx.warp()
-        block, split = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.block_idx()[1])
+        block, split = ptx.block_index(), ptx.block_index(1)
         token = block // parameters.units
         unit = block - token * parameters.units
         kv_head = unit // p.head_blocks
@@ -92,8 +91,8 @@ class Kernel:
         for first in range(0, DECODE_HEADS * per_row, self.threads):
             index = first + ptx.thread()
             row, offset = index // per_row, index % per_row * 16
-            source = p.q + Int64(token) * p.q_token_stride + Int64(offset)
-            source += Int64(head + ptx.imin(row, heads - 1)) * p.q_head_stride
+            source = p.q.address + Int64(token) * p.q.token_stride + Int64(offset)
+            source += Int64(head + ptx.imin(row, heads - 1)) * p.q.head_stride
             target = shared + self.q_at + row * self.q_pitch + offset
             size = ptx.choose(row < heads, 16, 0)
             memory.copy_or_clear_chunk(target, source, size, when=row < DECODE_HEADS)
@@ -127,7 +126,7 @@ class Kernel:
     def lines(self, p: Attend, chunk: Int32) -> list[Int64]:
         k, v = p.cache.k, p.cache.v
         if self.key_bytes < ROW_BYTES:
-            return [ptx.choose(chunk * 16 < self.key_bytes, k, v - self.key_bytes, "l")]
+            return [ptx.choose(chunk * 16 < self.key_bytes, k, v - self.key_bytes)]
         return [base + at for base in (k, v) for at in range(0, self.key_bytes, ROW_BYTES)]
 
     def multiply_keys(self, q: list[list[Int32]], rows: Int32) -> list[Float32]:
@@ -144,7 +143,7 @@ class Kernel:
         self, total: list[Float32], weights: list[Float32], rows: Int32
     ) -> list[Float32]:
         """Of every 16 FP8 channels, the first product takes the even ones."""
-        probabilities = softmax.fragments(weights)
+        probabilities = ptx.pack_pairs(weights)
         updated: list[Float32] = []
         for at in range(self.key_bytes, 2 * self.key_bytes, 32):
             words = memory.load_matrices(_matrices(rows, at), transpose=True)
@@ -221,4 +220,4 @@ def _matrices(rows: Int32, at: int) -> Int32:
 def _masked(scores: list[Float32], present: Int32) -> list[Float32]:
     own = present >> 2 * (ptx.lane() & 3)
     bits = [1 << index // 4 * 8 + index % 2 for index in range(len(scores))]
-    return [ptx.choose(own & b != 0, s, -ptx.INF, "f") for b, s in zip(bits, scores, strict=True)]
+    return [ptx.choose(own & b != 0, s, -ptx.INF) for b, s in zip(bits, scores, strict=True)]

@@ -8,15 +8,8 @@ from torch import Tensor
 
 from dsa_kernels.gqa.call import GqaCall
 from dsa_kernels.gqa.sm90.parameters import Attend, Cache, Lists
-from dsa_kernels.runtime.layout import (
-    ceil_div,
-    chunked,
-    contiguous,
-    dense_rows,
-    from_row,
-    is_chunked,
-    strides,
-)
+from dsa_kernels.runtime.layout import ceil_div, contiguous, dense_rows, is_chunked, strides
+from dsa_kernels.sm90.strided import ByHead, from_token
 from dsa_kernels.verdict import Unsupported, Verdict
 
 _MOST_POSITIONS = 1 << 30
@@ -46,10 +39,9 @@ def describe(call: GqaCall, out: Tensor, lse: Tensor, block_heads: int) -> Atten
     if call.block_table is None and not _are_alike(call.k, call.v):
         k, v = (x.clone(memory_format=torch.contiguous_format) for x in (call.k, call.v))
         call = replace(call, k=k, v=v)
-    q, group_size = chunked(call.q), call.group_size
     return Attend._make((
-        q, *strides(q, 2), *q.shape[:2],
-        group_size, ceil_div(group_size, block_heads),
+        ByHead.of(call.q), *call.q.shape[:2],
+        call.group_size, ceil_div(call.group_size, block_heads),
         call.scale * math.log2(math.e),
         _lists(call), _cache(call), out, lse,
     ))  # fmt: skip
@@ -59,12 +51,9 @@ def some_tokens(p: Attend, first: int, count: int) -> Attend:
     if count == p.tokens:
         return p
     per_token = ("indices", "lengths", "ends", "requests")
-    lists = p.lists._replace(
-        **{name: from_row(getattr(p.lists, name), first) for name in per_token}
-    )
-    return p._replace(
-        q=p.q[first:], tokens=count, lists=lists, out=p.out[first:], lse=p.lse[first:]
-    )
+    lists = p.lists._replace(**{x: from_token(getattr(p.lists, x), first) for x in per_token})
+    q = from_token(p.q, first)
+    return p._replace(q=q, tokens=count, lists=lists, out=p.out[first:], lse=p.lse[first:])
 
 
 def _are_alike(k: Tensor, v: Tensor) -> bool:

@@ -22,10 +22,10 @@ from dsa_kernels.gqa.sm90.parameters import (
     Backward,
     Combine,
     Decode,
+    IndexUnion,
     Partials,
     Prefill,
     Unions,
-    Unite,
 )
 from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
@@ -130,7 +130,9 @@ def _with_unions(
         masks = scratch.data_ptr() + groups * lists * capacity * 4
         sizes = masks + groups * lists * capacity * queries // 8
         unions = Unions(queries, lists, capacity, sizes, scratch, masks)
-        driver.run(_UNION, device, (groups, lists, 1), Unite(part.lists, size, unions, pass_rows))
+        driver.run(
+            _UNION, device, (groups, lists, 1), IndexUnion(part.lists, size, unions, pass_rows)
+        )
         yield first, part, unions, (groups, call.kv_heads * p.head_blocks, 1)
 
 

@@ -6,6 +6,7 @@ A *position* counts within a request. A *row* counts within the pool: `page << p
 from typing import NamedTuple
 
 from dsa_kernels.jit.parameters import Float, Int, Long, Pointer
+from dsa_kernels.sm90.strided import ByHead
 
 DECODE_HEADS = 16  # of one KV head, in a decode block
 DECODE_KEYS = 16  # in one step of a decode warp
@@ -50,9 +51,7 @@ class Cache(NamedTuple):
 
 
 class Attend(NamedTuple):
-    q: Pointer
-    q_token_stride: Long
-    q_head_stride: Long
+    q: ByHead
     tokens: Int
     heads: Int
     group_size: Int
@@ -98,7 +97,7 @@ class Unions(NamedTuple):
     masks: Pointer  # [groups, lists, capacity / 32, queries]: a bit for each row that it names
 
 
-class Unite(NamedTuple):
+class IndexUnion(NamedTuple):
     lists: Lists
     tokens: Int
     unions: Unions

@@ -24,9 +24,7 @@ QUERIES_READY, TURN = 2, 4  # named barriers, one for each consumer
 
 
 class Kernel:
-    Parameters = Prefill
     threads = tiles.THREADS
-    resident_blocks = 1
 
     def __init__(self, width: int, fp8: bool) -> None:
         self.width, self.fp8 = width, fp8
@@ -41,12 +39,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, parameters: Prefill) -> None:
-        p, unions, shared, warp = (
-            parameters.call,
-            parameters.unions,
-            memory.shared_base(),
-            ptx.warp(),
-        )
+        (p, unions), shared, warp = parameters, memory.shared_base(), ptx.warp()
         Barriers(shared + self.barriers_at).initialise(2 * self.stages, 128)
         memory.store(shared + self.flag_at, 0, when=ptx.thread() == 0)
         sync.block()
@@ -93,10 +86,10 @@ class Kernel:
         chunks = tiles.produced_chunks(self.tile(shared, state, values), self.keys, lines, values)
         if not self.fp8:
             barriers.producer_acquire(state)
-            tiles.gather(p, work, base, wgmma.pin(rows, "r"), chunks)
+            tiles.gather(p, work, base, wgmma.pin(rows), chunks)
             sync.arrive_after_copies(barriers.full(state))
             return
-        rows = wgmma.pin(rows, "r")
+        rows = wgmma.pin(rows)
         codes = [
             memory.load_vector(source + 64 * line, "rr", when=row >= 0)
             for row, source in zip(rows, tiles.row_sources(p, work, base, rows, 8), strict=True)
@@ -125,9 +118,8 @@ class Kernel:
     ) -> Int32:
         for index in tiles.copied_rows(warp):
             row = tiles.query_row(p, unions, work, index)
-            tiles.copy_query_row(shared, index, tiles.query_address(p, row), self.width, row.real)
-        memory.commit_copies()
-        memory.wait_for_copies()
+            tiles.copy_query_row(shared, index, p.q.at(row.token, row.head), self.width, row.real)
+        memory.finish_copies()
         sync.fence_proxy_async()
         sync.named_barrier_sync(QUERIES_READY + (warp >> 2), 128)
         return shared + (warp >> 2) * (64 * 2 * self.width)
@@ -150,7 +142,7 @@ class Kernel:
         scores = wgmma.wait(self.start_qk(shared, state, queries))
         self.barriers(shared, False).consumer_release(state)
         rows, weights, _ = softmax.update(softmax.start(), tiles.masked(scores, masks), scale_log2)
-        probabilities, total = softmax.fragments(weights), [Float32(0)] * (self.width // 2)
+        probabilities, total = ptx.pack_pairs(weights), [Float32(0)] * (self.width // 2)
         for first in cutlass.range(self.keys, work.size, self.keys, unroll=1):
             masks = tiles.read_masks(unions, work, columns, first, self.keys)
             previous, state = state, pipeline.advance(state, self.stages)
@@ -164,7 +156,7 @@ class Kernel:
             weights = wgmma.pin(weights)
             total = wgmma.wait(total)
             self.barriers(shared, True).consumer_release(previous)
-            probabilities = softmax.fragments(wgmma.pin(weights))
+            probabilities = ptx.pack_pairs(wgmma.pin(weights))
             total = wgmma.rows_scaled(total, factors)
         total = wgmma.wait(self.start_pv(shared, state, total, probabilities))
         self.barriers(shared, True).consumer_release(state)
@@ -181,11 +173,8 @@ class Kernel:
         self, shared: Int32, state: PipelineState, total: list[Float32], weights: list[Int32]
     ) -> list[Float32]:
         self.barriers(shared, True).consumer_wait(state)
-        total, weights = wgmma.pin(total), wgmma.pin(weights, "r")
-        wgmma.begin()
-        total = tiles.start_row_product(total, weights, self.tile(shared, state, True), self.width)
-        wgmma.commit()
-        return total
+        total, weights = wgmma.pin(total), wgmma.pin(weights)
+        return tiles.start_row_product(total, weights, self.tile(shared, state, True), self.width)
 
     def epilogue(
         self,
@@ -197,10 +186,8 @@ class Kernel:
         rows: softmax.State,
         total: list[Float32],
     ) -> None:
-        (factors, lses), (_, v_scale) = (
-            softmax.finish(rows),
-            lists.scales_of(p, work.kv_head, self.fp8),
-        )
+        factors, lses = softmax.finish(rows)
+        _, v_scale = lists.scales_of(p, work.kv_head, self.fp8)
         total = wgmma.rows_scaled(total, [factor * v_scale for factor in factors])
         for half, row in enumerate(tiles.accumulator_rows(p, unions, work, warp)):
             flat, wanted = row.flat(p), row.counts(only)

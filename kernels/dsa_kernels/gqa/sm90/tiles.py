@@ -11,7 +11,7 @@ name replaced by zeros. `only` is that query, or SHARED. Either way a query's bi
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_kernels.gqa.sm90 import lists
 from dsa_kernels.gqa.sm90.parameters import QUERY_ROWS, Attend, Unions
@@ -71,8 +71,8 @@ class Barriers(NamedTuple):
 
 def find_work(p: Attend, unions: Unions) -> Work:
     """The grid is (groups, KV heads x head blocks). Later groups see more keys, and go first."""
-    group = Int32(cute.arch.grid_dim()[0]) - 1 - Int32(cute.arch.block_idx()[0])
-    unit = Int32(cute.arch.block_idx()[1])
+    group = ptx.grid_size() - 1 - ptx.block_index()
+    unit = ptx.block_index(1)
     kv_head = unit // p.head_blocks
     union = Int64(group * unions.lists + ptx.imin(kv_head, unions.lists - 1))
     first = union * Int64(unions.capacity)
@@ -97,7 +97,7 @@ def query_row(p: Attend, unions: Unions, work: Work, row: Int32) -> QueryRow:
 
 def accumulator_rows(p: Attend, unions: Unions, work: Work, warp: Int32) -> list[QueryRow]:
     """`warp` counts among the consumers, here and below."""
-    first = ptx.pinned(16 * warp + (ptx.lane() >> 2), "r")  # cheaper to compute again than to keep
+    first = ptx.pinned(16 * warp + (ptx.lane() >> 2))  # cheaper to compute again than to keep
     return [query_row(p, unions, work, first + 8 * half) for half in (0, 1)]
 
 
@@ -110,13 +110,7 @@ def copy_query_row(target: Int32, row: Int32, source: Int64, width: int, wanted:
     """Each consumer's 64 rows are `width / 64` blocks."""
     chunk, lines = ptx.lane() & 7, width // 64
     target += (row >> 6) * (lines * BLOCK_BYTES) + memory.swizzled(row & 63, chunk)
-    source, size = source + Int64(chunk * 16), ptx.choose(wanted, 16, 0)
-    for line in range(lines):
-        memory.copy_or_clear_chunk(target + line * BLOCK_BYTES, source + line * ROW_BYTES, size)
-
-
-def query_address(p: Attend, row: QueryRow) -> Int64:
-    return p.q + row.token * p.q_token_stride + row.head * p.q_head_stride
+    memory.copy_row(target, source + Int64(chunk * 16), ptx.choose(wanted, 16, 0), lines)
 
 
 def store_row(target: Int64, values: Sequence[Float32], wanted: Boolean) -> None:
@@ -127,8 +121,7 @@ def store_row(target: Int64, values: Sequence[Float32], wanted: Boolean) -> None
 
 def union_rows(unions: Unions, work: Work, rank: Int32, count: int, only: Int32) -> list[Int32]:
     """`count` rows from `rank`, or -1 for those that this pass must not touch."""
-    address = work.rows + Int64(rank * 4)
-    rows = [x for at in range(0, 4 * count, 16) for x in memory.load_vector(address + at, "rrrr")]
+    rows = memory.load_vector(work.rows + Int64(rank * 4), "r" * count)
     mask_at = work.masks + Int64(((rank >> 5) * unions.queries + only) * 4)
     named = memory.load(mask_at, when=only != SHARED, otherwise=-1) >> (rank & 31)
     return [ptx.choose(named & 1 << i != 0, row, -1) for i, row in enumerate(rows)]
@@ -192,29 +185,27 @@ def masked(scores: Sequence[Float32], masks: list[Int32]) -> list[Float32]:
     if len(scores) < 64:  # two lanes share a word
         masks = [word >> (ptx.lane() & 1) * 16 for word in masks]
     bits = [masks[i >> 1 & 1] & (Int32(1) << i // 4 * 2 + i % 2) for i in range(len(scores))]
-    return [ptx.choose(b != 0, s, -ptx.INF, "f") for b, s in zip(bits, scores, strict=True)]
+    return [ptx.choose(b != 0, s, -ptx.INF) for b, s in zip(bits, scores, strict=True)]
 
 
 def start_row_product(
-    total: Sequence[Float32] | int, a: Sequence[Int32], tile: Int32, width: int
+    total: Sequence[Float32], a: Sequence[Int32], tile: Int32, width: int
 ) -> list[Float32]:
     """Start adding `a`, in registers, times the transposed rows of a tile."""
-    for step in range(len(a) // 4):
-        offset = step // 4 * (width // 64) * BLOCK_BYTES + step % 4 * 16 * ROW_BYTES
-        rows = wgmma.descriptor(tile, offset)
-        total = wgmma.multiply(total, a[4 * step :][:4], rows, transpose_b=True)
-    assert isinstance(total, list)
-    return total
+
+    def step(i: int) -> wgmma.Step:
+        offset = i // 4 * (width // 64) * BLOCK_BYTES + i % 4 * 16 * ROW_BYTES
+        return a[4 * i :][:4], wgmma.descriptor(tile, offset)
+
+    return wgmma.start(total, map(step, range(len(a) // 4)), transpose_b=True)
 
 
 def start_scores(queries: Int32, tile: Int32, keys: int, width: int) -> list[Float32]:
-    scores: list[Float32] | int = keys
-    for step in range(width // 16):
-        a = wgmma.descriptor(queries, wgmma.step_offset(step))
-        offset = step // 4 * keys * ROW_BYTES + step % 4 * wgmma.STEP_BYTES
-        scores = wgmma.multiply(scores, a, wgmma.descriptor(tile, offset))
-    assert isinstance(scores, list)
-    return scores
+    def step(i: int) -> wgmma.Step:
+        offset = i // 4 * keys * ROW_BYTES + i % 4 * wgmma.STEP_BYTES
+        return wgmma.descriptor(queries, wgmma.step_offset(i)), wgmma.descriptor(tile, offset)
+
+    return wgmma.chain(keys, map(step, range(width // 16)))
 
 
 def flag_unless_finite(flag: Int32, values: Sequence[Float32]) -> None:

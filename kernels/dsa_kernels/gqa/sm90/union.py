@@ -21,7 +21,7 @@ from dsa_kernels.gqa.sm90.parameters import (
     UNION_PASS_BYTES,
     UNION_STRETCH,
     UNION_TILE,
-    Unite,
+    IndexUnion,
 )
 from dsa_kernels.sm90 import memory, ptx, scan, sync
 
@@ -40,13 +40,12 @@ POSITIONS = SCRATCH + scan.SHARED_BYTES  # by rank; the masks follow, as [rank /
 class Kernel:
     """The grid is (groups, lists)."""
 
-    Parameters = Unite
     threads = THREADS
     resident_blocks = 2
     shared_bytes = POSITIONS + UNION_PASS_BYTES
 
     @cute.kernel
-    def run(self, p: Unite) -> None:
+    def run(self, p: IndexUnion) -> None:
         shared, thread = memory.shared_base(), ptx.thread()
         queries = ptx.imin(p.unions.queries, p.tokens - _token(p, 0))
         sync.griddepcontrol_wait()
@@ -74,12 +73,11 @@ class Kernel:
 
     @cute.jit
     def unite(
-        self, p: Unite, shared: Int32, first: Int32, stop: Int32, start: Int32
+        self, p: IndexUnion, shared: Int32, first: Int32, stop: Int32, start: Int32
     ) -> tuple[Int32, Int32]:
         """Return how many positions this pass took, and where the next starts."""
         own = shared + ptx.thread() * OWN_BYTES
-        for at in cutlass.range_constexpr(0, OWN_BYTES, 16):
-            memory.store(own + BITMAP + at, 0, 0, 0, 0)
+        memory.store(own + BITMAP, *[0] * (OWN_BYTES // 4))
         sync.block()
         self.visit(p, shared, first, stop, start, _set_bits)
         sync.block()
@@ -94,7 +92,7 @@ class Kernel:
 
     @cute.jit
     def visit(
-        self, p: Unite, shared: Int32, first: Int32, stop: Int32, start: Int32, act: Constexpr
+        self, p: IndexUnion, shared: Int32, first: Int32, stop: Int32, start: Int32, act: Constexpr
     ) -> Int32:
         """Hand every chunk of the lists to `act`, and return the least of its results."""
         least, count = Int32(NOWHERE), stop - first
@@ -110,7 +108,7 @@ class Kernel:
 
     @cute.jit
     def write_pass(
-        self, p: Unite, shared: Int32, request: Int32, size: Int32, count: Int32
+        self, p: IndexUnion, shared: Int32, request: Int32, size: Int32, count: Int32
     ) -> None:
         for rank in cutlass.range(ptx.thread(), _padded(count), THREADS, unroll=1):
             position = memory.load(shared + POSITIONS + rank * 4, when=rank < count, otherwise=-1)
@@ -118,7 +116,7 @@ class Kernel:
             _write_word(p, size + rank, _row(p, request, position), masks, None)
 
     @cute.jit
-    def concatenate(self, p: Unite, shared: Int32, queries: Int32) -> Int32:
+    def concatenate(self, p: IndexUnion, shared: Int32, queries: Int32) -> Int32:
         size = Int32(0)
         for query in cutlass.range(queries, unroll=1):
             view, own_list = _view(shared, query), lists.list_of(p.lists, _token(p, query), _list())
@@ -130,16 +128,16 @@ class Kernel:
         return size
 
 
-def _token(p: Unite, query: Int32) -> Int32:
-    return Int32(cute.arch.block_idx()[0]) * p.unions.queries + query
+def _token(p: IndexUnion, query: Int32) -> Int32:
+    return ptx.block_index() * p.unions.queries + query
 
 
 def _list() -> Int32:
-    return Int32(cute.arch.block_idx()[1])
+    return ptx.block_index(1)
 
 
-def _union(p: Unite) -> Int64:
-    return Int64(Int32(cute.arch.block_idx()[0]) * p.unions.lists + _list())
+def _union(p: IndexUnion) -> Int64:
+    return Int64(ptx.block_index() * p.unions.lists + _list())
 
 
 def _view(shared: Int32, query: Int32) -> View:
@@ -150,16 +148,16 @@ def _padded(count: Int32) -> Int32:
     return (count + (UNION_TILE - 1)) & -UNION_TILE
 
 
-def _row(p: Unite, request: Int32, position: Int32) -> Int32:
+def _row(p: IndexUnion, request: Int32, position: Int32) -> Int32:
     return lists.row_of(p.lists, lists.page_of(p.lists, request, position), position)
 
 
-def _mask_at(p: Unite, shared: Int32, rank: Int32, query: Int32) -> Int32:
+def _mask_at(p: IndexUnion, shared: Int32, rank: Int32, query: Int32) -> Int32:
     """The odd pitch spreads one query's words over the banks."""
     return shared + POSITIONS + (p.pass_rows + (rank >> 5) * (p.unions.queries | 1) + query) * 4
 
 
-def _read_chunk(p: Unite, query: Int32, view: View, chunk: Int32) -> list[Int32]:
+def _read_chunk(p: IndexUnion, query: Int32, view: View, chunk: Int32) -> list[Int32]:
     """Lanes are four slots apart, so that fewer of them meet in one word of a mask."""
     own_list = lists.list_of(p.lists, _token(p, query), _list())
     first = chunk * CHUNK + ptx.lane() * 4
@@ -178,13 +176,17 @@ def _bits(
         yield offset & -UNION_STRETCH == 0, word, Int32(1) << (offset & 31)
 
 
-def _set_bits(p: Unite, shared: Int32, query: Int32, positions: list[Int32], start: Int32) -> Int32:
+def _set_bits(
+    p: IndexUnion, shared: Int32, query: Int32, positions: list[Int32], start: Int32
+) -> Int32:
     for inside, word, bit in _bits(shared, positions, start):
         memory.atomic("or.b32", word + BITMAP, bit, when=inside)
     return Int32(NOWHERE)
 
 
-def _mark(p: Unite, shared: Int32, query: Int32, positions: list[Int32], start: Int32) -> Int32:
+def _mark(
+    p: IndexUnion, shared: Int32, query: Int32, positions: list[Int32], start: Int32
+) -> Int32:
     """Returns the lowest position that is left for a later pass, or REPEATED."""
     ranks = []
     for inside, word, bit in _bits(shared, positions, start):
@@ -201,7 +203,7 @@ def _mark(p: Unite, shared: Int32, query: Int32, positions: list[Int32], start: 
 
 @cute.jit
 def _write_word(
-    p: Unite, rank: Int32, row: Int32, masks: Int32 | None, owner: Int32 | None
+    p: IndexUnion, rank: Int32, row: Int32, masks: Int32 | None, owner: Int32 | None
 ) -> None:
     """A warp writes 32 rows, which the queries see by their `masks`, or else `owner` alone does."""
     unions, exists = p.unions, ptx.ballot(row >= 0)

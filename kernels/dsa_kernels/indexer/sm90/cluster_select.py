@@ -17,7 +17,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 
 from dsa_kernels.indexer.sm90 import select, threshold
 from dsa_kernels.indexer.sm90.parameters import GROUP, PER_THREAD, SPAN, Select
-from dsa_kernels.indexer.sm90.rows import pyramid_of, view_of
+from dsa_kernels.indexer.sm90.rows import view_of
 from dsa_kernels.indexer.sm90.threshold import FINALISTS, EvenBins
 from dsa_kernels.sm90 import memory, ptx, scan, sync
 
@@ -60,14 +60,14 @@ class Kernel(select.Kernel):
 
     @cute.kernel
     def run(self, p: Select) -> None:
-        shared, block = memory.shared_base(), Int32(cute.arch.block_idx()[0])
+        shared, block = memory.shared_base(), ptx.block_index()
         row, rank = block // self.cluster, block & (self.cluster - 1)
         threshold.clear_histogram(shared, THREADS)
-        sync.initialise(shared + GOT_EXTREMES + ptx.thread() * 8, 1, when=ptx.thread() < 3)
+        sync.initialise_each(shared + GOT_EXTREMES, 3, arrivals=1)
         sync.publish_barriers()
         sync.block()
         view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
-        scores, count = pyramid_of(p.rows, row), view.spans * SPAN
+        scores, count = p.rows.pyramids.at(row), view.spans * SPAN
         turns = (count + (self.cluster * THREADS * GROUP - 1)) // (self.cluster * THREADS * GROUP)
         turns, done = ptx.shuffle(turns, 0), Boolean(False)
         sync.cluster_wait()  # every block has started, so its shared memory may be written
@@ -81,7 +81,7 @@ class Kernel(select.Kernel):
             if done:
                 self.announce_finalists(share, bins, decision.bin, shared)
                 _receive(shared + GOT_RIVALS, decision.size)
-                indices = p.indices + Int64(row) * p.indices_stride
+                indices = p.indices.at(row)
                 _write_kept(share, decision, shared, indices, view.origin)
             sync.warp()
             sync.cluster_wait()  # no block still reads this one's histogram
@@ -108,7 +108,7 @@ class Kernel(select.Kernel):
             if turn < share.turns:
                 high = ptx.largest([high, *share.values[turn]])
         high = ptx.across_lanes(ptx.fmax, high, (1,))
-        own = threshold.warp_extremes(ptx.choose(high > -ptx.INF, high, ptx.INF, "f"), high)
+        own = threshold.warp_extremes(ptx.choose(high > -ptx.INF, high, ptx.INF), high)
         self.all_gather(shared + EXTREMES, shared + GOT_EXTREMES, rank, *own)
         bins = threshold.even_bins(
             *threshold.joined_extremes(shared + EXTREMES, self.cluster * WARPS)
@@ -139,10 +139,8 @@ class Kernel(select.Kernel):
         reached = ptx.warp_running_sum(size)
         kept = ptx.imin(k, ptx.shuffle(reached, 31))
         coarse = ptx.count_bits(ptx.ballot(reached < kept))
-        wanted, passed = (
-            kept - ptx.shuffle(reached - size, coarse),
-            ptx.choose(lane < coarse, ahead, 0),
-        )
+        wanted = kept - ptx.shuffle(reached - size, coarse)
+        passed = ptx.choose(lane < coarse, ahead, 0)
 
         first = coarse * 64 + 2 * lane
         sources = [memory.in_block(threshold.bin_at(shared, first), b) for b in blocks]
@@ -169,7 +167,7 @@ class Kernel(select.Kernel):
             if turn < share.turns:
                 inside |= _mask(_in_bin(share.values[turn], bins, number)) << GROUP * turn
         while inside != 0:
-            bit = _lowest(inside)
+            bit = ptx.lowest_bit(inside)
             column = _column(share, bit >> 3) + (bit & 7)
             score = memory.load(share.scores + Int64(column) * 4)
             place = shared + RIVALS + memory.atomic("add.u32", shared + NEXT_SLOT, 1) * 8
@@ -190,8 +188,7 @@ def _read(scores: Int64, count: Int32, rank: Int32, turns: Int32) -> Share:
     for turn in range(TURNS):
         column = _column(share, turn)
         at, real = scores + Int64(column) * 4, (turn < turns) & (column < count)
-        halves = [memory.load_vector(at + i, "ffff", when=real, otherwise=ptx.NAN) for i in (0, 16)]
-        share.values.append(halves[0] + halves[1])
+        share.values.append(memory.load_vector(at, "f" * GROUP, when=real, otherwise=ptx.NAN))
     return share
 
 
@@ -213,10 +210,6 @@ def _mask(conditions: list[Boolean]) -> Int32:
     for bit, condition in enumerate(conditions):
         word = ptx.add_if(condition, word, 1 << bit)
     return word
-
-
-def _lowest(word: Int32) -> Int32:
-    return ptx.count_bits(~word & (word - 1))
 
 
 def _precedes(score: Float32, column: Int32, other: Float32, other_column: Int32) -> Boolean:
@@ -263,7 +256,7 @@ def _write_kept(
     for turn in range_constexpr(TURNS):
         word, target = chosen[turn], indices + Int64((first + places[turn]) * 4)
         while word != 0:
-            memory.store(target, origin + _column(share, turn) + _lowest(word))
+            memory.store(target, origin + _column(share, turn) + ptx.lowest_bit(word))
             word, target = word & (word - 1), target + 4
 
 

@@ -39,7 +39,7 @@ def _four_groups(source: Source, first: Int32) -> list[Int32]:
 
 
 def read(source: Source, count: Int32) -> Held:
-    thread = ptx.pinned(ptx.thread(), "r")  # or addresses are computed early and spilled
+    thread = ptx.pinned(ptx.thread())  # or addresses are computed early and spilled
     first = (thread >> 5) * 128 + (thread >> 1 & 15)
     half, left = source.entries + Int64((thread & 1) * 16), (count >> 3) - first
     groups = [_group_at(source, first + 16 * turn) for turn in range(8)]
@@ -57,11 +57,10 @@ def positions_where(values: list[Float32], relation: str, bound: Float32) -> Int
         # One piece of text, so that the compiler does not try to keep 32 predicates for reuse.
         bit = 1 << index // 4 % 4 * GROUP + index % 4
         text = f"{{ .reg .pred p; setp.{relation}.f32 p, $1, $2; @p add.s32 $0, $0, {bit}; }}"
-        (words[index // 16],) = ptx.emit(
-            text, "r", "ff", value, bound, initial=[words[index // 16]]
-        )
+        half = index // 16
+        (words[half],) = ptx.emit(text, "r", "ff", value, bound, initial=[words[half]])
     odd = ptx.thread() & 1 == 1
-    received = ptx.shuffle(ptx.choose(odd, words[0] << 4, words[1]), 1, mode="bfly")
+    received = ptx.exchange(ptx.choose(odd, words[0] << 4, words[1]), 1)
     whole = ptx.choose(odd, words[1] << 4, words[0]) | received  # odd lanes: the later rounds
     lane = ptx.lane()
     owner, shift = (lane & 3) * 8 + (lane >> 4), (lane & 12) * 2

@@ -32,6 +32,7 @@ from dsa_kernels.runtime.layout import (
     strides,
 )
 from dsa_kernels.sm90.policies import READ_AGAIN, READ_ONCE
+from dsa_kernels.sm90.strided import ByHead, ByRow, from_token
 from dsa_kernels.verdict import Unsupported, Verdict
 
 HEAD_CLASSES = (8, 16, 32, 64)
@@ -97,22 +98,21 @@ def _can_select(keys: int, k: int) -> Verdict:
 
 def top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
     device, (count, keys) = scores.device, scores.shape
-    scratch, lengths = workspace.borrow(device), lengths.contiguous()
     width, pitch = _pyramid(keys)
+    pyramids, lengths = ByRow(workspace.borrow(device), pitch), lengths.contiguous()
     for first, size in chunks(count, workspace.BYTES // pitch, 1):
-        rows = Rows(None, from_row(lengths, first), None, 1, keys, keys, scratch, pitch, width)
-        stage = Stage(rows, from_row(scores, first), *strides(scores, 2))
+        rows = Rows(None, from_row(lengths, first), None, 1, keys, keys, pyramids, width)
+        stage = Stage(rows, ByRow.of(scores[first:]), strides(scores, 2)[1])
         driver.run(_STAGERS[scores.dtype], device, (size, width // 2048, 1), stage)
         _select_rows(rows, first, size, Selection(out))
 
 
 def select(call: IndexerCall, out: Selection) -> None:
-    q, weights, device = chunked(call.q), dense_rows(call.weights), call.q.device
+    q, weights, device = ByHead.of(call.q), ByRow.of(dense_rows(call.weights)), call.q.device
     starts, ends, requests, scales = (
         contiguous(tensor) for tensor in (call.starts, call.ends, call.requests, call.key_scales)
     )
-    count, heads, _ = q.shape
-    fp8 = q.dtype == torch.float8_e4m3fn
+    (count, heads, _), fp8 = call.q.shape, call.q.dtype == torch.float8_e4m3fn
     source: tuple[Tensor | int | None, ...]
     if call.block_table is None:
         keys, table_rows, existing = chunked(call.keys.contiguous()), 1, len(call.keys)
@@ -131,13 +131,12 @@ def select(call: IndexerCall, out: Selection) -> None:
     policy = READ_ONCE if call.tokens_per_request == tile_rows else READ_AGAIN
     fitting = workspace.BYTES // pitch
     tile_rows = min(tile_rows, fitting)
-    scratch, grid = workspace.borrow(device), (driver.multiprocessors(device), 1, 1)
+    pyramids, grid = ByRow(workspace.borrow(device), pitch), (driver.multiprocessors(device), 1, 1)
     for first, size in chunks(count, min(fitting, most_tiles * tile_rows), tile_rows):
         bounds = (from_row(tensor, first) for tensor in (starts, ends, requests))
-        rows = Rows._make((*bounds, table_rows, existing, call.max_keys, scratch, pitch, width))
-        queries = from_row(q, first), *strides(q, 2), heads
-        weighting = from_row(weights, first), *strides(weights, 1)
-        score = Score._make((rows, size, tile_rows, *queries, *weighting, *source, policy))
+        rows = Rows._make((*bounds, table_rows, existing, call.max_keys, pyramids, width))
+        queries = from_token(q, first), heads, from_token(weights, first)
+        score = Score._make((rows, size, tile_rows, *queries, *source, policy))
         driver.run(scorer, device, grid, score)
         _select_rows(rows, first, size, out)
 
@@ -168,7 +167,7 @@ def _pyramid(columns: int) -> tuple[int, int]:
 def _select_rows(rows: Rows, first: int, size: int, out: Selection) -> None:
     indices, grid = out.indices, (size, 1, 1)
     device = indices.device
-    select = Select(rows, indices.shape[1], from_row(indices, first), *strides(indices, 1))
+    select = Select(rows, indices.shape[1], from_token(ByRow.of(indices), first))
     blocks = next((n for n in _CLUSTERS if n * size <= driver.multiprocessors(device)), None)
     if blocks and rows.width > 512 * PER_THREAD:
         driver.run(_CLUSTERS[blocks], device, (blocks * size, 1, 1), select)

@@ -8,6 +8,7 @@ row's first key rounded down to a span; keys that the row does not see hold NaN.
 from typing import NamedTuple
 
 from dsa_kernels.jit.parameters import Int, Long, Pointer
+from dsa_kernels.sm90.strided import ByHead, ByRow
 
 DEPTH = 128  # channels of a key
 SPAN = 256  # keys that are scored together
@@ -27,8 +28,7 @@ class Rows(NamedTuple):
     table_rows: Int
     keys: Int  # that exist
     max_keys: Int
-    pyramids: Pointer
-    pitch: Long
+    pyramids: ByRow
     width: Int
 
 
@@ -36,12 +36,9 @@ class Score(NamedTuple):
     rows: Rows
     count: Int
     tile_rows: Int
-    q: Pointer
-    q_token_stride: Long
-    q_head_stride: Long
+    q: ByHead
     heads: Int
-    weights: Pointer
-    weights_token_stride: Long
+    weights: ByRow
     keys: Pointer
     key_scales: Pointer  # null for ones; with pages, the scales of page 0
     page_stride: Long
@@ -54,23 +51,20 @@ class Score(NamedTuple):
 
 class Stage(NamedTuple):
     rows: Rows
-    scores: Pointer
-    row_stride: Long
+    scores: ByRow
     column_stride: Long
 
 
 class Select(NamedTuple):
     rows: Rows
     k: Int
-    indices: Pointer
-    indices_stride: Long
+    indices: ByRow
 
 
 class Summarise(NamedTuple):
     rows: Rows
     k: Int
-    indices: Pointer
-    indices_stride: Long
+    indices: ByRow
     scores: Pointer  # these three may be null
     softmax: Pointer
     lse: Pointer

@@ -44,16 +44,10 @@ def view_of(rows: Rows, row: Int32, exists: Any = True) -> View:
     return View(request, ptx.choose(sees, start, 0), ptx.choose(sees, start + length, 0))
 
 
-def pyramid_of(rows: Rows, row: Int32) -> Int64:
-    return rows.pyramids + Int64(row) * rows.pitch
-
-
 def store_group(
     rows: Rows, pyramid: Int64, column: Int32, scores: list[Float32], when: Any
 ) -> None:
     """Write eight adjacent scores and their maximum."""
-    address = pyramid + Int64(column * 4)
-    memory.store(address, *scores[:4], when=when)
-    memory.store(address + 16, *scores[4:], when=when)
+    memory.store(pyramid + Int64(column * 4), *scores, when=when)
     maximum = pyramid + Int64(rows.width * 4 + (column >> 1))
     memory.store(maximum, ptx.largest(scores[:GROUP]), when=when)

@@ -7,7 +7,7 @@ takes that fraction of the tile's keys. A tile is scored in *runs*: adjacent row
 
 from typing import NamedTuple
 
-from cutlass import Int32, cute
+from cutlass import Int32
 
 from dsa_kernels.indexer.sm90.parameters import Score
 from dsa_kernels.indexer.sm90.rows import view_of
@@ -42,7 +42,7 @@ def plan(p: Score, shared: Int32, threads: int) -> Share:
     spans = ptx.imax(view_of(p.rows, first, exists).spans, view_of(p.rows, last, exists).spans)
     cost = ptx.choose(exists, spans + 1, 0)
     before, total = scan.sums(cost, shared + _WARP_TOTALS, threads)
-    block, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
+    block, blocks = ptx.block_index(), ptx.grid_size()
     begin, end = total * block // blocks, total * (block + 1) // blocks
     memory.store(shared + _BOUNDS + tile * 4, before)
     memory.store(shared + _BOUNDS + threads * 4, total, when=tile == 0)

@@ -21,15 +21,15 @@ heads in the same four chains, so a score has the same bits in prefill and in de
 from operator import add
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.indexer.sm90 import schedule
 from dsa_kernels.indexer.sm90.parameters import DEPTH, GROUP, SPAN, Score
-from dsa_kernels.indexer.sm90.rows import View, pyramid_of, store_group, view_of
+from dsa_kernels.indexer.sm90.rows import View, store_group, view_of
 from dsa_kernels.indexer.sm90.schedule import Run, Share
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
-from dsa_kernels.sm90.pipeline import PipelineState, advance
+from dsa_kernels.sm90.pipeline import PipelineState, advance, start
 
 CHAINS = 4
 STAGE_BYTES = 4 * BLOCK_BYTES  # a span of FP8 keys, or half a span of BF16 keys
@@ -38,8 +38,6 @@ REGISTERS = {2: (232, 40), 3: (160, 32)}  # warpgroups: (theirs, the loader's)
 
 
 class Kernel:
-    Parameters = Score
-
     def __init__(self, fp8: bool, heads: int, queries: int, warpgroups: int) -> None:
         """Each warpgroup takes 1, 2, 4 or 8 `queries` of up to `heads` heads."""
         self.fp8, self.heads, self.queries, self.warpgroups = fp8, heads, queries, warpgroups
@@ -67,9 +65,8 @@ class Kernel:
     @cute.kernel
     def run(self, p: Score) -> None:
         shared, thread = memory.shared_base(), ptx.thread()
-        first = thread < self.stages
-        sync.initialise(shared + self.full_at + thread * 8, 2 * 128, when=first)
-        sync.initialise(shared + self.empty_at + thread * 8, 4 * self.warpgroups, when=first)
+        sync.initialise_each(shared + self.full_at, self.stages, arrivals=2 * 128)
+        sync.initialise_each(shared + self.empty_at, self.stages, arrivals=4 * self.warpgroups)
         if const_expr(self.decode):
             if (thread >= self.threads - 32) & (p.block_table != 0):
                 self.prefetch_keys(p)
@@ -91,7 +88,7 @@ class Kernel:
         That kernel may yet change what is read here, which could only waste the fetch. Tile i is
         guessed to be request i, so that one round of loads is enough.
         """
-        block, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
+        block, blocks = ptx.block_index(), ptx.grid_size()
         tiles, lane = (p.count + p.tile_rows - 1) // p.tile_rows, ptx.lane()
         tile, page_bytes = block % tiles, Int32(self.lines * DEPTH + 4 * self.fp8) << p.page_shift
         column = block // tiles + lane * ((blocks - tile + tiles - 1) // tiles)
@@ -100,7 +97,7 @@ class Kernel:
         wanted &= lane < self.stages * STAGE_BYTES // page_bytes
         row = Int64(tile * p.tile_rows * 4)
         page, request, end = (
-            _peek(at, wanted) for at in (entry, p.rows.requests + row, p.rows.ends + row)
+            memory.peek(at, when=wanted) for at in (entry, p.rows.requests + row, p.rows.ends + row)
         )
         wanted = (request == tile) & (column << p.page_shift < end)
         wanted &= (page >= 0) & (page < p.pages)
@@ -111,7 +108,7 @@ class Kernel:
     def visit_runs(
         self, p: Score, shared: Int32, share: Share, warp: Int32, visit: Constexpr
     ) -> None:
-        ring, tile = PipelineState(Int32(0), Int32(0)), share.first_tile
+        ring, tile = start(), share.first_tile
         row = tile * p.tile_rows
         while schedule.cost_before(shared + self.plan_at, tile) < share.end:
             stop = ptx.imin((tile + 1) * p.tile_rows, p.count)
@@ -166,7 +163,7 @@ class Kernel:
                         when=index < present,
                     )
         scales = shared + self.scales_at + stage * self.scale_bytes
-        stand_in = ptx.choose(present > 0, 1.0, ptx.NAN, "f")
+        stand_in = ptx.choose(present > 0, 1.0, ptx.NAN)
         if not self.fp8:
             memory.store(scales + (ptx.thread() >> 3) * 4, stand_in, when=chunk == 0)
             return
@@ -182,9 +179,7 @@ class Kernel:
         self, p: Score, shared: Int32, warp: Int32, run: Run, ring: PipelineState
     ) -> PipelineState:
         queries = shared + (warp >> 2) * self.query_bytes
-        sync.named_barrier_sync(
-            1 + (warp >> 2), 128
-        )  # the last run's queries are no longer being read
+        sync.named_barrier_sync(1 + (warp >> 2), 128)  # the last run's queries have been read
         self.copy_queries(p, queries, warp, run)
         weights = self.read_weights(p, warp, run)
         destinations = [self.destination(p, warp, run, i) for i in self.first_slots()]
@@ -215,8 +210,8 @@ class Kernel:
             slot = first // 4 + (thread >> 6) * 2 + (thread >> 3 & 1)
             query, head = self.column_owner(warp, thread >> 4 & 3, slot)
             real = (query < run.count) & (head < p.heads)
-            source = p.q + Int64(run.row + ptx.choose(real, query, 0)) * p.q_token_stride
-            source += Int64(ptx.choose(real, head, 0)) * p.q_head_stride + Int64((thread & 7) * 16)
+            source = p.q.address + Int64(run.row + ptx.choose(real, query, 0)) * p.q.token_stride
+            source += Int64(ptx.choose(real, head, 0)) * p.q.head_stride + Int64((thread & 7) * 16)
             for line in range(self.lines):
                 target = queries + line * self.columns * ROW_BYTES
                 target += memory.swizzled(column, thread & 7)
@@ -228,7 +223,7 @@ class Kernel:
         weights = []
         for slot in range(self.columns // 4):
             query, head = self.column_owner(warp, ptx.lane() & 3, slot)
-            address = p.weights + Int64(run.row + query) * p.weights_token_stride
+            address = p.weights.at(run.row + query)
             real = (query < run.count) & (head < p.heads)
             weights.append(memory.load(address + Int64(head) * 4, "f", when=real))
         return weights
@@ -237,7 +232,7 @@ class Kernel:
         """Of lanes that share a query, all but the first see nothing."""
         query, head = self.column_owner(warp, ptx.lane() & 3, slot)
         view = view_of(p.rows, run.row + query, (query < run.count) & (head == 0))
-        return view, pyramid_of(p.rows, run.row + query)
+        return view, p.rows.pyramids.at(run.row + query)
 
     def score_span(
         self,
@@ -264,8 +259,7 @@ class Kernel:
                 dots = wgmma.wait(running.pop(0), len(running))
                 if index == len(units) - 1:
                     scales = self.read_scales(shared, ring.stage, offset)
-                    sync.warp()
-                    sync.arrive(shared + self.empty_at + ring.stage * 8, when=ptx.lane() == 0)
+                    sync.arrive_as_warp(shared + self.empty_at + ring.stage * 8)
                 spent.append(dots)
                 touched = set()
                 for entry, dot in enumerate(dots):
@@ -295,23 +289,22 @@ class Kernel:
     ) -> list[Float32]:
         """Overwrites `spent`; left alone, the assembler spills for a third accumulator."""
         product, column = unit
-        dots: list[Float32] | int = spent or self.unit
         keep = p.count < 0 if spent else None  # false, but the assembler cannot tell
-        wgmma.begin()
-        for line in range(self.lines):
-            for step in range(0, ROW_BYTES, wgmma.STEP_BYTES):
-                a = wgmma.descriptor(keys, (product * self.lines + line) * BLOCK_BYTES + step)
-                b = wgmma.descriptor(queries, (line * self.columns + column) * ROW_BYTES + step)
-                dots, keep = wgmma.multiply(dots, a, b, fp8=self.fp8, keep=keep), None
-        wgmma.commit()
-        assert isinstance(dots, list)
-        return dots
+        steps = (
+            (
+                wgmma.descriptor(keys, (product * self.lines + line) * BLOCK_BYTES + step),
+                wgmma.descriptor(queries, (line * self.columns + column) * ROW_BYTES + step),
+            )
+            for line in range(self.lines)
+            for step in range(0, ROW_BYTES, wgmma.STEP_BYTES)
+        )
+        return wgmma.start(spent or self.unit, steps, fp8=self.fp8, keep=keep)
 
     def read_scales(self, shared: Int32, stage: Int32, offset: Int32) -> list[Float32]:
         scales = shared + self.scales_at + stage * self.scale_bytes
         if not self.fp8:
             return [memory.load(scales + (offset >> 4) * 4, "f")] * GROUP
-        return [s for at in (0, 16) for s in memory.load_vector(scales + offset * 4 + at, "ffff")]
+        return memory.load_vector(scales + offset * 4, "f" * 8)
 
     def add_chains(self, chains: dict[tuple[int, int], Float32], key: int, slot: int) -> Float32:
         """(c0 + c1) + (c2 + c3), wherever the chains are."""
@@ -338,13 +331,6 @@ class Kernel:
         store_group(p.rows, pyramid, key - view.origin, scores, wanted)
 
 
-def _peek(address: Int64, when: Boolean) -> Int32:
-    """A load that leaves no copy in the L1 cache, where it could go stale. -1 unless `when`."""
-    return ptx.emit(
-        "ld.relaxed.gpu.global.b32 $0, [$1];", "r", "l", address, when=when, initial=[-1]
-    )[0]
-
-
 def _page_of(p: Score, run: Run, key: Int32) -> Int32:
     """Contiguous keys are one page."""
     entry = p.block_table + Int64(run.request) * p.table_stride + Int64(key >> p.page_shift) * 4
@@ -353,6 +339,6 @@ def _page_of(p: Score, run: Run, key: Int32) -> Int32:
 
 def _hidden_outside(view: View, first: Int32, scores: list[Float32]) -> list[Float32]:
     return [
-        ptx.choose((first + i >= view.start) & (first + i < view.end), score, ptx.NAN, "f")
+        ptx.choose((first + i >= view.start) & (first + i < view.end), score, ptx.NAN)
         for i, score in enumerate(scores)
     ]

@@ -17,7 +17,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from dsa_kernels.indexer.sm90 import holding, threshold
 from dsa_kernels.indexer.sm90.holding import Held, Source
 from dsa_kernels.indexer.sm90.parameters import GROUP, MAX_K, PER_THREAD, SPAN, Select
-from dsa_kernels.indexer.sm90.rows import pyramid_of, view_of
+from dsa_kernels.indexer.sm90.rows import view_of
 from dsa_kernels.indexer.sm90.threshold import Cut
 from dsa_kernels.sm90 import memory, ptx, scan, sync
 
@@ -36,7 +36,6 @@ def _hasty_groups(k: Int32, groups: Int32) -> Int32:
 
 
 class Kernel:
-    Parameters = Select
     shared_bytes = KEPT_TOTALS + scan.SHARED_BYTES
 
     def __init__(self, threads: int) -> None:
@@ -47,10 +46,10 @@ class Kernel:
     def run(self, p: Select) -> None:
         shared = memory.shared_base()
         threshold.clear_histogram(shared, self.threads)
-        row = Int32(cute.arch.block_idx()[0])
+        row = ptx.block_index()
         view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
         sync.griddepcontrol_wait()
-        kept = self.descend(p, shared, pyramid_of(p.rows, row), view.spans * SPAN)
+        kept = self.descend(p, shared, p.rows.pyramids.at(row), view.spans * SPAN)
         self.write_indices(p, row, shared + KEPT, kept, view.origin)
 
     @cute.jit
@@ -85,7 +84,7 @@ class Kernel:
             else:
                 hasty = roughly & (kept < p.k)
                 # With k groups kept, k scores reach the cut. Otherwise nothing bounds them.
-                low = ptx.choose(hasty | (kept >= p.k), cut.value, -ptx.INF, "f")
+                low = ptx.choose(hasty | (kept >= p.k), cut.value, -ptx.INF)
                 level, count = level - 1, kept * GROUP
                 entries -= Int64(p.rows.width >> 3 * ptx.imax(level, 0)) * 4
         return kept
@@ -95,9 +94,8 @@ class Kernel:
         groups = count >> 3
         for group in cutlass.range(ptx.thread(), (groups + 7) & -GROUP, self.threads, unroll=4):
             address, real = entries + Int64(group) * 32, group < groups
-            left = memory.load_vector(address, "ffff", when=real, otherwise=ptx.NAN)
-            right = memory.load_vector(address + 16, "ffff", when=real, otherwise=ptx.NAN)
-            memory.store(above + Int64(group) * 4, ptx.largest(left + right))
+            values = memory.load_vector(address, "f" * GROUP, when=real, otherwise=ptx.NAN)
+            memory.store(above + Int64(group) * 4, ptx.largest(values))
         sync.block()
 
     @cute.jit
@@ -119,7 +117,7 @@ class Kernel:
         self, p: Select, row: Int32, columns: Int32, kept: Int32, origin: Int32
     ) -> None:
         thread = ptx.thread()
-        indices = p.indices + Int64(row) * p.indices_stride + Int64(thread * 4)
+        indices = p.indices.at(row) + Int64(thread * 4)
         for first in range(0, MAX_K, self.threads):
             index = memory.load(columns + (first + thread) * 4) + origin
             index = ptx.choose(thread < kept - first, index, -1)

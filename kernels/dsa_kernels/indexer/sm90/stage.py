@@ -3,35 +3,30 @@
 from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.indexer.sm90.parameters import GROUP, SPAN, Stage
-from dsa_kernels.indexer.sm90.rows import pyramid_of, store_group, view_of
+from dsa_kernels.indexer.sm90.rows import store_group, view_of
 from dsa_kernels.sm90 import memory, ptx, sync
 
 
 class Kernel:
     """The grid is (rows, stretches of 2,048 columns)."""
 
-    Parameters = Stage
     threads = 256
     resident_blocks = 4
-    shared_bytes = 0
 
     def __init__(self, element: str) -> None:
         """`element` is f32, bf16 or f16."""
         self.element = element
 
-    @cute.kernel
+    @cute.kernel(preprocess=False)
     def run(self, p: Stage) -> None:
         sync.griddepcontrol_wait()
-        self.copy_group(p)
-
-    def copy_group(self, p: Stage) -> None:
-        row, stretch, _ = (Int32(index) for index in cute.arch.block_idx())
+        row, stretch = ptx.block_index(), ptx.block_index(1)
         view, column = view_of(p.rows, row), (stretch * self.threads + ptx.thread()) * GROUP
-        source = p.scores + Int64(row) * p.row_stride + Int64(column) * p.column_stride
+        source = p.scores.at(row) + Int64(column) * p.column_stride
         scores = [
             self.read(source + i * p.column_stride, column + i < view.end) for i in range(GROUP)
         ]
-        store_group(p.rows, pyramid_of(p.rows, row), column, scores, column < view.spans * SPAN)
+        store_group(p.rows, p.rows.pyramids.at(row), column, scores, column < view.spans * SPAN)
 
     def read(self, address: Int64, visible: Int32) -> Float32:
         if self.element == "f32":

@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.indexer.sm90.parameters import MAX_K, Summarise
-from dsa_kernels.indexer.sm90.rows import View, pyramid_of, view_of
+from dsa_kernels.indexer.sm90.rows import View, view_of
 from dsa_kernels.sm90 import memory, ptx, sync
 
 THREADS = 256
@@ -18,7 +18,6 @@ BATCH = MAX_K // THREADS  # loads that a thread has in flight
 
 
 class Kernel:
-    Parameters = Summarise
     threads = THREADS
     resident_blocks = 4
     shared_bytes = THREADS // 32 * 4
@@ -26,8 +25,8 @@ class Kernel:
     @cute.kernel
     def run(self, p: Summarise) -> None:
         sync.griddepcontrol_wait()
-        row = Int32(cute.arch.block_idx()[0])
-        view, pyramid = view_of(p.rows, row), pyramid_of(p.rows, row)
+        row = ptx.block_index()
+        view, pyramid = view_of(p.rows, row), p.rows.pyramids.at(row)
         maximum = _write_selected(p, row, view, pyramid)
         if p.lse != 0:
             total = Float32(0)
@@ -49,9 +48,9 @@ def _stretch(view: View, pyramid: Int64, first: Int32) -> list[Float32]:
 
 def _weights(scores: list[Float32], maximum: Float32) -> list[Float32]:
     """exp(score - maximum), where -inf and NaN weigh nothing and +inf equals itself."""
-    gaps = [ptx.choose(score == maximum, 0.0, score - maximum, "f") for score in scores]
+    gaps = [ptx.choose(score == maximum, 0.0, score - maximum) for score in scores]
     return [
-        ptx.choose(score > -ptx.INF, ptx.exp2(gap * ptx.LOG2_E), 0.0, "f")
+        ptx.choose(score > -ptx.INF, ptx.exp2(gap * ptx.LOG2_E), 0.0)
         for score, gap in zip(scores, gaps, strict=True)
     ]
 
@@ -59,13 +58,13 @@ def _weights(scores: list[Float32], maximum: Float32) -> list[Float32]:
 def _write_selected(p: Summarise, row: Int32, view: View, pyramid: Int64) -> Float32:
     """Returns the row's highest score."""
     slots = [ptx.thread() + i * THREADS for i in range(BATCH)]
-    indices = p.indices + Int64(row) * p.indices_stride
+    indices = p.indices.at(row)
     keys = [memory.load(indices + Int64(s) * 4, when=s < p.k, otherwise=-1) for s in slots]
     scores = [_score_of(view, pyramid, key, key >= 0) for key in keys]
     maximum = _over_block(ptx.largest(scores), "max")
     weights = _weights(scores, maximum)
     total = _over_block(sum(weights), "sum")
-    share = ptx.choose(total > 0.0, ptx.reciprocal(total), 0.0, "f")
+    share = ptx.choose(total > 0.0, ptx.reciprocal(total), 0.0)
     for slot, score, weight in zip(slots, scores, weights, strict=True):
         offset = (Int64(row) * Int64(p.k) + Int64(slot)) * 4
         memory.store(p.scores + offset, score, when=(p.scores != 0) & (slot < p.k))
@@ -75,7 +74,7 @@ def _write_selected(p: Summarise, row: Int32, view: View, pyramid: Int64) -> Flo
 
 def _over_block(value: Float32, operation: str) -> Float32:
     combine = ptx.fmax if operation == "max" else add
-    value = ptx.across_lanes(combine, value, (1, 2, 4, 8, 16))
+    value = ptx.across_lanes(combine, value, ptx.WARP)
     shared = memory.shared_base()
     sync.block()  # the previous reduction has been read
     memory.store(shared + (ptx.thread() >> 5) * 4, value, when=ptx.lane() == 0)

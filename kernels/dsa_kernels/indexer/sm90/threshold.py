@@ -5,7 +5,7 @@ then ranked directly. Rounding is monotonic, so the bins never misorder two valu
 is crowded, or the range is tiny or infinite, three radix passes over the bits decide instead.
 """
 
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import cutlass
@@ -50,11 +50,6 @@ class Cut(NamedTuple):
     ties: Int32
 
 
-def _ordered(word: Int32) -> Int32:
-    """Maps a float's bits to an integer of the same order, and back."""
-    return word ^ ((word >> 31) & 0x7FFFFFFF)
-
-
 def bin_at(shared: Int32, number: Int32) -> Int32:
     return shared + _HISTOGRAM + number * 4
 
@@ -64,8 +59,7 @@ def _own_bins(shared: Int32, threads: int) -> Int32:
 
 
 def clear_histogram(shared: Int32, threads: int) -> None:
-    for at in range(0, BINS // threads * 4, 16):
-        memory.store(_own_bins(shared, threads) + at, 0, 0, 0, 0)
+    memory.store(_own_bins(shared, threads), *[0] * (BINS // threads))
 
 
 @cute.jit
@@ -78,18 +72,17 @@ def _own_extremes(held: Held) -> tuple[Float32, Float32]:
 
 def warp_extremes(low: Float32, high: Float32) -> tuple[Int32, Int32]:
     """Two words to store for `joined_extremes`."""
-    lowest = ptx.warp_reduce("min", _ordered(ptx.bits(low)))
-    return lowest, ptx.warp_reduce("max", _ordered(ptx.bits(high)))
+    lowest = ptx.warp_reduce("min", ptx.ordered(ptx.bits(low)))
+    return lowest, ptx.warp_reduce("max", ptx.ordered(ptx.bits(high)))
 
 
 def joined_extremes(table: Int32, warps: int) -> tuple[Float32, Float32]:
     own = table + (ptx.lane() & (warps - 1)) * 8
-    lows, highs = zip(
-        *(memory.load_vector(own + 8 * at, "rr") for at in range(0, warps, 32)), strict=True
-    )
+    pairs = [memory.load_vector(own + 8 * at, "rr") for at in range(0, warps, 32)]
+    lows, highs = zip(*pairs, strict=True)
     low = ptx.warp_reduce("min", reduce(ptx.imin, lows))
     high = ptx.warp_reduce("max", reduce(ptx.imax, highs))
-    return ptx.from_bits(_ordered(low)), ptx.from_bits(_ordered(high))
+    return ptx.from_bits(ptx.ordered(low)), ptx.from_bits(ptx.ordered(high))
 
 
 def extremes(held: Held, shared: Int32, threads: int) -> tuple[Float32, Float32]:
@@ -100,15 +93,14 @@ def extremes(held: Held, shared: Int32, threads: int) -> tuple[Float32, Float32]
 
 
 def own_sizes(shared: Int32, threads: int) -> list[Int32]:
-    chunks = [_own_bins(shared, threads) + at for at in range(0, BINS // threads * 4, 16)]
-    return [size for chunk in chunks for size in memory.load_vector(chunk, "rrrr")]
+    return memory.load_vector(_own_bins(shared, threads), "r" * (BINS // threads))
 
 
 def _announce_bin(first: Int32, sizes: list[Int32], left: Int32, shared: Int32) -> None:
     found = Bin(first, left, sizes[0])
     for size in sizes[1:]:
         following = Bin(found.number + 1, found.wanted - found.size, size)
-        found = Bin(*map(partial(ptx.choose, found.wanted > found.size), following, found))
+        found = Bin(*ptx.choose_each(found.wanted > found.size, following, found))
     memory.store(shared + _BIN, *found, 0)
 
 
@@ -160,7 +152,7 @@ def _rank_finalists(held: Held, bins: EvenBins, deciding: Bin, shared: Int32) ->
         target = as_rounded(deciding.number)
         inside = holding.positions_where(rounded(held.values, bins), "eq", target)
         while inside != 0:
-            value = holding.reread(held.source, ptx.count_bits(~inside & (inside - 1)))
+            value = holding.reread(held.source, ptx.lowest_bit(inside))
             slot = memory.atomic("add.u32", shared + _BIN + 12, 1)
             memory.store(shared + _FINALISTS + slot * 4, value)
             inside &= inside - 1

@@ -5,7 +5,7 @@ columns of a head's state, and loads a cut's map while it applies the one before
 """
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.kda.sm90.parameters import COMBINE_COLUMNS, STATE_BYTES, WIDTH, Combine
 from dsa_kernels.sm90 import memory, ptx, sync
@@ -17,9 +17,7 @@ _BUFFER_BYTES = WIDTH // 4 * _GROUP_BYTES
 class Kernel:
     """Four threads share a row: each sums a quarter of its terms, and keeps two of its columns."""
 
-    Parameters = Combine
     threads = 4 * WIDTH
-    resident_blocks = 1
     shared_bytes = 2 * _BUFFER_BYTES
 
     @cute.kernel
@@ -40,12 +38,12 @@ class Kernel:
 
 
 def _row(p: Combine, cut: Int32) -> Int64:
-    head = Int32(cute.arch.block_idx()[1])
+    head = ptx.block_index(1)
     return Int64(cut * p.heads + head) * STATE_BYTES + Int64((ptx.thread() >> 2) * (4 * WIDTH))
 
 
 def _entries(p: Combine, cut: Int32) -> Int64:
-    column = Int32(cute.arch.block_idx()[0]) * COMBINE_COLUMNS + 2 * (ptx.thread() & 3)
+    column = ptx.block_index() * COMBINE_COLUMNS + 2 * (ptx.thread() & 3)
     return p.cuts.states + _row(p, cut) + Int64(4 * column)
 
 
@@ -66,14 +64,8 @@ def _applied(loaded: list[Float32], before: Int32) -> list[Float32]:
     sums = [Float32(0)] * COMBINE_COLUMNS
     for index, weight in enumerate(weights):
         address = before + index // 4 * 4 * _GROUP_BYTES + index % 4 * 4 * COMBINE_COLUMNS
-        row = memory.load_vector(address, "ffff") + memory.load_vector(address + 16, "ffff")
+        row = memory.load_vector(address, "f" * 8)
         sums = [ptx.fma(weight, x, total) for x, total in zip(row, sums, strict=True)]
     for distance in (2, 1):
-        upper: Boolean = ptx.thread() & distance != 0
-        halves = zip(sums[: 2 * distance], sums[2 * distance :], strict=True)
-        sums = [
-            ptx.choose(upper, high, low, "f")
-            + ptx.exchange(ptx.choose(upper, low, high, "f"), distance)
-            for low, high in halves
-        ]
-    return [b + ptx.choose(continues, x, 0.0, "f") for b, x in zip(offsets, sums, strict=True)]
+        sums = ptx.halved_sums(sums, distance)
+    return [b + ptx.choose(continues, x, 0.0) for b, x in zip(offsets, sums, strict=True)]

@@ -35,14 +35,14 @@ def store_biases(p: Prefill, head: Int32, biases: Int32) -> None:
 def limits_of(p: Prefill, count: Int32, bounded: bool) -> list[Float32]:
     """Past the last token, these turn a gate of zeros into no decay."""
     usual, padding = (p.bound_log2, 0.0) if bounded else (LEAST_LINEAR_GATE, 1.0)
-    return [ptx.choose(2 * (ptx.lane() >> 2) + odd < count, usual, padding, "f") for odd in (0, 1)]
+    return [ptx.choose(2 * (ptx.lane() >> 2) + odd < count, usual, padding) for odd in (0, 1)]
 
 
 def read(at: Int32, step: Int32, wide: bool) -> list[Float32]:
     """A fragment of raw gates: entry `4 * half + 2 * odd + e`, for channel `8 * half + 2t + e`."""
     if not wide:
         words = memory.load_matrices(stage.fragment_address(at + stage.GATES, step))
-        return [value for word in words for value in ptx.unpack_bf16(word)]
+        return ptx.unpack_bf16(*words)
     lane, values = ptx.lane(), []
     for half in (0, 1):
         for odd in (0, 1):
@@ -57,7 +57,7 @@ def decays(
     limits = [activation.limits[index >> 1 & 1] for index in range(8)]
     if not bounded:
         return [
-            ptx.choose(p.linear_gate != 0, _at_least(gate, least), ptx.exp2(gate * ptx.LOG2_E), "f")
+            ptx.choose(p.linear_gate != 0, _at_least(gate, least), ptx.exp2(gate * ptx.LOG2_E))
             for gate, least in zip(raw, limits, strict=True)
         ]
     biases = memory.load_vector(activation.biases + stage.channel_offset(step), "ffff")
@@ -79,7 +79,7 @@ def load_betas(p: Prefill, first: Int64, count: Int32) -> list[Int32]:
 
 def beta_of(p: Prefill, word: Int32) -> Float32:
     raw = ptx.from_bits(ptx.choose(p.beta_is_fp32 != 0, word, word << 16))
-    return ptx.choose(p.beta_range > 0, p.beta_range * _sigmoid(raw * -ptx.LOG2_E), raw, "f")
+    return ptx.choose(p.beta_range > 0, p.beta_range * _sigmoid(raw * -ptx.LOG2_E), raw)
 
 
 def _sigmoid(negated_log2: Float32) -> Float32:

@@ -30,7 +30,7 @@ def _store_scales(p: Prefill, at: Int32, products: Products, betas: list[Float32
 
     def inverse_norm(query: bool, odd: int) -> Float32:
         root = ptx.rsqrt(products.square(query, odd) + NORM_EPSILON)
-        return ptx.choose(p.normalise != 0, root, 1.0, "f")
+        return ptx.choose(p.normalise != 0, root, 1.0)
 
     keys = [inverse_norm(False, odd) for odd in (0, 1)]
     values = [beta * key for beta, key in zip(betas, keys, strict=True)]
@@ -68,7 +68,7 @@ def _store_inverse(at: Int32, scratch: Int32) -> None:
     """
 
     def read_row(address: Int32, count: int) -> list[Float32]:
-        return [x for i in range(0, count, 4) for x in memory.load_vector(address + 4 * i, "ffff")]
+        return memory.load_vector(address, "ffff" * ((count + 3) // 4))
 
     lane = ptx.lane()
     token = 2 * (lane & 7) + (lane >> 3 & 1)
@@ -76,9 +76,8 @@ def _store_inverse(at: Int32, scratch: Int32) -> None:
     for pivot in range(CHUNK - 2, 0, -1):
         for column, value in enumerate(read_row(scratch + pivot * _ROW_BYTES, pivot)[:pivot]):
             row[column] = ptx.fma(-row[pivot], value, row[column])
-    half = [ptx.choose(lane < 16, row[i], row[i + 1], "f") for i in range(0, CHUNK, 2)]
-    words = [ptx.pack_bf16(*half[i : i + 2]) for i in range(0, 8, 2)]
-    memory.store(at + stage.INVERSE + _half_row_offset(), *words)
+    half = [ptx.choose(lane < 16, row[i], row[i + 1]) for i in range(0, CHUNK, 2)]
+    memory.store(at + stage.INVERSE + _half_row_offset(), *ptx.pack_pairs(half))
 
 
 def _half_row_offset() -> Int32:

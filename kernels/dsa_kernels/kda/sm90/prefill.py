@@ -26,9 +26,7 @@ _EMPTY = _FULL + 8 * STAGES
 
 
 class Kernel:
-    Parameters = Prefill
     threads = 32 * (PRODUCERS + CONSUMERS)
-    resident_blocks = 1
     shared_bytes = _EMPTY + 8 * STAGES
 
     def __init__(self, bounded: bool, fp32_gate: bool) -> None:
@@ -39,9 +37,9 @@ class Kernel:
     @cute.kernel
     def run(self, p: Prefill) -> None:
         # The shuffle keeps the assembler from reading the base afresh for every chunk.
-        shared, thread, warp = ptx.shuffle(memory.shared_base(), 0), ptx.thread(), ptx.warp()
-        sync.initialise(shared + _FULL + 8 * thread, 32, when=thread < STAGES)
-        sync.initialise(shared + _EMPTY + 8 * thread, CONSUMERS, when=thread < STAGES)
+        shared, warp = ptx.shuffle(memory.shared_base(), 0), ptx.warp()
+        sync.initialise_each(shared + _FULL, STAGES, arrivals=32)
+        sync.initialise_each(shared + _EMPTY, STAGES, arrivals=CONSUMERS)
         sync.griddepcontrol_wait()
         segment = find_segment(p)
         if cutlass.const_expr(self.bounded):
@@ -61,8 +59,7 @@ class Kernel:
         for _ in cutlass.range(0, segment.tokens, CHUNK, unroll=1):
             sync.wait(shared + _FULL + 8 * place.stage, place.parity)
             state = recurrence.advance(shared + place.stage * stage.BYTES, warp, state)
-            sync.warp()
-            sync.arrive(shared + _EMPTY + 8 * place.stage, when=ptx.lane() == 0)
+            sync.arrive_as_warp(shared + _EMPTY + 8 * place.stage)
             place = pipeline.advance(place, STAGES)
         recurrence.store_state(segment, warp, state)
 

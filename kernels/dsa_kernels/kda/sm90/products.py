@@ -46,7 +46,7 @@ class Products:
     def square(self, query: bool, odd: int) -> Float32:
         """A token's squared norm, in the lane that has the diagonal."""
         first = 4 * ((_WITH_QUERY if query else _WITH_KEY) + odd) + 2 * query
-        return ptx.choose(ptx.lane() & 4 == 0, self.sums[first], self.sums[first + 1], "f")
+        return ptx.choose(ptx.lane() & 4 == 0, self.sums[first], self.sums[first + 1])
 
     def score(self, odd_row: int, odd_column: int, e: int) -> Float32:
         """Of the row's query with the column's key; zero above the diagonal."""
@@ -56,15 +56,15 @@ class Products:
             own = self._sum(_WITH_KEY + odd_row, 1, e)
         elif odd_row:
             own = self._of_neighbours(True, e)
-        value = ptx.choose(row == column, own, 0.0, "f")
-        return ptx.choose(row > column, self._of_pairs(True, odd_row, odd_column, e), value, "f")
+        value = ptx.choose(row == column, own, 0.0)
+        return ptx.choose(row > column, self._of_pairs(True, odd_row, odd_column, e), value)
 
     def overlap(self, odd_row: int, odd_column: int, e: int) -> Float32:
         """Of the row's key with the column's; zero unless above the diagonal."""
         row, column = _pairs(e)
         own = self._of_neighbours(False, e) if odd_row < odd_column else 0.0
-        value = ptx.choose(row == column, own, 0.0, "f")
-        return ptx.choose(row < column, self._of_pairs(False, odd_row, odd_column, e), value, "f")
+        value = ptx.choose(row == column, own, 0.0)
+        return ptx.choose(row < column, self._of_pairs(False, odd_row, odd_column, e), value)
 
     def _add(self, product: int, a: Sequence[Int32], b: Sequence[Int32]) -> None:
         part = slice(4 * product, 4 * product + 4)
@@ -119,13 +119,13 @@ class ByLevels(Products):
         """At each of the upper levels, from the start, and to the end."""
         (even, odd), later = channel, _is_later(0)
         block = pair = even * odd
-        found = [(ptx.choose(later, even, odd, "f"), ptx.choose(later, pair, 1.0, "f"))]
+        found = [(ptx.choose(later, even, odd), ptx.choose(later, pair, 1.0))]
         other = ptx.exchange(pair, 4)
-        before, after = ptx.choose(later, other, 1.0, "f"), ptx.choose(later, 1.0, other, "f")
+        before, after = ptx.choose(later, other, 1.0), ptx.choose(later, 1.0, other)
         for level in (1, 2):
             later = _is_later(level)
-            outer = ptx.choose(later, before, after, "f")
-            found.append((outer * ptx.choose(later, even, odd, "f"), _times_if(later, outer, pair)))
+            outer = ptx.choose(later, before, after)
+            found.append((outer * ptx.choose(later, even, odd), _times_if(later, outer, pair)))
             block = block * other
             other = ptx.exchange(block, 4 << level)
             before, after = _times_if(later, before, other), _times_if(~later, after, other)
@@ -138,7 +138,7 @@ class ByLevels(Products):
         row, column = _pairs(e)
         lowest, *higher = (self._sum(_OTHERS + 2 * n + odd_column, odd_row, e) for n in range(3))
         for level, value in enumerate(higher, 1):
-            lowest = ptx.choose((row ^ column) >> level != 0, value, lowest, "f")
+            lowest = ptx.choose((row ^ column) >> level != 0, value, lowest)
         return lowest
 
 
@@ -165,7 +165,7 @@ class ByInversion(Products):
         even, odd = channel
         block = pair = even * odd
         other = ptx.exchange(pair, 4)
-        before = ptx.choose(_is_later(0), other, 1.0, "f")
+        before = ptx.choose(_is_later(0), other, 1.0)
         for level in (1, 2):
             block = block * other
             other = ptx.exchange(block, 4 << level)

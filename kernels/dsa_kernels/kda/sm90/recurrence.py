@@ -33,7 +33,7 @@ def load_state(segment: Segment, warp: Int32) -> list[Float32]:
             first + (row * WIDTH + column) * 4,
             "f",
             when=given,
-            otherwise=ptx.choose(one_at == row - column, 1.0, 0.0, "f"),
+            otherwise=ptx.choose(one_at == row - column, 1.0, 0.0),
         )
         for row, column in _OFFSETS
     ]
@@ -54,7 +54,7 @@ def advance(at: Int32, warp: Int32, state: list[Float32]) -> list[Float32]:
     row = (lane & 7) + (lane >> 4) * 8
     own_values = stage.step_address(at + stage.VALUES, row, warp, lane >> 3 & 1)
     words = memory.load_matrices(own_values, transpose=True)
-    values = [value for word in words for value in ptx.unpack_bf16(word)]
+    values = ptx.unpack_bf16(*words)
     values = [v * s for v, s in zip(values, _scales(at, stage.VALUE_SCALES), strict=True)]
     key_scales, out_scales = (
         _scales(at, offset) for offset in (stage.KEY_SCALES, stage.OUT_SCALES)
@@ -81,14 +81,8 @@ def advance(at: Int32, warp: Int32, state: list[Float32]) -> list[Float32]:
 
 def _start_reading(at: Int32, rounded: Sequence[Int32]) -> list[Float32]:
     """What the state holds for the chunk's keys, and then for its queries."""
-    wgmma.begin()
-    total: list[Float32] | int = 32
-    for step in range(stage.STEPS):
-        keys = wgmma.descriptor(at, wgmma.step_offset(step))
-        total = wgmma.multiply(total, rounded[4 * step : 4 * step + 4], keys)
-    wgmma.commit()
-    assert isinstance(total, list)
-    return total
+    keys = (wgmma.descriptor(at, wgmma.step_offset(step)) for step in range(stage.STEPS))
+    return wgmma.start(32, ((rounded[4 * step :][:4], b) for step, b in enumerate(keys)))
 
 
 def _decayed(at: Int32, state: Sequence[Float32], steps: range) -> list[Float32]:
@@ -107,4 +101,4 @@ def _scales(at: Int32, offset: int) -> list[Float32]:
 
 
 def _rounded(values: Sequence[Float32]) -> list[Int32]:
-    return wgmma.pin([ptx.pack_bf16(*values[i : i + 2]) for i in range(0, len(values), 2)], "r")
+    return wgmma.pin(ptx.pack_pairs(values))

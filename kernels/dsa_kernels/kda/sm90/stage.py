@@ -72,23 +72,23 @@ def head_address(rows: Rows, head: Int32) -> Int64:
     return rows.base + Int64(head // rows.group) * rows.head_stride
 
 
-def _pieces(
+def _chunks(
     tile: Int32, first: Int64, stride: Int64, count: Int32
 ) -> list[tuple[Int32, Int64, Boolean]]:
     """A lane's share of a tile: the shared and global addresses, and whether the token exists."""
-    odd, piece = ptx.lane() >> 4, ptx.lane() & 15
-    address = first + Int64(odd) * stride + Int64(piece * 16)
-    pieces = []
+    odd, chunk = ptx.lane() >> 4, ptx.lane() & 15
+    address = first + Int64(odd) * stride + Int64(chunk * 16)
+    chunks = []
     for pair in range(CHUNK // 2):
-        offset = (piece >> 3) * BLOCK_BYTES + memory.swizzled(pair + 8 * odd, piece & 7)
-        pieces.append((tile + offset, address, 2 * pair < count - odd))
+        offset = (chunk >> 3) * BLOCK_BYTES + memory.swizzled(pair + 8 * odd, chunk & 7)
+        chunks.append((tile + offset, address, 2 * pair < count - odd))
         address += 2 * stride
-    return pieces
+    return chunks
 
 
 def load(tile: Int32, first: Int64, stride: Int64, count: Int32) -> None:
     """Start copying `count` tokens, and zeros for the rest of the chunk."""
-    for target, source, exists in _pieces(tile, first, stride, count):
+    for target, source, exists in _chunks(tile, first, stride, count):
         memory.copy_or_clear_chunk(target, source, ptx.choose(exists, 16, 0))
 
 
@@ -102,10 +102,10 @@ def load_wide_gates(stage: Int32, first: Int64, stride: Int64, count: Int32) -> 
 
 
 def store(tile: Int32, first: Int64, stride: Int64, count: Int32) -> None:
-    pieces = _pieces(tile, first, stride, count)
-    words = [memory.load_vector(source, "rrrr") for source, _, _ in pieces]
-    for (_, target, exists), piece in zip(pieces, words, strict=True):
-        memory.store(target, *piece, when=exists)
+    chunks = _chunks(tile, first, stride, count)
+    words = [memory.load_vector(source, "rrrr") for source, _, _ in chunks]
+    for (_, target, exists), four in zip(chunks, words, strict=True):
+        memory.store(target, *four, when=exists)
 
 
 def prefetch(first: Int64, stride: Int64, count: Int32, row_bytes: int) -> None:

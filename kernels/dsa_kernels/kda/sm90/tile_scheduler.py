@@ -24,7 +24,7 @@ class Segment(NamedTuple):
 
 
 def find_segment(p: Prefill) -> Segment:
-    block = Int32(cute.arch.block_idx()[0])
+    block = ptx.block_index()
     item, cuts, summarises = block // p.heads, p.cuts, p.out == 0
     head, cut = block - item * p.heads, ptx.choose(summarises, item >> 1, item)
     at_cut, position = cut < cuts.count, (cut + 1) * cuts.span
@@ -44,17 +44,17 @@ def find_segment(p: Prefill) -> Segment:
 
     def state(states: Int64, index: Int32) -> Int64:
         address = states + Int64(index * p.heads + head) * STATE_BYTES
-        return ptx.choose(states == 0, 0, address, "l")
+        return ptx.choose(states == 0, 0, address)
 
-    carried = ptx.choose(summarises, 0, state(cuts.states, cut), "l")
-    summary = state(ptx.choose(is_transition, cuts.transitions, cuts.states, "l"), cut)
-    final = ptx.choose(last == end, state(p.final_states, sequence), 0, "l")
+    carried = ptx.choose(summarises, 0, state(cuts.states, cut))
+    summary = state(ptx.choose(is_transition, cuts.transitions, cuts.states), cut)
+    final = ptx.choose(last == end, state(p.final_states, sequence), 0)
     return Segment(
         head,
         first,
         ptx.shuffle(ptx.choose(idle, -1, last - first), 0),
-        ptx.choose(opens, state(p.initial_states, sequence), carried, "l"),
-        ptx.choose(summarises, summary, final, "l"),
+        ptx.choose(opens, state(p.initial_states, sequence), carried),
+        ptx.choose(summarises, summary, final),
         is_transition,
     )
 

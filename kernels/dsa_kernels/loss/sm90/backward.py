@@ -35,7 +35,6 @@ ONES = 0x3F803F80
 
 
 class Kernel:
-    Parameters = Backward
     threads = 128
     resident_blocks = 3
     shared_bytes = SCRATCH + scan.SHARED_BYTES
@@ -47,7 +46,7 @@ class Kernel:
     def run(self, p: Backward) -> None:
         sync.griddepcontrol_wait()
         c, shared, warp = p.columns, memory.shared_base(), ptx.warp()
-        token = Int32(cute.arch.block_idx()[0])
+        token = ptx.block_index()
         _store_queries(p, shared, token)
         sync.fence_proxy_async()
         reach = columns.reach_of_block(c, token, Int32(1), shared + SCRATCH, self.threads)
@@ -87,9 +86,8 @@ def _store_queries(p: Backward, shared: Int32, token: Int32) -> None:
     for first in range(0, TILE, 16):
         head = first + (ptx.thread() >> 3)
         real = head < p.heads
-        source = p.q + Int64(token) * p.q_token_stride + Int64(head) * p.q_head_stride
-        source += Int64(sixteen * 32)
-        words = [w for at in (0, 16) for w in memory.load_vector(source + at, "rrrr", when=real)]
+        source = p.q.at(token, head) + Int64(sixteen * 32)
+        words = memory.load_vector(source, "r" * 8, when=real)
         weight = _weight(p, token, head)
         terms = [_in_two_terms(*(x * weight for x in ptx.unpack_bf16(word))) for word in words]
         for half in range(2):
@@ -124,14 +122,14 @@ def _read_tile(
 
 
 def _start_tile(p: Backward, shared: Int32, keys: list[Int32], grads: list[Float32]) -> None:
-    columns.copy_keys(p.columns, keys, p.keys, p.key_stride, shared + KEYS, BLOCKS)
+    columns.copy_keys(p.columns, keys, p.keys, shared + KEYS, BLOCKS)
     memory.commit_copies()
     second, owns = _own_pair()
     pair = (columns.first_own_row() >> 1) + second
     keys = [ptx.choose(second != 0, keys[2 + i], keys[i]) for i in range(2)]
     counts = [columns.exists(p.columns, key) for key in keys]
     targets = [ptx.choose(counts[i], keys[i], -1) for i in range(2)]
-    grads = [ptx.choose(counts[i], grads[i], 0.0, "f") for i in range(2)]
+    grads = [ptx.choose(counts[i], grads[i], 0.0) for i in range(2)]
     memory.store(shared + TARGETS + pair * 8, *targets, when=owns)
     memory.store(shared + GRADS + pair * 8, *grads, when=owns)
     place = shared + GRAD_TERMS + ((pair & 3) * 8 + (pair >> 2)) * 4
@@ -143,22 +141,16 @@ def _add_passed_keys(shared: Int32, warp: Int32, total: list[Float32]) -> list[F
     """Add this tile's part of u, and leave m in shared memory."""
     dots = wgmma.dot_products(shared + QUERIES, shared + KEYS, BLOCKS)
     masks = [_passes(low, high) for low, high in zip(dots[::2], dots[1::2], strict=True)]
-    for step in range(4):
-        ones = [mask & ONES for mask in masks[4 * step :][:4]]
-        memory.store_matrices(wgmma.fragment_address(shared + PASSES, warp, step), ones)
+    wgmma.store_fragments(shared + PASSES, warp, [mask & ONES for mask in masks])
     fragments = []
     for term in range(2):
         own = shared + GRAD_TERMS + term * 128 + (ptx.lane() & 3) * 32
-        pairs = [pair for at in (0, 16) for pair in memory.load_vector(own + at, "rrrr")]
+        pairs = memory.load_vector(own, "r" * 8)
         passed = [mask & pairs[index // 2] for index, mask in enumerate(masks)]
-        fragments += [wgmma.pin(passed[4 * step :][:4], "r") for step in range(4)]
-    total = wgmma.pin(total)
-    wgmma.begin()
-    for index, fragment in enumerate(fragments):
-        keys = wgmma.descriptor(shared + KEYS, index % 4 * 16 * ROW_BYTES)
-        total = wgmma.multiply(total, fragment, keys, transpose_b=True)
-    wgmma.commit()
-    return wgmma.wait(total)
+        fragments += [wgmma.pin(passed[4 * step :][:4]) for step in range(4)]
+    keys = (wgmma.descriptor(shared + KEYS, i % 4 * 16 * ROW_BYTES) for i in range(len(fragments)))
+    steps = zip(fragments, keys, strict=True)
+    return wgmma.wait(wgmma.start(wgmma.pin(total), steps, transpose_b=True))
 
 
 def _passes(low: Float32, high: Float32) -> Int32:
@@ -174,13 +166,9 @@ def _own_grads(shared: Int32, warp: Int32) -> list[Float32]:
 
 def _add_key_gradients(shared: Int32, grads: list[Float32], targets: list[scatter.Target]) -> None:
     for block in range(BLOCKS):
-        wgmma.begin()
-        total: list[Float32] | int = TILE
-        for term in range(2):
-            weighted = shared + WEIGHTED + (term * BLOCKS + block) * BLOCK_BYTES
-            total = wgmma.add_block_product(total, shared + PASSES, weighted, transpose_a=True)
-        wgmma.commit()
-        assert isinstance(total, list)
+        terms = [shared + WEIGHTED + (term * BLOCKS + block) * BLOCK_BYTES for term in range(2)]
+        blocks = [(shared + PASSES, weighted) for weighted in terms]
+        total = wgmma.start_block_products(TILE, blocks, transpose_a=True)
         scaled = wgmma.rows_scaled(wgmma.wait(total), grads)
         scatter.add(targets, block, scatter.trade(scaled))
 
@@ -189,26 +177,23 @@ def _write_gradients(
     p: Backward, shared: Int32, warp: Int32, token: Int32, unweighted: list[Float32]
 ) -> None:
     """A zero in u gives zeros even beside a NaN, as in a query without keys."""
-    lane, steps = ptx.lane(), range(4 * BLOCKS)
-    words = [memory.load_matrices(wgmma.fragment_address(shared + QUERIES, warp, s)) for s in steps]
-    q = [value for step in words for word in step for value in ptx.unpack_bf16(word)]
-    before = Int64(cute.arch.block_idx()[1]) * Int64(p.columns.tokens)
-    is_whole = Int32(cute.arch.grid_dim()[1]) == 1
+    lane, fragments = ptx.lane(), wgmma.load_fragments(shared + QUERIES, warp, 4 * BLOCKS)
+    q = [value for words in fragments for value in ptx.unpack_bf16(*words)]
+    before = Int64(ptx.block_index(1)) * Int64(p.columns.tokens)
+    is_whole = ptx.grid_size(1) == 1
     for half in range(2):
         head, row = 16 * warp + 8 * half + (lane >> 2), wgmma.row_of(unweighted, half)
-        flat, weight = (
-            (before + Int64(token)) * Int64(p.heads) + Int64(head),
-            _weight(p, token, head),
-        )
+        flat = (before + Int64(token)) * Int64(p.heads) + Int64(head)
+        weight = _weight(p, token, head)
         first, real = flat * DEPTH + Int64((lane & 3) * 2), head < p.heads
         for chunk in range(DEPTH // 8):
             pair, at = [_times(u, weight) for u in row[2 * chunk :][:2]], first + 8 * chunk
             memory.store(p.q_grad + at * 2, ptx.pack_bf16(*pair), when=real & is_whole)
             memory.store(p.q_grad + at * 4, *pair, when=real & ~is_whole)
         own = sum(_times(u, x) for u, x in zip(row, wgmma.row_of(q, half), strict=True))
-        total = ptx.across_lanes(add, own, (1, 2))
+        total = ptx.across_lanes(add, own, ptx.QUAD)
         memory.store(p.weights_grad + flat * 4, total, when=real & (lane & 3 == 0))
 
 
 def _times(u: Float32, factor: Float32) -> Float32:
-    return ptx.choose(u == 0.0, 0.0, u * factor, "f")
+    return ptx.choose(u == 0.0, 0.0, u * factor)

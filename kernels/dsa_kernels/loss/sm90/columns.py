@@ -10,7 +10,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from dsa_kernels.loss.sm90.parameters import TILE, Columns
 from dsa_kernels.sm90 import memory, ptx, scan
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.strided import ByRow
 
 ROWS_EACH = 4  # of a tile, that eight of 128 threads copy
 _READS = 4  # of a list, that a thread keeps in flight
@@ -26,17 +26,17 @@ class Reach(NamedTuple):
 
 def reach_of(c: Columns, token: Int32) -> Reach:
     real = token < c.tokens
-    ranged, offset = real & (c.indices == 0), Int64(token) * 4
+    ranged, offset = real & (c.indices.address == 0), Int64(token) * 4
     start = memory.load(c.starts + offset, when=ranged)
     end = memory.load(c.ends + offset, when=ranged, otherwise=ptx.choose(real, c.count, 0))
     bounds = (ptx.clamp(bound, c.count) for bound in (start, end))
-    return Reach(c.indices + Int64(token) * c.indices_stride, *bounds)
+    return Reach(c.indices.at(token), *bounds)
 
 
 def key_at(c: Columns, reach: Reach, column: Int32) -> Int32:
     """Nothing here waits for the list. The result counts only if it `exists`."""
     inside = (column >= reach.start) & (column < reach.end)
-    listed, own = inside & (c.indices != 0), ptx.choose(inside, column, -1)
+    listed, own = inside & (c.indices.address != 0), ptx.choose(inside, column, -1)
     return memory.load(reach.list + Int64(column) * 4, when=listed, otherwise=own)
 
 
@@ -52,7 +52,7 @@ def reach_of_block(
     own = reach_of(c, first + ptx.imin(ptx.lane(), queries - 1))
     end = ptx.warp_reduce("max", ptx.choose(own.start < own.end, own.end, 0))
     start = ptx.warp_reduce("min", ptx.choose(own.start < own.end, own.start, end))
-    if c.indices != 0:
+    if c.indices.address != 0:
         reached = Int32(0)
         for column in cutlass.range(ptx.thread(), end, _READS * threads, unroll=1):
             reached = _past_last_key(c, own, column, threads, reached)
@@ -69,7 +69,7 @@ def _past_last_key(c: Columns, reach: Reach, first: Int32, step: int, reached: I
 
 def tiles_of_split(reach: Reach) -> tuple[Int32, Int32]:
     """The first tile and the number of tiles."""
-    split, splits = Int32(cute.arch.block_idx()[1]), Int32(cute.arch.grid_dim()[1])
+    split, splits = ptx.block_index(1), ptx.grid_size(1)
     first = reach.start >> 6
     count = ((reach.end + (TILE - 1)) >> 6) - first
     begin, end = count * split // splits, count * (split + 1) // splits
@@ -84,18 +84,11 @@ def keys_to_copy(c: Columns, reach: Reach, tile: Int32) -> list[Int32]:
     return [key_at(c, reach, tile * TILE + first_own_row() + row) for row in range(ROWS_EACH)]
 
 
-def copy_keys(
-    c: Columns, keys: list[Int32], source: Int64, stride: Int64, tile: Int32, blocks: int
-) -> None:
+def copy_keys(c: Columns, keys: list[Int32], source: ByRow, tile: Int32, blocks: int) -> None:
     """One warpgroup starts copying a tile. Missing keys become zeros."""
     chunk = ptx.lane() & 7
     for row, key in enumerate(keys):
         present = exists(c, key)
-        address = source + Int64(ptx.choose(present, key, 0)) * stride + Int64(chunk * 16)
+        address = source.at(ptx.choose(present, key, 0)) + Int64(chunk * 16)
         target = tile + memory.swizzled(first_own_row() + row, chunk)
-        for block in range(blocks):
-            memory.copy_or_clear_chunk(
-                target + block * BLOCK_BYTES,
-                address + block * ROW_BYTES,
-                ptx.choose(present, 16, 0),
-            )
+        memory.copy_row(target, address, ptx.choose(present, 16, 0), blocks)

@@ -11,7 +11,8 @@ from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.loss import reference
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.sm90.parameters import DEPTH, TILE, Backward, Columns, Recompute
-from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows, strides
+from dsa_kernels.runtime.layout import ceil_div, chunked, dense_rows
+from dsa_kernels.sm90.strided import ByHead, ByRow
 from dsa_kernels.sm90.sums import FixedSums
 from dsa_kernels.verdict import Unsupported, Verdict
 
@@ -59,7 +60,7 @@ def indexer_scores(student: Student, support: Support) -> Tensor:
 def indexer_backward(
     student: Student, support: Support, score_grad: Tensor, q_grad: Tensor, keys_grad: Tensor
 ) -> Tensor:
-    q, keys, weights = chunked(student.q), chunked(student.keys), student.weights.float()
+    q, keys, weights = student.q, ByRow.of(chunked(student.keys)), student.weights.float()
     (tokens, heads), device = weights.shape, q.device
     splits = _splits(tokens, _RESIDENT_BACKWARD_BLOCKS * driver.multiprocessors(device), support)
     q_parts = q_grad if splits == 1 else keys_grad.new_empty(splits, *q.shape)
@@ -68,9 +69,7 @@ def indexer_backward(
     if torch.are_deterministic_algorithms_enabled():
         fixed = FixedSums.zeros(keys_grad.shape, student.keys_grad_scales(support, score_grad))
     parameters = Backward._make((
-        _describe(support),
-        q, *strides(q, 2), heads,
-        keys, *strides(keys, 1),
+        _describe(support), ByHead.of(q), heads, keys,
         weights.contiguous(), score_grad.contiguous(), q_parts, weights_grad,
         *(fixed or (keys_grad, None)),
     ))  # fmt: skip
@@ -84,8 +83,7 @@ def indexer_backward(
 
 
 def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor | None) -> Tensor:
-    q, keys, device = chunked(operands.q), chunked(operands.kv), operands.kv.device
-    rope = None if operands.q_rope is None else chunked(operands.q_rope)
+    q, keys, device = operands.q, chunked(operands.kv), operands.kv.device
     tokens, heads, _ = q.shape
     if support.indices is None:
         warpgroups, warps_shift = 2, (ceil_div(heads, 16) - 1).bit_length()
@@ -98,12 +96,8 @@ def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor |
     # The kernel passes over tiles that hold no key.
     out = q.new_full(shape, 0 if result == "attention" else -math.inf, dtype=torch.float32)
     parameters = Recompute._make((
-        _describe(support),
-        q, *strides(q, 2),
-        rope, *((0, 0) if rope is None else strides(rope, 2)),
-        heads, warps_shift,
-        keys, *strides(keys, 1),
-        operands.scale * math.log2(math.e), terms, out,
+        _describe(support), ByHead.of(q), ByHead.of(operands.q_rope), heads, warps_shift,
+        ByRow.of(keys), operands.scale * math.log2(math.e), terms, out,
     ))  # fmt: skip
     variant = _recomputer(result, keys.shape[1], warpgroups)
     driver.run(variant, device, (blocks, splits, 1), parameters)
@@ -114,10 +108,10 @@ def _describe(support: Support) -> Columns:
     sizes = support.columns, support.keys
     if support.indices is not None:
         indices = dense_rows(support.indices)
-        return Columns(len(indices), *sizes, indices, indices.stride(0) * 4, None, None)
+        return Columns(len(indices), *sizes, ByRow.of(indices), None, None)
     assert support.starts is not None and support.ends is not None
     starts, ends = support.starts.contiguous(), support.ends.contiguous()
-    return Columns(len(starts), *sizes, None, 0, starts, ends)
+    return Columns(len(starts), *sizes, ByRow(None, 0), starts, ends)
 
 
 def _splits(blocks: int, resident: int, support: Support) -> int:

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from dsa_kernels.jit.parameters import Float, Int, Long, Pointer
+from dsa_kernels.jit.parameters import Float, Int, Pointer
+from dsa_kernels.sm90.strided import ByHead, ByRow
 
 TILE = 64  # columns in a tile, and heads in a warpgroup
 DEPTH = 128
@@ -14,24 +15,18 @@ class Columns(NamedTuple):
     tokens: Int
     count: Int
     keys: Int
-    indices: Pointer
-    indices_stride: Long
+    indices: ByRow
     starts: Pointer
     ends: Pointer
 
 
 class Recompute(NamedTuple):
     columns: Columns
-    q: Pointer
-    q_token_stride: Long
-    q_head_stride: Long
-    q_rope: Pointer
-    rope_token_stride: Long
-    rope_head_stride: Long
+    q: ByHead
+    q_rope: ByHead
     heads: Int
     warps_shift: Int  # a query takes 1 << warps_shift warps, of 16 heads each
-    keys: Pointer
-    key_stride: Long
+    keys: ByRow
     scale_log2: Float
     terms: Pointer  # [tokens, heads]: attention's LSE, or the indexer's weights
     out: Pointer  # [tokens, columns], or for the LSE [splits, tokens, heads]
@@ -39,12 +34,9 @@ class Recompute(NamedTuple):
 
 class Backward(NamedTuple):
     columns: Columns
-    q: Pointer
-    q_token_stride: Long
-    q_head_stride: Long
+    q: ByHead
     heads: Int
-    keys: Pointer
-    key_stride: Long
+    keys: ByRow
     weights: Pointer
     score_grad: Pointer  # [tokens, columns]
     q_grad: Pointer  # [splits, tokens, heads, DEPTH]: FP32, or BF16 with one split

@@ -18,11 +18,11 @@ from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 from dsa_kernels.loss.sm90 import columns
 from dsa_kernels.loss.sm90.columns import Reach
 from dsa_kernels.loss.sm90.parameters import TILE, Recompute
-from dsa_kernels.sm90 import memory, pipeline, ptx, scan, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90 import memory, pipeline, ptx, scan, softmax, sync, wgmma
+from dsa_kernels.sm90.memory import BLOCK_BYTES
 
 STAGES = 3
-TURNS = 1  # two numbered barriers
+TURNS = 1  # two named barriers
 LATENT_BLOCKS = 8
 
 
@@ -34,8 +34,6 @@ class Work(NamedTuple):
 
 
 class Kernel:
-    Parameters = Recompute
-
     def __init__(self, result: str, width: int, warpgroups: int) -> None:
         """`result` is "lse", "attention" or "index"."""
         self.result, self.blocks, self.warps = result, width // 64, 4 * warpgroups
@@ -51,13 +49,13 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Recompute) -> None:
-        shared, thread, warp = memory.shared_base(), ptx.thread(), ptx.warp()
-        sync.initialise(shared + self.full_at + thread * 8, 128, when=thread < STAGES)
-        sync.initialise(shared + self.empty_at + thread * 8, self.warps, when=thread < STAGES)
+        shared, warp = memory.shared_base(), ptx.warp()
+        sync.initialise_each(shared + self.full_at, STAGES, arrivals=128)
+        sync.initialise_each(shared + self.empty_at, STAGES, arrivals=self.warps)
         sync.block()
         sync.griddepcontrol_wait()
         queries = self.warps >> p.warps_shift
-        token = Int32(cute.arch.block_idx()[0]) * queries
+        token = ptx.block_index() * queries
         if warp < self.warps:
             self.copy_queries(p, shared, warp, token)
         scratch = shared + self.scratch_at
@@ -84,11 +82,10 @@ class Kernel:
             size, column = ptx.choose(real, 16, 0), Int64((lane & 7) * 16)
             target = self.queries_at(shared, warp)
             target += memory.swizzled(16 * (warp & 3) + row, lane & 7)
-            latent = p.q + token * p.q_token_stride + head * p.q_head_stride
-            rope = p.q_rope + token * p.rope_token_stride + head * p.rope_head_stride
-            for block in range(self.blocks):
-                source = latent + block * ROW_BYTES if block < LATENT_BLOCKS else rope
-                memory.copy_or_clear_chunk(target + block * BLOCK_BYTES, source + column, size)
+            blocks = min(self.blocks, LATENT_BLOCKS)
+            memory.copy_row(target, p.q.at(token, head) + column, size, blocks)
+            rope = p.q_rope.at(token, head) + column
+            memory.copy_row(target + blocks * BLOCK_BYTES, rope, size, self.blocks - blocks)
         memory.commit_copies()
 
     def take_queries(self, shared: Int32, warp: Int32) -> list[list[Int32]]:
@@ -97,8 +94,7 @@ class Kernel:
         sync.arrive(shared + self.empty_at, when=lane == 0)
         memory.wait_for_copies()
         sync.warp()
-        steps = range(4 * self.blocks)
-        fragments = [memory.load_matrices(wgmma.fragment_address(staged, warp, s)) for s in steps]
+        fragments = wgmma.load_fragments(staged, warp, 4 * self.blocks)
         sync.warp()
         sync.arrive(shared + self.empty_at + lane * 8, when=(lane > 0) & (lane < STAGES))
         return fragments
@@ -112,7 +108,7 @@ class Kernel:
             sync.wait(shared + self.empty_at + place.stage * 8, place.parity)
             if index < work.tiles:
                 target = shared + place.stage * self.tile_bytes
-                columns.copy_keys(p.columns, keys, p.keys, p.key_stride, target, self.blocks)
+                columns.copy_keys(p.columns, keys, p.keys, target, self.blocks)
             if const_expr(self.result != "lse"):
                 if index >= STAGES:
                     self.write_scores(p, work, self.sums_of(shared, place.stage), tile - STAGES)
@@ -158,8 +154,7 @@ class Kernel:
             else:
                 own = self.sums_of(shared, place.stage) + (warp * TILE + 2 * lane) * 4
                 memory.store(own, *self.sum_heads(p, dots, terms, counts))
-            sync.warp()
-            sync.arrive(shared + self.empty_at + place.stage * 8, when=lane == 0)
+            sync.arrive_as_warp(shared + self.empty_at + place.stage * 8)
             place = pipeline.advance(place, STAGES)
         if const_expr(self.result == "lse"):
             _write_lse(p, work, warp, maxima, sums)
@@ -183,22 +178,12 @@ class Kernel:
         if self.result == "index":
             values = [ptx.relu(dot) * terms[i >> 1 & 1] for i, dot in enumerate(dots)]
         else:
-            values = [
-                ptx.exp2(ptx.fma(dot, p.scale_log2, -terms[i >> 1 & 1]))
-                for i, dot in enumerate(dots)
-            ]
+            values = softmax.exponentials(dots, p.scale_log2, terms)
         sums = [values[i] + values[i + 2] for i in range(len(values)) if not i & 2]
-        for distance in (16, 8, 4):  # a lane keeps half of its columns, and sends the others
-            upper, pairs = (
-                ptx.lane() & distance != 0,
-                zip(sums, sums[len(sums) // 2 :], strict=False),
-            )
-            sums = [
-                ptx.choose(upper, b, a, "f") + ptx.exchange(ptx.choose(upper, a, b, "f"), distance)
-                for a, b in pairs
-            ]
+        for distance in (16, 8, 4):
+            sums = ptx.halved_sums(sums, distance)
         hidden = -ptx.INF if self.result == "index" else 0.0
-        return [ptx.choose(counts[odd], sums[odd], hidden, "f") for odd in range(2)]
+        return [ptx.choose(counts[odd], sums[odd], hidden) for odd in range(2)]
 
 
 def _query_of(p: Recompute, first: Int32, warp: Int32, row: Int32) -> tuple[Int64, Int64, Boolean]:
@@ -212,8 +197,7 @@ def _query_of(p: Recompute, first: Int32, warp: Int32, row: Int32) -> tuple[Int6
 def _masked(dots: list[Float32], counts: list[Boolean]) -> list[Float32]:
     bits = [ptx.ballot(count) >> (ptx.lane() & 3) for count in counts]
     return [
-        ptx.choose(bits[i & 1] & 1 << (i & ~3) != 0, dot, -ptx.INF, "f")
-        for i, dot in enumerate(dots)
+        ptx.choose(bits[i & 1] & 1 << (i & ~3) != 0, dot, -ptx.INF) for i, dot in enumerate(dots)
     ]
 
 
@@ -234,10 +218,10 @@ def _add_exponentials(
 def _write_lse(
     p: Recompute, work: Work, warp: Int32, maxima: list[Float32], sums: list[Float32]
 ) -> None:
-    lane, before = ptx.lane(), Int64(cute.arch.block_idx()[1]) * Int64(p.columns.tokens)
+    lane, before = ptx.lane(), Int64(ptx.block_index(1)) * Int64(p.columns.tokens)
     for half in range(2):
-        top = ptx.across_lanes(ptx.fmax, maxima[half], (1, 2))
-        total = ptx.across_lanes(add, sums[half] * ptx.exp2(maxima[half] - top), (1, 2))
+        top = softmax.row_top(maxima[half])
+        total = ptx.across_lanes(add, sums[half] * ptx.exp2(maxima[half] - top), ptx.QUAD)
         token, head, real = _query_of(p, work.token, warp, 8 * half + (lane >> 2))
         address = p.out + ((before + token) * Int64(p.heads) + head) * 4
         memory.store(address, (top + ptx.log2(total)) * ptx.LN_2, when=real & (lane & 3 == 0))

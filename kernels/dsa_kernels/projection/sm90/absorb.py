@@ -5,7 +5,7 @@ channels, whose weights it copies before the wait, and the RoPE of 8 tokens. The
 so the tokens are simply padded to 64 rows.
 """
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from dsa_kernels import formats
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
@@ -16,7 +16,6 @@ from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 
 
 class Kernel:
-    Parameters = Absorb
     threads = 128
     resident_blocks = 4
 
@@ -27,11 +26,9 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Absorb) -> None:
-        block = Int32(cute.arch.block_idx()[0])
-        parts, index = (
-            ptx.imax((p.index_heads + INDEX_ROWS - 1) // INDEX_ROWS, 1),
-            block - p.absorbing_blocks,
-        )
+        block = ptx.block_index()
+        parts = ptx.imax((p.index_heads + INDEX_ROWS - 1) // INDEX_ROWS, 1)
+        index = block - p.absorbing_blocks
         if index < 0:
             self.absorb(p, block // SLICES, block % SLICES)
         else:
@@ -62,28 +59,20 @@ class Kernel:
                 memory.copy_chunk(target, source + block * ROW_BYTES, when=token < p.tokens)
         memory.commit_copies()
         target = p.rotated + Int64(rope_token * p.key.heads + head) * (2 * ROPE_DIM)
-        memory.store(target + Int64(16 * chunk), *vectors.packed(turn(rope)), when=rotates)
+        memory.store(target + Int64(16 * chunk), *ptx.pack_pairs(turn(rope)), when=rotates)
         memory.wait_for_copies()
         sync.block()
 
-        total: list[Float32] | int = TILE
-        wgmma.begin()
-        for at in range(0, self.blocks * BLOCK_BYTES, BLOCK_BYTES):
-            total = wgmma.add_block_product(total, queries + at, weights + at, transpose_a=False)
-        wgmma.commit()
-        assert isinstance(total, list)
-        words, warp = vectors.packed(wgmma.wait(total)), ptx.thread() >> 5
-        for step in range(4):  # over the warp's own queries, so that rows leave whole
-            memory.store_matrices(
-                wgmma.fragment_address(queries, warp, step), words[4 * step :][:4]
-            )
+        offsets = range(0, self.blocks * BLOCK_BYTES, BLOCK_BYTES)
+        blocks = ((queries + at, weights + at) for at in offsets)
+        total = wgmma.start_block_products(TILE, blocks, transpose_a=False)
+        words, warp = ptx.pack_pairs(wgmma.wait(total)), ptx.thread() >> 5
+        wgmma.store_fragments(queries, warp, words)  # over the warp's own, so rows leave whole
         sync.warp()
         for skipped in range(0, 16, 4):
             within = 16 * warp + skipped + (row & 3)
-            token, words = (
-                first_token + within,
-                memory.load_vector(queries + memory.swizzled(within, chunk), "rrrr"),
-            )
+            token = first_token + within
+            words = memory.load_vector(queries + memory.swizzled(within, chunk), "rrrr")
             target = p.absorbed + Int64(token * p.key.heads + head) * (2 * LATENT_DIM)
             memory.store(
                 target + Int64(part * ROW_BYTES + 16 * chunk), *words, when=token < p.tokens

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from dsa_kernels.projection.sm90 import vectors
 from dsa_kernels.projection.sm90.parameters import STAGE_BYTES, TILE, Gemm, Matrix
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
@@ -41,8 +40,6 @@ class WorkTile(NamedTuple):
 
 class Kernel:
     """The grid is (tiles of rows x splits of both matrices, tiles of tokens)."""
-
-    Parameters = Gemm
 
     def __init__(self, tokens: int, warpgroups: int, depth: int) -> None:
         self.tokens, self.warpgroups, self.depth = tokens, warpgroups, depth
@@ -89,7 +86,7 @@ class Kernel:
         return total
 
     def work_tile(self, p: Gemm) -> WorkTile:
-        block, token_tile, _ = (Int32(index) for index in cute.arch.block_idx())
+        block, token_tile = ptx.block_index(), ptx.block_index(1)
         is_first, warp = block < p.first_blocks, ptx.warp()
         matrix = Matrix(*ptx.choose_each(is_first, p.first, p.second))
         block = ptx.choose(is_first, block, block - p.first_blocks)
@@ -164,13 +161,9 @@ class Kernel:
     ) -> list[Float32]:
         weights = work.ring + slot * self.stage_bytes
         tokens = weights + BLOCK_BYTES
-        product: list[Float32] | int = self.tokens
-        wgmma.begin()
-        for offset in range(0, STAGE_BYTES, wgmma.STEP_BYTES):
-            operands = wgmma.descriptor(weights, offset), wgmma.descriptor(tokens, offset)
-            product = wgmma.multiply(product, *operands, fp8=fp8)
-        wgmma.commit()
-        assert isinstance(product, list)
+        offsets = range(0, STAGE_BYTES, wgmma.STEP_BYTES)
+        steps = ((wgmma.descriptor(weights, at), wgmma.descriptor(tokens, at)) for at in offsets)
+        product = wgmma.start(self.tokens, steps, fp8=fp8)
         if not fp8:
             return [a + b for a, b in zip(total, wgmma.wait(product), strict=True)]
         scales = work.scales + slot * self.scale_bytes
@@ -206,4 +199,4 @@ class Kernel:
             at = Int64(work.split * p.tokens + token) * Int64(p.columns)
             at += Int64(work.matrix.column + work.first_row + row)
             memory.store(p.out + at * 4, *sums, when=real & (p.is_partial != 0))
-            memory.store(p.out + at * 2, *vectors.packed(sums), when=real & (p.is_partial == 0))
+            memory.store(p.out + at * 2, *ptx.pack_pairs(sums), when=real & (p.is_partial == 0))

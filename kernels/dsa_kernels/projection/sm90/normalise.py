@@ -29,7 +29,6 @@ class Place(NamedTuple):
 class Kernel:
     """A block for each token."""
 
-    Parameters = Normalise
     threads = 32 * (Q_WARPS + KV_WARPS + 1)
     resident_blocks = 2
     shared_bytes = 4 * (Q_WARPS + KV_WARPS)
@@ -37,7 +36,7 @@ class Kernel:
     @cute.kernel
     def run(self, p: Normalise) -> None:
         sync.griddepcontrol_launch_dependents()
-        token, warp = Int32(cute.arch.block_idx()[0]), ptx.warp()
+        token, warp = ptx.block_index(), ptx.warp()
         if warp < Q_WARPS:
             _query_latent(p, token)
         elif warp < Q_WARPS + KV_WARPS:
@@ -63,7 +62,7 @@ def _cached_latent(p: Normalise, token: Int32) -> None:
     values = _rms_norm(values, gains, p.kv_norm.epsilon, Int32(LATENT_DIM), warps)
     row = place.page + Int64(place.row) * Int64(p.rows.row_stride)
     as_fp8, as_bf16 = place.exists & (p.rows_are_fp8 != 0), place.exists & (p.rows_are_fp8 == 0)
-    memory.store(row + Int64(2 * column), *vectors.packed(values), when=as_bf16)
+    memory.store(row + Int64(2 * column), *ptx.pack_pairs(values), when=as_bf16)
     codes, scale = vectors.quantised(values, formats.MIN_LATENT_SCALE)
     memory.store(row + Int64(column), *codes, when=as_fp8)
     scale_at = row + Int64(formats.FP8_SCALES_OFFSET + (column >> 7) * 4)
@@ -72,11 +71,8 @@ def _cached_latent(p: Normalise, token: Int32) -> None:
 
 def _keys(p: Normalise, token: Int32) -> None:
     lane, has_indexer = ptx.lane(), p.index_heads > 0
-    is_key, is_rope, head = (
-        has_indexer & (lane < KEY_LANES),
-        lane >= ROPE_LANE,
-        8 * lane - INDEX_DIM,
-    )
+    is_key, is_rope = has_indexer & (lane < KEY_LANES), lane >= ROPE_LANE
+    head = 8 * lane - INDEX_DIM
     is_weight = (head >= 0) & (head < p.index_heads)
     gains = _load_eight(p.key_norm.values, 8 * lane, is_key)
     biases = _load_eight(Floats(p.key_bias, p.key_norm.values.is_fp32), 8 * lane, is_key)
@@ -88,20 +84,19 @@ def _keys(p: Normalise, token: Int32) -> None:
     splits = ptx.choose(is_rope, p.splits, ptx.choose(is_key | is_weight, p.index_splits, 0))
     values = _summed(p, token, p.q.width + column, splits)
     weights_at = p.head_weights + Int64(token * p.index_heads + head) * 4
-    for half in (0, 1):
-        memory.store(weights_at + 16 * half, *values[4 * half :][:4], when=is_weight)
+    memory.store(weights_at, *values, when=is_weight)
 
     mean = ptx.across_lanes(add, sum(values), HALF_WARP) * (1 / INDEX_DIM)
     centred = [value - mean for value in values]
     variance = ptx.across_lanes(add, sum(x * x for x in centred), HALF_WARP) * (1 / INDEX_DIM)
     factor = ptx.rsqrt(variance + p.key_norm.epsilon)
     normed = [ptx.fma(x * factor, g, b) for x, g, b in zip(centred, gains, biases, strict=True)]
-    values = turn([ptx.choose(is_key, *both, "f") for both in zip(normed, values, strict=True)])
+    values = turn(ptx.choose_each(is_key, normed, values))
 
     rope_at = ptx.choose(p.rows_are_fp8 != 0, formats.FP8_ROPE_OFFSET, 2 * LATENT_DIM)
     rope_at += 16 * (lane - ROPE_LANE)
     row = row_place.page + Int64(row_place.row) * Int64(p.rows.row_stride)
-    memory.store(row + Int64(rope_at), *vectors.packed(values), when=is_rope & row_place.exists)
+    memory.store(row + Int64(rope_at), *ptx.pack_pairs(values), when=is_rope & row_place.exists)
     codes, scale = vectors.quantised(values, formats.MIN_INDEX_SCALE)
     page, stored = key_place.page, is_key & key_place.exists
     memory.store(page + Int64(key_place.row * INDEX_DIM + 8 * lane), *codes, when=stored)
@@ -132,14 +127,14 @@ def _summed(p: Normalise, token: Int32, column: Int32, splits: Int32) -> list[Fl
             for split in range(MOST_SPLITS)
         ]
         sums += [sum(terms[1:], terms[0]) for terms in zip(*parts, strict=True)]
-    return vectors.unpacked(vectors.packed(sums))
+    return ptx.unpack_bf16(*ptx.pack_pairs(sums))
 
 
 def _rms_norm(
     values: Vector, gains: Vector, epsilon: Float32, width: Int32, warps: range
 ) -> list[Float32]:
     shared = memory.shared_base()
-    own = ptx.across_lanes(add, sum(x * x for x in values), (*HALF_WARP, 16))
+    own = ptx.across_lanes(add, sum(x * x for x in values), ptx.WARP)
     memory.store(shared + 4 * (ptx.thread() >> 5), own, when=ptx.lane() == 0)
     sync.named_barrier_sync(1 + warps.start, 32 * len(warps))
     squares = sum(memory.load(shared + 4 * warp, "f") for warp in warps)

@@ -5,7 +5,7 @@ its weights into the L2 cache.
 """
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int64, cute
 
 from dsa_kernels.projection.sm90 import vectors
 from dsa_kernels.projection.sm90.parameters import QUANTISED_GROUPS, Quantise
@@ -13,14 +13,11 @@ from dsa_kernels.sm90 import memory, policies, ptx, sync
 
 
 class Kernel:
-    Parameters = Quantise
     threads = 16 * QUANTISED_GROUPS
-    resident_blocks = 1
-    shared_bytes = 0
 
     @cute.kernel
     def run(self, p: Quantise) -> None:
-        block, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
+        block, blocks = ptx.block_index(), ptx.grid_size()
         at = (ptx.warp() * blocks + block) * p.warp_share
         size = ptx.imin(p.prefetched - at, p.warp_share)
         wanted = (size > 0) & (ptx.lane() == 0)

@@ -23,7 +23,6 @@ ATTENDED_AT, SUMS_AT = 2 * BLOCK_BYTES, 3 * BLOCK_BYTES
 class Kernel:
     """The grid is (heads x groups x slices, tiles of tokens)."""
 
-    Parameters = Value
     threads = 256
     resident_blocks = 2
     cluster = SLICES
@@ -33,13 +32,10 @@ class Kernel:
         # A small grid would crowd the multiprocessors that attention frees first. This allows two.
         self.shared_bytes = 76 * 1024 if spread else SUMS_AT + self.tokens * SUM_BYTES
 
-    @cute.kernel
+    @cute.kernel(preprocess=False)
     def run(self, p: Value) -> None:
-        self.project(p)
-
-    def project(self, p: Value) -> None:
         sync.griddepcontrol_launch_dependents()
-        block, tile, _ = (Int32(index) for index in cute.arch.block_idx())
+        block, tile = ptx.block_index(), ptx.block_index(1)
         unit, rank, first_token = block // SLICES, block % SLICES, tile * self.tokens
         head, shared = unit // p.groups, memory.shared_base()
         tokens = ptx.imin(p.out.tokens - first_token, self.tokens)
@@ -114,7 +110,7 @@ class Kernel:
                 total, *values = (
                     ptx.across_lanes(add, x * factor, sharing) for x in (total, *values)
                 )
-            words = vectors.packed([value * softmax.normaliser(total) for value in values])
+            words = ptx.pack_pairs([value * softmax.normaliser(total) for value in values])
             token = (first + index) // self.splits
             for half, word in enumerate(words):
                 at = ATTENDED_AT + memory.swizzled(token, 2 * step + half) + 4 * (lane & 3)

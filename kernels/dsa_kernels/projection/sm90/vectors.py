@@ -16,28 +16,20 @@ _PAIRS = formats.ROPE_DIM // 2
 Vector = Sequence[Float32]
 
 
-def unpacked(words: Sequence[Int32]) -> list[Float32]:
-    return [value for word in words for value in ptx.unpack_bf16(word)]
-
-
-def packed(values: Vector) -> list[Int32]:
-    return [ptx.pack_bf16(*values[i : i + 2]) for i in range(0, len(values), 2)]
-
-
 def load_bf16(address: Int64, when: Any) -> list[Float32]:
-    return unpacked(memory.load_vector(address, "rrrr", when=when))
+    return ptx.unpack_bf16(*memory.load_vector(address, "rrrr", when=when))
 
 
 def load_four(floats: Floats, first: Int64, when: Any) -> list[Float32]:
     is_fp32 = floats.is_fp32 != 0
     wide = memory.load_vector(floats.start + first * 4, "ffff", when=when & is_fp32)
     narrow = memory.load_vector(floats.start + first * 2, "rr", when=when & (floats.is_fp32 == 0))
-    return [ptx.choose(is_fp32, *both, "f") for both in zip(wide, unpacked(narrow), strict=True)]
+    return ptx.choose_each(is_fp32, wide, ptx.unpack_bf16(*narrow))
 
 
 def quantised(values: Vector, min_scale: float) -> tuple[list[Int32], Float32]:
     """The codes and scale of 128 channels, by the rule of `formats.scale_exponents`."""
-    lanes = HALF_WARP if len(values) == 8 else (*HALF_WARP, 16)
+    lanes = HALF_WARP if len(values) == 8 else ptx.WARP
     largest = ptx.across_lanes(ptx.fmax, ptx.largest([ptx.fabs(x) for x in values]), lanes)
     exponent = ((ptx.bits(largest) + formats.SCALE_CARRY) >> 23) - formats.E4M3_MAX_EXPONENT
     exponent = ptx.imax(exponent, 127 + int(math.log2(min_scale)))
@@ -56,11 +48,11 @@ def store_codes(out: Activations, token: Int32, column: Int32, values: Vector, w
 
 def store_both(out: Activations, token: Int32, column: Int32, values: Vector, when: Any) -> None:
     """The codes are those of the values rounded to BF16."""
-    words = packed(values)
+    words = ptx.pack_pairs(values)
     memory.store(
         out.values + (Int64(token) * Int64(out.width) + Int64(column)) * 2, *words, when=when
     )
-    store_codes(out, token, column, unpacked(words), when)
+    store_codes(out, token, column, ptx.unpack_bf16(*words), when)
 
 
 class Turn(NamedTuple):
@@ -73,7 +65,7 @@ class Turn(NamedTuple):
     def __call__(self, values: Vector) -> list[Float32]:
         """The whole warp must call it."""
         partners = [
-            ptx.choose(self.interleaved, values[i ^ 1], ptx.exchange(value, 4), "f")
+            ptx.choose(self.interleaved, values[i ^ 1], ptx.exchange(value, 4))
             for i, value in enumerate(values)
         ]
         terms = zip(values, self.own, partners, self.partner, strict=True)
@@ -83,8 +75,8 @@ class Turn(NamedTuple):
 def turn(rotary: Rotary, token: Int32, interleaved: Boolean, rotates: Boolean) -> Turn:
     """Eight aligned lanes hold the rotary channels. Unless `rotates`, the turn changes nothing."""
     position = memory.load_long(rotary.positions + Int64(token) * 8)
-    position = ptx.choose(position < Int64(rotary.rows), position, Int64(rotary.rows - 1), "l")
-    row, lane = ptx.choose(position < 0, 0, position, "l") * formats.ROPE_DIM, ptx.lane() & 7
+    position = ptx.choose(position < Int64(rotary.rows), position, Int64(rotary.rows - 1))
+    row, lane = ptx.choose(position < 0, 0, position) * formats.ROPE_DIM, ptx.lane() & 7
     first = row + Int64(ptx.choose(interleaved, 4 * lane, 8 * (lane & 3)))
     second = first + Int64(ptx.choose(interleaved, 0, 4))
 
@@ -92,9 +84,9 @@ def turn(rotary: Rotary, token: Int32, interleaved: Boolean, rotates: Boolean) -
         eight = [
             x for at in (first, second) for x in load_four(rotary.angles, at + offset, rotates)
         ]
-        return [ptx.choose(interleaved, eight[i // 2], eight[i], "f") for i in range(8)]
+        return [ptx.choose(interleaved, eight[i // 2], eight[i]) for i in range(8)]
 
-    own = [ptx.choose(rotates, cos, 1.0, "f") for cos in by_channel(0)]
+    own = [ptx.choose(rotates, cos, 1.0) for cos in by_channel(0)]
     signs = [ptx.choose(interleaved, i % 2, lane >> 2) for i in range(8)]
     sines = zip(signs, by_channel(_PAIRS), strict=True)
-    return Turn(own, [ptx.choose(s != 0, sin, -sin, "f") for s, sin in sines], interleaved)
+    return Turn(own, [ptx.choose(s != 0, sin, -sin) for s, sin in sines], interleaved)

@@ -24,7 +24,7 @@ class DkvEpilogue(NamedTuple):
         channel = Int64(first_block) * 64
         if self.deterministic:
             partial_dkv = p.partial_dkv + (slot * self.width + channel) * 2
-            return scatter.piece_targets(partial_dkv, self.width, rows, warp)
+            return scatter.partial_targets(partial_dkv, self.width, rows, warp)
         return scatter.targets(p.dkv + channel * 4, self.width, rows, None)
 
     def send(self, targets: list[scatter.Target], block: int, total: list[Float32]) -> None:

@@ -21,15 +21,7 @@ from dsa_kernels.attention.sm90.backward.sweep import Sweep
 from dsa_kernels.attention.sm90.backward.units import common_tiles
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
 from dsa_kernels.attention.sm90.parameters import TILE, Attend, Backward
-from dsa_kernels.attention.sm90.tile_scheduler import (
-    WorkTile,
-    dense_row,
-    latent_of,
-    query_of,
-    rope_of,
-    settled,
-    with_length,
-)
+from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, query_of, settled, with_length
 from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
 from dsa_kernels.sm90 import memory, ptx, scatter, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
@@ -48,27 +40,25 @@ FIRST_TWO, P_READY, DS_READY, DS_SPENT, OWN = 1, 2, 3, 4, 5
 
 
 class Kernel:
-    Parameters = Backward
     threads = 384
-    resident_blocks = 1
     shared_bytes = START + 4
 
     def __init__(self, rope: bool, queries: int, deterministic: bool) -> None:
-        self.rope, self.queries = rope, queries
+        self.rope, self.queries, self.lookup = rope, queries, lists.Lookup(queries)
         self.blocks, self.width = LATENT_BLOCKS + rope, LATENT_DIM + ROPE_DIM * rope
         self.epilogue = DkvEpilogue(self.width, deterministic)
 
     @cute.kernel
     def run(self, parameters: Backward) -> None:
         sync.griddepcontrol_wait()
-        unit = Int32(cute.arch.block_idx()[0])
+        unit = ptx.block_index()
         if ptx.shuffle(common_tiles(parameters, unit >> 1), 0) == 0:  # else `two_step.py` takes it
             self.compute(parameters, unit)
 
     @cute.jit
     def compute(self, parameters: Backward, unit: Int32) -> None:
         shared, warp = memory.shared_base(), ptx.warp()
-        work = with_length(parameters.call, WorkTile(unit, unit * self.queries, *[Int32(0)] * 5))
+        work = with_length(parameters.call, WorkTile(unit, unit * self.queries))
         if warp < 4:
             sync.set_registers(192, grow=True)
             self.compute_dq(parameters, work, shared, warp, 0)
@@ -88,7 +78,7 @@ class Kernel:
         work = settled(work)
         sweep = Sweep.join(parameters.cursor, work.tiles, shared + START, FIRST_TWO, 256)
         listed = sweep.tile(Int32(0))
-        entry = lists.read_entry(p, work, self.queries, warp, listed)
+        entry = self.lookup.entry(p, work, lists.slot_of(work, warp, listed))
         source = self.look_up(parameters, work, shared, warp, entry, listed, Int32(0))
         lists.store_mask(shared + MASKS, warp, source.seen)
         gather.copy_rows(source, shared + KEYS, warp, None, fp8=False, rope=self.rope)
@@ -97,7 +87,7 @@ class Kernel:
         dq = [Float32(0)] * (32 * (self.blocks - 4 if group else 4))
         for tile in cutlass.range(work.tiles, unroll=1):
             listed = ptx.choose(listed + 1 < work.tiles, listed + 1, 0)
-            entry = lists.read_entry(p, work, self.queries, warp, listed)
+            entry = self.lookup.entry(p, work, lists.slot_of(work, warp, listed))
             memory.wait_for_copies()
             sync.named_barrier_sync(FIRST_TWO, 256)
             if const_expr(group == 0):
@@ -128,20 +118,20 @@ class Kernel:
             row = 8 * warp + 4 * half + (lane >> 3)
             token, head, real = query_of(p, work, self.queries, row)
             if self.queries > 1:  # a head that adds nothing may hold NaN, which a union would share
-                own = parameters.stats + dense_row(p, token, head) * 16
+                own = parameters.stats + p.dense_row(token, head) * 16
                 _, share, _, baseline = memory.load_vector(own, "ffff", when=real)
                 real = (share != 0.0) | (baseline != 0.0)
             size, column = ptx.choose(real, 16, 0), Int64((lane & 7) * 16)
-            target, flat = shared + memory.swizzled(row, lane & 7), dense_row(p, token, head)
-            latent = latent_of(p, token, head)
+            target, flat = shared + memory.swizzled(row, lane & 7), p.dense_row(token, head)
+            latent = p.q_latent.at(token, head)
             dout = parameters.dout + flat * (2 * LATENT_DIM)
             for block in range(LATENT_BLOCKS):
                 for at, source in ((QUERIES, latent), (DOUT, dout)):
                     chunk = target + at + block * BLOCK_BYTES
                     memory.copy_or_clear_chunk(chunk, source + column + block * ROW_BYTES, size)
             if self.rope:
-                rope = rope_of(p, token, head)
-                memory.copy_or_clear_chunk(target + QUERIES + ROPE_BLOCK, rope + column, size)
+                rope = p.q_rope.at(token, head) + column
+                memory.copy_or_clear_chunk(target + QUERIES + ROPE_BLOCK, rope, size)
             stats = parameters.stats + flat * 16
             memory.copy_or_clear_chunk(shared + STATS + row * 16, stats, size, when=lane & 7 == 0)
 
@@ -157,8 +147,8 @@ class Kernel:
     ) -> gather.Source:
         """Writes the targets of the block's `tile`, which is the list's tile `listed`."""
         p, key, owns = parameters.call, 8 * warp + ptx.lane(), ptx.lane() < 8
-        row = lists.locate(p, work, self.queries, warp, Int32(-1), entry, listed)
-        source = lists.source_of(p, self.queries, row)
+        row = self.lookup.row(p, work, lists.slot_of(work, warp, listed), entry)
+        source = self.lookup.source(p, row)
         target = ptx.choose(source.seen != 0, row.page, -1)
         memory.store(_targets(shared, tile) + key * 4, target, when=owns)
         if self.epilogue.deterministic:
@@ -168,16 +158,13 @@ class Kernel:
 
     def gather_own_channels(self, p: Attend, shared: Int32, group: int, rows: list[Int32]) -> None:
         """Those that only this warpgroup's dQ has read. Eight threads copy four keys."""
-        thread = ptx.thread() & 127
+        thread, skipped = ptx.thread() & 127, 4 * group
         first = p.cache.rows + Int64((thread & 7) * 16)
+        target = shared + KEYS + memory.swizzled(thread >> 3, thread & 7) + skipped * BLOCK_BYTES
         for index, row in enumerate(rows):
-            source = first + Int64(ptx.imax(row, 0)) * p.cache.page_stride
-            target = (
-                shared + KEYS + memory.swizzled(thread >> 3, thread & 7) + index * 16 * ROW_BYTES
-            )
-            for block in range(4, self.blocks) if group else range(4):
-                at, size = target + block * BLOCK_BYTES, ptx.choose(row >= 0, 16, 0)
-                memory.copy_or_clear_chunk(at, source + block * ROW_BYTES, size)
+            source = first + Int64(ptx.imax(row, 0)) * p.cache.page_stride + skipped * ROW_BYTES
+            size, blocks = ptx.choose(row >= 0, 16, 0), self.blocks - 4 if group else 4
+            memory.copy_row(target + index * 16 * ROW_BYTES, source, size, blocks)
         memory.commit_copies()
 
     def write_p(self, p: Attend, shared: Int32, warp: Int32, tile: Int32) -> None:
@@ -191,14 +178,11 @@ class Kernel:
             pair = [ptx.exp2(ptx.fma(s, p.scale_log2, -lse)) for s in scores[first:][:2]]
             plain.append(ptx.pack_bf16(*pair))
             weighted.append(ptx.pack_bf16(*(value * share for value in pair)))
-        blocks = {DS: wgmma.pin(plain, "r"), P: wgmma.pin(weighted, "r")}
+        plain, weighted = wgmma.pin(plain), wgmma.pin(weighted)
         sync.named_barrier_sync(DS_SPENT, 256, when=tile > 0)
-        for at, words in blocks.items():
-            for step in range(4):
-                address = wgmma.fragment_address(shared + at, warp, step)
-                memory.store_matrices(address, words[4 * step :][:4])
-            if at == DS:
-                sync.named_barrier_arrive(P_READY, 256)
+        wgmma.store_fragments(shared + DS, warp, plain)
+        sync.named_barrier_arrive(P_READY, 256)
+        wgmma.store_fragments(shared + P, warp, weighted)
         if self.epilogue.deterministic:
             sync.fence_proxy_async()
         sync.named_barrier_arrive(DS_READY, 384)
@@ -278,14 +262,14 @@ class Kernel:
         p, lane = parameters.call, ptx.shuffle(ptx.lane(), ptx.lane())
         first_row, staging = 16 * ptx.shuffle(warp & 3, 0), shared + KEYS + 4 * group * BLOCK_BYTES
         for step in range(len(dq) // 8):
-            pairs = [ptx.pack_bf16(*dq[8 * step + i :][:2]) for i in range(0, 8, 2)]
+            pairs = ptx.pack_pairs(dq[8 * step :][:8])
             offset = memory.swizzled(first_row + (lane & 15), 2 * (step % 4) + (lane >> 4))
             memory.store_matrices(staging + step // 4 * BLOCK_BYTES + offset, pairs)
         sync.warp()
         for part in range(4):
             row = first_row + 4 * part + (lane >> 3)
             token, head, real = query_of(p, work, self.queries, row)
-            address = parameters.dq + dense_row(p, token, head) * (2 * self.width)
+            address = parameters.dq + p.dense_row(token, head) * (2 * self.width)
             address += Int64(group * LATENT_DIM + (lane & 7) * 16)
             for block in range(len(dq) // 32):
                 source = staging + block * BLOCK_BYTES + memory.swizzled(row, lane & 7)
@@ -323,8 +307,8 @@ def _start_dq(total: list[Float32], shared: Int32, group: int) -> list[Float32]:
     wgmma.begin()
     for first in range(0, len(total), 128):
         keys = shared + KEYS + (4 * group + first // 32) * BLOCK_BYTES
-        part = total[first:][:128]
-        updated += wgmma.add_block_product(part, shared + DS, keys, transpose_a=False)
+        steps = wgmma.block_steps(shared + DS, keys)
+        updated += wgmma.chain(total[first:][:128], steps, transpose_b=True)
     wgmma.commit()
     return updated
 
@@ -342,28 +326,18 @@ def _transposed(block: Int32, warp: Int32) -> list[list[Int32]]:
 
 def _narrow_dkv(shared: Int32, fragments: list[list[Int32]], column: int) -> list[Float32]:
     """32 channels, from the fragments of dS and then of P."""
-    total: list[Float32] | int = 32
-    wgmma.begin()
-    for step, fragment in enumerate(fragments[: 8 if column < LATENT_DIM else 4]):
-        offset = column // 64 * BLOCK_BYTES + column % 64 * 2 + step % 4 * 16 * ROW_BYTES
-        right = wgmma.descriptor(shared, (QUERIES if step < 4 else DOUT) + offset)
-        total = wgmma.multiply(total, fragment, right, transpose_b=True)
-    wgmma.commit()
-    assert isinstance(total, list)
-    return wgmma.wait(total)
+    first = column // 64 * BLOCK_BYTES + column % 64 * 2
+    operands = (QUERIES, DOUT) if column < LATENT_DIM else (QUERIES,)
+    offsets = [at + first + 16 * step * ROW_BYTES for at in operands for step in range(4)]
+    right = (wgmma.descriptor(shared, offset) for offset in offsets)
+    return wgmma.wait(wgmma.start(32, zip(fragments, right, strict=False), transpose_b=True))
 
 
 def _start_dkv(
-    shared: Int32, block: int, spent: list[Float32] | int, never: Boolean | None
+    shared: Int32, block: int, spent: wgmma.Accumulator, never: Boolean | None
 ) -> list[Float32]:
     """Overwrites `spent`; left alone, the assembler spills for a second accumulator."""
     channels = shared + block * BLOCK_BYTES
-    wgmma.begin()
-    total = wgmma.add_block_product(
-        spent, shared + DS, channels + QUERIES, transpose_a=True, keep=never
-    )
-    if block < LATENT_BLOCKS:
-        dout = channels + DOUT
-        total = wgmma.add_block_product(total, shared + P, dout, transpose_a=True)
-    wgmma.commit()
-    return total
+    blocks = [(shared + DS, channels + QUERIES), (shared + P, channels + DOUT)]
+    used = blocks if block < LATENT_BLOCKS else blocks[:1]
+    return wgmma.start_block_products(spent, used, transpose_a=True, keep=never)

@@ -23,7 +23,7 @@ from dsa_kernels.attention.sm90.parameters import (
     Backward,
     channel_slices,
 )
-from dsa_kernels.attention.sm90.tile_scheduler import dense_row, latent_of, query_of, rope_of
+from dsa_kernels.attention.sm90.tile_scheduler import query_of
 from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
 from dsa_kernels.sm90 import loads, memory, ptx, scatter, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
@@ -52,10 +52,8 @@ class Gemms:
     def __init__(self, rope: bool, deterministic: bool, units: Units) -> None:
         self.units = units
         self.width, self.slices = LATENT_DIM + ROPE_DIM * rope, channel_slices(rope)
-        self.blocks, self.epilogue = (
-            self.width // (64 * self.slices),
-            DkvEpilogue(self.width, deterministic),
-        )
+        self.blocks = self.width // (64 * self.slices)
+        self.epilogue = DkvEpilogue(self.width, deterministic)
         self.slice_bytes = self.blocks * BLOCK_BYTES
         # Each block of heads' Q and dO come first, in the order of its dS and P.
         self.p_ds_at = 2 * HEAD_BLOCKS * self.slice_bytes
@@ -70,10 +68,10 @@ class Gemms:
 
     @cute.jit
     def run(self, chunk: Backward, unit: Int32, part: Int32) -> None:
-        shared, thread, warp = memory.shared_base(), ptx.thread(), ptx.warp()
-        sync.initialise(shared + self.full_at + thread * 8, 1, when=thread < STAGES)
-        sync.initialise(shared + self.empty_at + thread * 8, 4, when=thread < STAGES)
-        sync.initialise(shared + self.gathered_at + thread * 8, 128, when=thread < STAGES)
+        shared, warp = memory.shared_base(), ptx.warp()
+        sync.initialise_each(shared + self.full_at, STAGES, arrivals=1)
+        sync.initialise_each(shared + self.empty_at, STAGES, arrivals=4)
+        sync.initialise_each(shared + self.gathered_at, STAGES, arrivals=128)
         sync.fence_proxy_async()
         sync.block()
         share = Share(unit, part * self.blocks, self.units.ends(chunk, unit))
@@ -126,35 +124,29 @@ class Gemms:
             for half in range(2):
                 row = 8 * warp + 4 * half + (lane >> 3)
                 token, head, real = query_of(p, work, 1, row)
-                latent = latent_of(p, token, head)
-                dout = chunk.dout + dense_row(p, token, head) * (2 * LATENT_DIM)
-                rope = rope_of(p, token, head)
+                latent = p.q_latent.at(token, head)
+                dout = chunk.dout + p.dense_row(token, head) * (2 * LATENT_DIM)
+                rope = p.q_rope.at(token, head)
                 first = shared + 2 * head_block * self.slice_bytes + memory.swizzled(row, lane & 7)
                 for block in range(self.blocks):
                     target, offset = first + block * BLOCK_BYTES, column + block * ROW_BYTES
                     is_latent = share.first_block + block < LATENT_BLOCKS
-                    q = ptx.choose(is_latent, latent, rope - 2 * LATENT_DIM, "l") + offset
+                    q = ptx.choose(is_latent, latent, rope - 2 * LATENT_DIM) + offset
                     memory.copy_or_clear_chunk(target, q, ptx.choose(real, 16, 0))
                     memory.copy_or_clear_chunk(
                         target + self.slice_bytes,
-                        dout + ptx.choose(is_latent, offset, 0, "l"),
+                        dout + ptx.choose(is_latent, offset, 0),
                         ptx.choose(real & is_latent, 16, 0),
                     )
-        memory.commit_copies()
-        memory.wait_for_copies()
+        memory.finish_copies()
         sync.fence_proxy_async()
         sync.named_barrier_sync(OF_DKV, 256)
 
     def start_dkv(self, shared: Int32, stage: Int32, head_blocks: tuple[int, ...]) -> list[Float32]:
         p_ds = shared + self.p_ds_at + stage * STAGE_BYTES
-        total: list[Float32] | int = 64 * self.blocks
-        wgmma.begin()
-        for index in range(2 * head_blocks[0], 2 * head_blocks[-1] + 2):
-            left, right = p_ds + index * BLOCK_BYTES, shared + index * self.slice_bytes
-            total = wgmma.add_block_product(total, left, right, transpose_a=True)
-        wgmma.commit()
-        assert isinstance(total, list)
-        return total
+        indices = range(2 * head_blocks[0], 2 * head_blocks[-1] + 2)
+        blocks = ((p_ds + i * BLOCK_BYTES, shared + i * self.slice_bytes) for i in indices)
+        return wgmma.start_block_products(64 * self.blocks, blocks, transpose_a=True)
 
     @cute.jit
     def compute_dq(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
@@ -234,10 +226,7 @@ class Gemms:
             for index in range_constexpr(4):
                 source = first + Int64(ptx.imax(rows[index], 0)) * cache.page_stride
                 target = keys + memory.swizzled((thread >> 3) * 4 + index, thread & 7)
-                size = ptx.choose(rows[index] >= 0, 16, 0)
-                for block in range_constexpr(self.blocks):
-                    at = target + block * BLOCK_BYTES
-                    memory.copy_or_clear_chunk(at, source + block * ROW_BYTES, size)
+                memory.copy_row(target, source, ptx.choose(rows[index] >= 0, 16, 0), self.blocks)
             sync.arrive_after_copies(shared + self.gathered_at + stage * 8)
 
     def start_dq(
@@ -247,12 +236,9 @@ class Gemms:
         keys = shared + self.keys_at + stage * self.slice_bytes
         totals = [wgmma.pin(total) for total in totals]
         wgmma.begin()
-        totals = [
-            wgmma.add_block_product(total, p_ds + index * P_DS_BYTES, keys, transpose_a=False)
-            if index in head_blocks
-            else total
-            for index, total in enumerate(totals)
-        ]
+        for index in head_blocks:
+            steps = wgmma.block_steps(p_ds + index * P_DS_BYTES, keys)
+            totals[index] = wgmma.chain(totals[index], steps, transpose_b=True)
         wgmma.commit()
         return totals
 
@@ -268,15 +254,13 @@ class Gemms:
         """Passes through a spent stage of keys, so that each store covers whole cache lines."""
         p, lane = chunk.call, ptx.lane()
         staging = shared + self.keys_at + head_block * self.slice_bytes
-        for step in range(4 * self.blocks):
-            pairs = [ptx.pack_bf16(*total[8 * step + i :][:2]) for i in range(0, 8, 2)]
-            memory.store_matrices(wgmma.fragment_address(staging, warp, step), pairs)
+        wgmma.store_fragments(staging, warp, ptx.pack_pairs(total))
         sync.warp()
         work = self.units.work(p, share.unit, Int32(head_block))
         for part in range(4):
             row = 16 * warp + 4 * part + (lane >> 3)
             token, head, real = query_of(p, work, 1, row)
-            address = chunk.dq + dense_row(p, token, head) * (2 * self.width)
+            address = chunk.dq + p.dense_row(token, head) * (2 * self.width)
             address += Int64(share.first_block * ROW_BYTES + (lane & 7) * 16)
             for block in range(self.blocks):
                 source = staging + block * BLOCK_BYTES + memory.swizzled(row, lane & 7)

@@ -32,6 +32,7 @@ from dsa_kernels.jit import driver
 from dsa_kernels.jit.compile_cache import Variant
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div, chunked, chunks, from_row
+from dsa_kernels.sm90.strided import ByRow
 from dsa_kernels.sm90.sums import in_channel_order
 from dsa_kernels.verdict import Unsupported, Verdict
 
@@ -92,7 +93,7 @@ def _run(p: Attend, queries: int, per_token: tuple[Tensor, ...], sums: Tensor) -
     common = cursor = None
     may_drift = queries == 1 and p.tokens > p.multiprocessors and sums.nbytes > CACHED_BYTES
     if not deterministic and may_drift:
-        cursor = p.indices.new_zeros(1)
+        cursor = p.indices.address.new_zeros(1)
     if not deterministic and may_pair:
         paired, common = _pair_lists(p)
         _run_two_steps(_chunks_of_pairs(paired, per_token, sums, common))
@@ -103,12 +104,16 @@ def _run(p: Attend, queries: int, per_token: tuple[Tensor, ...], sums: Tensor) -
         _run_mixed(parts, queries)
     else:
         for part in parts:
-            driver.run(_fused(p.q_rope is not None, queries), sums.device, (part.units, 1, 1), part)
+            driver.run(_fused(_has_rope(p), queries), sums.device, (part.units, 1, 1), part)
+
+
+def _has_rope(p: Attend) -> bool:
+    return p.q_rope.address is not None
 
 
 def _copy_lengths(p: Attend) -> Tensor:
     if p.lengths is None:
-        return p.indices.new_full((p.tokens,), p.slots)
+        return p.indices.address.new_full((p.tokens,), p.slots)
     return p.lengths.clamp(min=0)
 
 
@@ -178,11 +183,10 @@ def _chunks(
 
 def _pair_lists(p: Attend) -> tuple[Attend, Tensor]:
     """The call with reordered lists, and each pair's common tiles."""
-    pairs = ceil_div(p.tokens, 2)
-    lists, lengths = p.indices.new_empty(2 * pairs, p.slots), p.indices.new_empty(2 * pairs)
-    common = p.indices.new_empty(pairs)
+    pairs, new = ceil_div(p.tokens, 2), p.indices.address.new_empty
+    lists, lengths, common = new(2 * pairs, p.slots), new(2 * pairs), new(pairs)
     driver.run(_PAIR_LISTS, lists.device, (pairs, 1, 1), PairLists(p, lists, lengths, common))
-    return p._replace(indices=lists, indices_stride=4 * p.slots, lengths=lengths), common
+    return p._replace(indices=ByRow.of(lists), lengths=lengths), common
 
 
 def _chunks_of_pairs(
@@ -202,7 +206,7 @@ def _chunks_of_pairs(
 
 def _run_two_steps(parts: Iterator[Backward]) -> None:
     waiting = next(parts)
-    rope, deterministic = waiting.call.q_rope is not None, waiting.partial_dkv is not None
+    rope, deterministic = _has_rope(waiting.call), waiting.partial_dkv is not None
     variant = _two_step(rope, deterministic, waiting.call.heads <= TILE)
 
     def launch(p_ds: Backward, gemms: Backward) -> None:
@@ -219,7 +223,7 @@ def _run_two_steps(parts: Iterator[Backward]) -> None:
 
 def _run_mixed(parts: Iterator[Backward], queries: int) -> None:
     waiting = next(parts)
-    variant, device = _mixed(waiting.call.q_rope is not None, queries), waiting.dkv.device
+    variant, device = _mixed(_has_rope(waiting.call), queries), waiting.dkv.device
     nothing = SegmentedReduction(None, None, None, None, 0)
     driver.run(variant, device, (waiting.units, 1, 1), Mixed(waiting, nothing, 0))
     for part in parts:

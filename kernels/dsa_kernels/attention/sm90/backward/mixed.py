@@ -19,9 +19,7 @@ BATCH = 16  # partials that it has in flight
 
 
 class Kernel:
-    Parameters = Mixed
     threads = fused.Kernel.threads
-    resident_blocks = 1
 
     def __init__(self, rope: bool, queries: int) -> None:
         self.fused = fused.Kernel(rope, queries, True)
@@ -30,7 +28,7 @@ class Kernel:
     @cute.kernel
     def run(self, p: Mixed) -> None:
         sync.griddepcontrol_wait()
-        unit = Int32(cute.arch.block_idx()[0]) - p.leading
+        unit = ptx.block_index() - p.leading
         if (unit >= 0) & (unit < p.chunk.units):
             self.fused.compute(p.chunk, unit)
         else:
@@ -93,7 +91,7 @@ def _plus(sums: list[Float32], partial: Int32) -> list[Float32]:
     words = [x for at in (0, 512) for x in memory.load_vector(partial + at + lane * 16, "rrrr")]
     if len(sums) > 16:
         words += memory.load_vector(partial + 1024 + (lane & 15) * 8, "rr")
-    values = [value for word in words for value in ptx.unpack_bf16(word)]
+    values = ptx.unpack_bf16(*words)
     return [total + value for total, value in zip(sums, values, strict=True)]
 
 

@@ -14,16 +14,9 @@ from dsa_kernels.attention.sm90 import gather, lists
 from dsa_kernels.attention.sm90.backward.dkv_epilogue import first_slot
 from dsa_kernels.attention.sm90.backward.units import Units
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES
+from dsa_kernels.attention.sm90.lists import Lookup, slot_of
 from dsa_kernels.attention.sm90.parameters import HEAD_BLOCKS, P_DS_BYTES, TILE, Attend, Backward
-from dsa_kernels.attention.sm90.tile_scheduler import (
-    WorkTile,
-    dense_row,
-    latent_of,
-    query_of,
-    rope_of,
-    settled,
-    with_length,
-)
+from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, query_of, settled, with_length
 from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, pipeline, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
@@ -50,9 +43,9 @@ class PdS:
 
     @cute.jit
     def run(self, chunk: Backward, index: Int32) -> None:
-        shared, thread, warp = memory.shared_base(), ptx.thread(), ptx.warp()
-        sync.initialise(shared + FULL + thread * 8, 128 + 4, when=thread < STAGES)
-        sync.initialise(shared + EMPTY + thread * 8, 8, when=thread < STAGES)
+        shared, warp = memory.shared_base(), ptx.warp()
+        sync.initialise_each(shared + FULL, STAGES, arrivals=128 + 4)
+        sync.initialise_each(shared + EMPTY, STAGES, arrivals=8)
         sync.block()
         unit, head_block = index // HEAD_BLOCKS, index % HEAD_BLOCKS
         work = with_length(chunk.call, self.units.work(chunk.call, unit, head_block))
@@ -83,22 +76,20 @@ class PdS:
             sync.wait(shared + EMPTY + place.stage * 8, place.parity)
             found = self.start_tile(chunk.call, work, shared, warp, entries, tile, place.stage)
             sync.arrive_after_copies(shared + FULL + place.stage * 8)
-            sync.warp()
-            sync.arrive(shared + FULL + place.stage * 8, when=ptx.lane() == 0)
+            sync.arrive_as_warp(shared + FULL + place.stage * 8)
             slot = _of_unit(tile, gap) * TILE + _stored_place(16 * warp + ptx.lane())
             owns = head_block == 0
             if cutlass.const_expr(self.units.pairs):
                 owns |= tile >= gap[0]
             memory.store(targets + Int64(slot * 4), found, when=(ptx.lane() < 16) & owns)
             place, entries = pipeline.advance(place, STAGES), upcoming
-        memory.commit_copies()
-        memory.wait_for_copies()
+        memory.finish_copies()
 
     def read_entries(
         self, p: Attend, work: WorkTile, warp: Int32, tile: Int32
     ) -> list[list[Int32]]:
         """Each of the four warps does the work of two of those in `lists.py`."""
-        return [lists.read_entry(p, work, 1, 2 * warp + i, tile) for i in (0, 1)]
+        return [Lookup().entry(p, work, slot_of(work, 2 * warp + i, tile)) for i in (0, 1)]
 
     def start_tile(
         self,
@@ -113,8 +104,8 @@ class PdS:
         """Lane i gets the row of kv behind the warp's key i, or -1."""
         keys, found = shared + stage * TILE_BYTES, []
         for half, entry in enumerate(entries):
-            row = lists.locate(p, work, 1, 2 * warp + half, Int32(-1), entry, tile)
-            source = lists.source_of(p, 1, row)
+            row = Lookup().row(p, work, slot_of(work, 2 * warp + half, tile), entry)
+            source = Lookup().source(p, row)
             lists.store_mask(shared + MASKS + stage * TILE, 2 * warp + half, source.seen)
             gather.copy_rows(source, keys, 2 * warp + half, None, fp8=False, rope=self.rope)
             found.append(ptx.choose(source.seen != 0, row.page, -1))
@@ -134,7 +125,7 @@ class PdS:
         p, lane, group = chunk.call, ptx.lane(), warp >> 2
         row = 8 * warp + (lane >> 2)
         token, head, real = query_of(p, work, 1, row)
-        stats_at = chunk.stats + dense_row(p, token, head) * 16
+        stats_at = chunk.stats + p.dense_row(token, head) * 16
         stats = memory.load_vector(stats_at, "ffff", when=real)
         gap = self.gap(chunk, unit, head_block)
         operands = self.take_operands(chunk, work, shared, warp)
@@ -147,8 +138,7 @@ class PdS:
             sync.named_barrier_arrive(TURNS + 1 - group, 256, when=tile + group < tiles)
             seen = lists.read_mask(shared + MASKS + place.stage * TILE, warp, 1)
             dots = wgmma.wait(dots)
-            sync.warp()
-            sync.arrive(shared + EMPTY + place.stage * 8, when=lane == 0)
+            sync.arrive_as_warp(shared + EMPTY + place.stage * 8)
             start = out + Int64(_of_unit(tile, gap)) * (HEAD_BLOCKS * P_DS_BYTES)
             _write_p_ds(p, dots, seen, stats, [start + at for at in offsets])
             place = pipeline.advance(place, STAGES)
@@ -166,21 +156,19 @@ class PdS:
             size = ptx.choose(real, 16, 0)
             upper = staged + memory.swizzled(16 * (warp & 3) + row, lane & 7)
             lower = upper + 8 * ROW_BYTES
-            latent = latent_of(p, token, head)
-            dout = chunk.dout + dense_row(p, token, head) * (2 * LATENT_DIM)
+            latent = p.q_latent.at(token, head)
+            dout = chunk.dout + p.dense_row(token, head) * (2 * LATENT_DIM)
             for block in range(LATENT_BLOCKS):
                 for target, source in ((upper, latent + column), (lower, dout + column)):
                     at = target + block * BLOCK_BYTES
                     memory.copy_or_clear_chunk(at, source + block * ROW_BYTES, size)
             if self.rope:
-                rope = rope_of(p, token, head)
+                rope = p.q_rope.at(token, head)
                 memory.copy_or_clear_chunk(upper + ROPE_BLOCK, rope + column, size)
                 memory.store(lower + ROPE_BLOCK, 0, 0, 0, 0)
-        memory.commit_copies()
-        memory.wait_for_copies()
+        memory.finish_copies()
         sync.warp()
-        steps = range(4 * (LATENT_BLOCKS + self.rope))
-        fragments = [memory.load_matrices(wgmma.fragment_address(staged, warp, s)) for s in steps]
+        fragments = wgmma.load_fragments(staged, warp, 4 * (LATENT_BLOCKS + self.rope))
         sync.fence_proxy_async()  # waits for the loads
         sync.warp()
         sync.arrive(shared + EMPTY + lane * 8, when=(lane > 0) & (lane < STAGES))
@@ -204,9 +192,9 @@ def _write_p_ds(
     for key, (logit, dot) in enumerate(zip(*(wgmma.row_of(dots, i) for i in (0, 1)), strict=True)):
         counts = seen & Int32(1) << key % 4 * 8 + key // 4 != 0
         probability = ptx.exp2(ptx.fma(logit, p.scale_log2, -lse))
-        ds.append(ptx.choose(counts, probability * ptx.fma(dot, slope, -baseline), 0, "f"))
-        weights.append(ptx.choose(counts, probability * share, 0, "f"))
+        ds.append(ptx.choose(counts, probability * ptx.fma(dot, slope, -baseline), 0))
+        weights.append(ptx.choose(counts, probability * share, 0))
     for block, values in enumerate((ds, weights)):
-        pairs = [ptx.pack_bf16(*values[first:][:2]) for first in range(0, 16, 2)]
+        pairs = ptx.pack_pairs(values)
         for half, address in enumerate(halves):
             memory.store(address + block * BLOCK_BYTES, *pairs[4 * half :][:4], streaming=True)

@@ -24,7 +24,6 @@ SCRATCH = COUNTING + scan.SHARED_BYTES
 
 
 class Kernel:
-    Parameters = PairLists
     threads = THREADS
     resident_blocks = 3
     shared_bytes = SCRATCH + 3 * scan.SHARED_BYTES
@@ -36,7 +35,7 @@ class Kernel:
 
 
 def _reorder(parameters: PairLists) -> None:
-    p, shared, pair = parameters.call, memory.shared_base(), Int32(cute.arch.block_idx()[0])
+    p, shared, pair = parameters.call, memory.shared_base(), ptx.block_index()
     own = shared + ptx.thread() * (4 * EACH)
     first, second = (_read(p, 2 * pair + query) for query in range(2))
     memory.store(own + SECOND, *second)
@@ -68,7 +67,7 @@ def _reorder(parameters: PairLists) -> None:
 def _read(p: Attend, token: Int32) -> list[Int32]:
     last = ptx.imin(token, p.tokens - 1)
     length = ptx.choose(token == last, rows.row_length(p, last), 0)
-    start, keys = p.indices + Int64(last) * p.indices_stride, []
+    start, keys = p.indices.at(last), []
     for index in range(EACH):
         slot = ptx.thread() * EACH + index
         keys.append(memory.load(start + Int64(4 * slot), when=slot < length, otherwise=-1))

@@ -15,20 +15,18 @@ NAN_PAIR = 0x7FC07FC0
 
 
 class Kernel:
-    Parameters = Postprocess
     threads = 32 * PREPROCESS_ROWS
     resident_blocks = 8
-    shared_bytes = 0
 
     @cute.kernel
     def run(self, parameters: Postprocess) -> None:
         sync.griddepcontrol_wait()
         p, row_bytes = parameters.call, parameters.width * 2
-        token = Int32(cute.arch.block_idx()[0]) * PREPROCESS_ROWS + ptx.warp()
+        token = ptx.block_index() * PREPROCESS_ROWS + ptx.warp()
         if memory.load(parameters.shared_lengths + Int64(token) * 4, when=token < p.tokens) < 0:
             _fill(parameters.dq + Int64(token) * Int64(p.heads * row_bytes), p.heads * row_bytes)
             for slot in cutlass.range(rows.row_length(p, token), unroll=1):
-                row = memory.load(p.indices + Int64(token) * p.indices_stride + Int64(slot * 4))
+                row = memory.load(p.indices.at(token) + Int64(slot * 4))
                 if (row >= 0) & (row < p.cache.pages):
                     _fill(parameters.dkv + Int64(row) * Int64(row_bytes), row_bytes)
 

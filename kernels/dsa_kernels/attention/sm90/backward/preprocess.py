@@ -6,7 +6,7 @@ index union, for `postprocess.py`.
 
 from operator import add
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int64, cute
 
 from dsa_kernels.attention.sm90.parameters import PREPROCESS_ROWS, Preprocess
 from dsa_kernels.formats import LATENT_DIM
@@ -14,10 +14,8 @@ from dsa_kernels.sm90 import memory, ptx, sync
 
 
 class Kernel:
-    Parameters = Preprocess
     threads = 32 * PREPROCESS_ROWS
     resident_blocks = 4
-    shared_bytes = 0
 
     @cute.kernel
     def run(self, p: Preprocess) -> None:
@@ -26,7 +24,7 @@ class Kernel:
 
 
 def _write_stats(p: Preprocess) -> None:
-    row, lane = Int32(cute.arch.block_idx()[0]) * PREPROCESS_ROWS + (ptx.thread() >> 5), ptx.lane()
+    row, lane = ptx.block_index() * PREPROCESS_ROWS + (ptx.thread() >> 5), ptx.lane()
     real, flat = row < p.rows, Int64(row)
     lse = memory.load(p.lse + flat * 4, "f", when=real)
     dlse = memory.load(p.dlse + flat * 4, "f", when=real)
@@ -36,10 +34,8 @@ def _write_stats(p: Preprocess) -> None:
     for half in range(2):
         offset = flat * (2 * LATENT_DIM) + Int64(half * LATENT_DIM + lane * 16)
         outs, grads = (memory.load_vector(x + offset, "rrrr", when=real) for x in (p.out, p.dout))
-        for out, grad in zip(outs, grads, strict=True):
-            for a, b in zip(ptx.unpack_bf16(out), ptx.unpack_bf16(grad), strict=True):
-                delta = ptx.fma(a, b, delta)
-    delta = ptx.across_lanes(add, delta, (1, 2, 4, 8, 16))
+        delta = ptx.add_products(delta, outs, grads)
+    delta = ptx.across_lanes(add, delta, ptx.WARP)
 
     def sigmoid(x: Float32) -> Float32:
         return ptx.reciprocal(1.0 + ptx.exp2(x * -ptx.LOG2_E))
@@ -47,10 +43,10 @@ def _write_stats(p: Preprocess) -> None:
     share = sigmoid(lse - sink)
     values = [lse * ptx.LOG2_E, share, share * p.scale, (share * delta - dlse) * p.scale]
     values.append(-sigmoid(sink - lse) * delta)
-    *stats, sink_part = (ptx.choose(lse == -ptx.INF, 0.0, value, "f") for value in values)
+    *stats, sink_part = (ptx.choose(lse == -ptx.INF, 0.0, value) for value in values)
     # Every input that is not finite shows in b, since O and the LSE have met Q and the rows.
     apart = (p.shared_lengths != 0) & (ptx.bits(stats[3]) & 0x7F800000 == 0x7F800000)
-    stats = [ptx.choose(apart, 0.0, value, "f") for value in stats]
+    stats = [ptx.choose(apart, 0.0, value) for value in stats]
     memory.store(p.shared_lengths + Int64(row // p.heads) * 4, -1, when=real & apart & (lane == 0))
     memory.store(p.stats + flat * 16, *stats, when=real & (lane == 0))
     memory.store(p.sink_parts + flat * 4, sink_part, when=real & (lane == 0))

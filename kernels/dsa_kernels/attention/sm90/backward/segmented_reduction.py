@@ -4,6 +4,8 @@ Reading the partials once is the limit. They take half the bytes of FP32 additio
 those of 64-bit fixed point.
 """
 
+from operator import add
+
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
@@ -14,15 +16,13 @@ IN_FLIGHT = 8
 
 
 class Kernel:
-    Parameters = SegmentedReduction
     threads = 96  # each takes 8 channels
     resident_blocks = 10
-    shared_bytes = 0
 
     @cute.kernel
     def run(self, p: SegmentedReduction) -> None:
         sync.griddepcontrol_wait()
-        row, channel = Int64(cute.arch.block_idx()[0]), ptx.thread() * 8
+        row, channel = Int64(ptx.block_index()), ptx.thread() * 8
         start, end = memory.load(p.bounds + row * 4), memory.load(p.bounds + row * 4 + 4)
         if (start < end) & (channel < p.width):
             place = (channel & -64) + (channel >> 1 & 31)  # see `scatter.store`
@@ -44,6 +44,5 @@ def _add_partials(
         for i, place in enumerate(places)
     ]
     for words in loaded:
-        values = [value for word in words for value in ptx.unpack_bf16(word)]
-        sums = [total + value for total, value in zip(sums, values, strict=True)]
+        sums = list(map(add, sums, ptx.unpack_bf16(*words)))
     return sums

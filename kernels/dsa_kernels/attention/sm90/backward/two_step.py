@@ -20,9 +20,7 @@ from dsa_kernels.sm90 import ptx, sync
 
 
 class Kernel:
-    Parameters = TwoStep
     threads = 384
-    resident_blocks = 1
 
     def __init__(self, rope: bool, deterministic: bool, pairs: bool) -> None:
         self.pairs = pairs
@@ -33,7 +31,7 @@ class Kernel:
     @cute.kernel
     def run(self, p: TwoStep) -> None:
         sync.griddepcontrol_wait()
-        block, blocks = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
+        block, blocks = ptx.block_index(), ptx.grid_size()
         p_ds_blocks = p.p_ds.units * HEAD_BLOCKS
         before = (block * p_ds_blocks + blocks - 1) // blocks
         if before * blocks < (block + 1) * p_ds_blocks:

@@ -25,7 +25,7 @@ class Units(NamedTuple):
         if not self.pairs:
             return work_of_unit(p, unit, head_block)
         token = 2 * unit + head_block
-        return WorkTile(token, token, *[Int32(0)] * 5)
+        return WorkTile(token, token)
 
     def runs(self) -> list[tuple[int, ...]]:
         """The blocks of heads that list each run of tiles."""

@@ -22,25 +22,12 @@ import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from dsa_kernels.attention.sm90 import gather, lists, rows
-from dsa_kernels.attention.sm90.forward import epilogue
-from dsa_kernels.attention.sm90.forward.online_softmax import (
-    RESCALE_MARGIN,
-    own_tops,
-    probabilities,
-    raised,
-    row_top,
-)
+from dsa_kernels.attention.sm90.forward import epilogue, online_softmax
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS, ROPE_BLOCK, TILE_BYTES, Source
+from dsa_kernels.attention.sm90.lists import slot_of
 from dsa_kernels.attention.sm90.parameters import HEAD_GROUP, SCORE_BYTES, TILE, Attend
-from dsa_kernels.attention.sm90.tile_scheduler import (
-    WorkTile,
-    current_work,
-    latent_of,
-    query_of,
-    rope_of,
-    settled,
-)
-from dsa_kernels.sm90 import memory, ptx, sync, wgmma
+from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, current_work, query_of, settled
+from dsa_kernels.sm90 import memory, ptx, softmax, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 from dsa_kernels.sm90.pipeline import PipelineState, advance
 
@@ -57,22 +44,20 @@ QK_SOFTMAX, PV, QUERIES_READ, FINISHED = 1, 2, 3, 4  # named barriers
 
 
 class Kernel:
-    Parameters = Attend
     threads = 384
-    resident_blocks = 1
     shared_bytes = P_READY + STAGES * 8
 
     def __init__(self, fp8: bool, rope: bool, queries: int, window: bool) -> None:
         self.fp8, self.rope, self.queries, self.window = fp8, rope, queries, window
-        self.planar = fp8 and window
+        self.planar, self.lookup = fp8 and window, lists.Lookup(queries, window)
         self.lead = 12 if fp8 else 20  # steps of the next product still to run at the release
 
     @cute.kernel
     def run(self, p: Attend) -> None:
-        shared, thread = memory.shared_base(), ptx.thread()
+        shared = memory.shared_base()
         arrivals = 8 if const_expr(self.fp8) else 8 + 256
-        sync.initialise(shared + TILE_READY + thread * 8, arrivals, when=thread < STAGES)
-        sync.initialise(shared + P_READY + thread * 8, 1, when=thread < STAGES)
+        sync.initialise_each(shared + TILE_READY, STAGES, arrivals=arrivals)
+        sync.initialise_each(shared + P_READY, STAGES, arrivals=1)
         sync.block()
         sync.griddepcontrol_wait()
         warp = ptx.warp()
@@ -97,9 +82,7 @@ class Kernel:
             complete = ptx.ballot(seen != lists.ALL_SEEN) == 0
             sync.fence_proxy_async()
             wgmma.wait_for_groups(1)
-            sync.named_barrier_sync(
-                QK_SOFTMAX, 128
-            )  # every warp has finished reading the rotary block
+            sync.named_barrier_sync(QK_SOFTMAX, 128)  # every warp has read the RoPE block
             sync.arrive(shared + P_READY + previous * 8, when=leader & (tile > 0))
             scores = wgmma.wait(scores)
             if const_expr(self.queries > 1):
@@ -133,18 +116,14 @@ class Kernel:
             token, head, real = query_of(p, work, self.queries, row)
             size, column = ptx.choose(real, 16, 0), Int64((lane & 7) * 16)
             target = shared + memory.swizzled(row, lane & 7)
-            source = latent_of(p, token, head)
-            for block in range(LATENT_BLOCKS):
-                chunk = target + (QUERY_TILE + block * BLOCK_BYTES)
-                memory.copy_or_clear_chunk(chunk, source + column + block * ROW_BYTES, size)
+            source = p.q_latent.at(token, head)
+            memory.copy_row(target + QUERY_TILE, source + column, size, LATENT_BLOCKS)
             tail = shared + QUERY_TAIL + ((lane & 1) * TILE + row) * 16
             last = source + column + (LATENT_BLOCKS - 1) * ROW_BYTES
             memory.copy_or_clear_chunk(tail, last, size, when=lane & 7 >= 6)
             if self.rope:
-                source = rope_of(p, token, head)
-                memory.copy_or_clear_chunk(target + QUERY_ROPE, source + column, size)
-        memory.commit_copies()
-        memory.wait_for_copies()
+                memory.copy_row(target + QUERY_ROPE, p.q_rope.at(token, head) + column, size, 1)
+        memory.finish_copies()
         sync.fence_proxy_async()
         sync.named_barrier_sync(QK_SOFTMAX, 128)
         first = shared + QUERY_TILE + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
@@ -176,33 +155,30 @@ class Kernel:
         work = current_work(p, self.queries, ahead=p.multiprocessors)
         thread = ptx.thread()
         token, head, real = query_of(p, work, self.queries, thread >> 1)
-        source = latent_of(p, token, head)
+        source = p.q_latent.at(token, head)
         for line in range(4):
             memory.prefetch(source + Int64((thread & 1) * 512) + line * 128, when=real)
         if self.rope:
-            source = rope_of(p, token, head)
-            memory.prefetch(source, when=real)
+            memory.prefetch(p.q_rope.at(token, head), when=real)
         listed = (work.token < p.tokens) & (thread < 32) & (thread * 32 < p.slots)
-        indices = p.indices + Int64(work.list) * p.indices_stride
-        memory.prefetch(indices + Int64(thread * 128), when=listed)
+        memory.prefetch(p.indices.at(work.list) + Int64(thread * 128), when=listed)
 
     @cute.jit
     def produce_and_pv(self, p: Attend, shared: Int32, warp: Int32) -> None:
-        queries, window = self.queries, self.window
-        work = current_work(p, queries, window=window)
-        request = rows.table_row(p, work.token, window)
+        work = current_work(p, self.queries, window=self.window)
+        request = rows.table_row(p, work.token, self.window)
         # Indices run two tiles ahead of the copies and pages one, so no lookup is waited for.
-        entries = [lists.read_entry(p, work, queries, warp, t, window) for t in range(STAGES + 2)]
+        slots = [slot_of(work, warp, tile) for tile in range(STAGES + 2)]
+        entries = [self.lookup.entry(p, work, slot) for slot in slots]
         located = [
-            lists.locate(p, work, queries, warp, request, entries[t], t, window)
-            for t in range(STAGES + 1)
+            self.lookup.row(p, work, slots[t], entries[t], request) for t in range(STAGES + 1)
         ]
         work = settled(work)
         for tile in range_constexpr(STAGES):
             if const_expr(tile == STAGES - 1):
                 self.finish_tile(work, shared, warp, 0, 0, 1)
                 sync.named_barrier_sync(QUERIES_READ, self.threads)
-            opening = lists.source_of(p, queries, located[tile], window)
+            opening = self.lookup.source(p, located[tile])
             self.start_tile(p, work, shared, warp, opening, tile, tile)
         self.finish_tile(work, shared, warp, 1, 1, 1)
 
@@ -216,9 +192,9 @@ class Kernel:
                 acc_o = wgmma.rows_scaled(acc_o, row_scales)
             acc_o = _start_pv(acc_o, shared + stage * TILE_BYTES, warp >> 2)
             before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
-            source = lists.source_of(p, queries, row, window)
-            row = lists.locate(p, work, queries, warp, request, entry, index + STAGES + 1, window)
-            entry = lists.read_entry(p, work, queries, warp, index + STAGES + 2, window)
+            source = self.lookup.source(p, row)
+            row = self.lookup.row(p, work, slot_of(work, warp, index + STAGES + 1), entry, request)
+            entry = self.lookup.entry(p, work, slot_of(work, warp, index + STAGES + 2))
             self.finish_tile(work, shared, warp, index + STAGES - 1, before, 0)
             acc_o = wgmma.wait(acc_o)
             sync.named_barrier_sync(PV, 256)
@@ -240,7 +216,6 @@ class Kernel:
         stage: Int32,
     ) -> None:
         if tile < work.tiles:
-            lane = ptx.lane()
             lists.store_mask(shared + MASKS + stage * TILE, warp, source.seen)
             target = shared + stage * TILE_BYTES
             gather.copy_rows(
@@ -248,8 +223,7 @@ class Kernel:
             )
             if const_expr(not self.fp8):
                 sync.arrive_after_copies(shared + TILE_READY + stage * 8)
-                sync.warp()
-                sync.arrive(shared + TILE_READY + stage * 8, when=lane == 0)
+                sync.arrive_as_warp(shared + TILE_READY + stage * 8)
         if const_expr(self.fp8):
             memory.commit_copies()
 
@@ -269,13 +243,12 @@ class Kernel:
                 memory.wait_for_copies(later)
                 gather.dequantise_rows(shared + stage * TILE_BYTES, warp, self.planar)
                 sync.fence_proxy_async()
-                sync.warp()
-                sync.arrive(shared + TILE_READY + stage * 8, when=ptx.lane() == 0)
+                sync.arrive_as_warp(shared + TILE_READY + stage * 8)
 
 
 def _store_scores(p: Attend, warp: Int32, tile: Int32, scores: list[Float32]) -> None:
-    block, split, _ = (Int32(index) for index in cute.arch.block_idx())
-    first = ((4 * block + warp) * Int32(cute.arch.grid_dim()[1]) + split) * p.split_tiles
+    block, split = ptx.block_index(), ptx.block_index(1)
+    first = ((4 * block + warp) * ptx.grid_size(1) + split) * p.split_tiles
     target = p.scores + Int64((first + tile) * SCORE_BYTES + ptx.lane() * 16)
     for at in range(0, len(scores), 4):
         memory.store(target + at * 128, *scores[at:][:4], when=warp * HEAD_GROUP < p.heads)
@@ -286,10 +259,11 @@ def _raise_maxima(
     p: Attend, scores: list[Float32], maxima: list[Float32], sums: list[Float32]
 ) -> tuple[list[Float32], list[Float32], list[Float32]]:
     """The new maxima and sums, and the factors by which earlier sums shrink. Mostly ones."""
-    tops, row_scales = own_tops(scores, p.scale_log2), [Float32(1), Float32(1)]
-    rises = (tops[0] > maxima[0] + RESCALE_MARGIN) | (tops[1] > maxima[1] + RESCALE_MARGIN)
+    tops, row_scales = online_softmax.own_tops(scores, p.scale_log2), [Float32(1), Float32(1)]
+    limits = [maximum + online_softmax.RESCALE_MARGIN for maximum in maxima]
+    rises = (tops[0] > limits[0]) | (tops[1] > limits[1])
     if ptx.ballot(rises) != 0:
-        new = [raised(maxima[half], row_top(tops[half])) for half in range(2)]
+        new = [online_softmax.raised(maxima[h], softmax.row_top(tops[h])) for h in range(2)]
         row_scales = [ptx.exp2(maxima[half] - new[half]) for half in range(2)]
         maxima, sums = new, [ptx.multiply(sums[half], row_scales[half]) for half in range(2)]
     return maxima, sums, row_scales
@@ -304,7 +278,10 @@ def _write_p(
     warp: Int32,
 ) -> list[Float32]:
     """Returns the new sums."""
-    lane, (fragments, added) = ptx.lane(), probabilities(scores, p.scale_log2, maxima)
+    lane, (fragments, added) = (
+        ptx.lane(),
+        online_softmax.probabilities(scores, p.scale_log2, maxima),
+    )
     target = tile + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
     for step in range(4):
         memory.store_matrices((target ^ (step << 5)) + ROPE_BLOCK, fragments[4 * step :][:4])
@@ -325,11 +302,8 @@ def _load_scales(table: Int32, warp: Int32) -> list[Float32]:
 
 def _start_pv(acc_o: list[Float32], tile: Int32, half: Int32) -> list[Float32]:
     values = tile + half * (4 * BLOCK_BYTES)
-    acc_o = wgmma.pin(acc_o)
-    wgmma.begin()
-    for step in range(4):
-        probabilities = wgmma.descriptor(tile, ROPE_BLOCK + step * wgmma.STEP_BYTES)
-        rows = wgmma.descriptor(values, step * 16 * ROW_BYTES)
-        acc_o = wgmma.multiply(acc_o, probabilities, rows, transpose_b=True)
-    wgmma.commit()
-    return acc_o
+    steps = (
+        (wgmma.descriptor(tile, ROPE_BLOCK + 32 * i), wgmma.descriptor(values, 16 * i * ROW_BYTES))
+        for i in range(4)
+    )
+    return wgmma.start(wgmma.pin(acc_o), steps, transpose_b=True)

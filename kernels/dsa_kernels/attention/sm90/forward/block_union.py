@@ -47,7 +47,7 @@ def _read(p: Attend, work: WorkTile, count: Int32, queries: int) -> Lists:
     stop = ptx.imin(first + p.split_tiles * TILE, p.slots)
     for query in range(queries):
         token = work.token + ptx.imin(query, count - 1)
-        own = p.indices + Int64(token) * p.indices_stride + Int64((first + ptx.thread()) * 4)
+        own = p.indices.at(token) + Int64((first + ptx.thread()) * 4)
         left = ptx.choose(query < count, stop - first - ptx.thread(), 0)
         turns = range(0, BLOCK_UNION_SLOTS // queries, THREADS)
         lists.indices.append([memory.load(own + 4 * i, when=i < left, otherwise=-1) for i in turns])

@@ -5,7 +5,7 @@ both kernels' accesses contiguous: [token, split, head // 8, channel // 16, head
 where lane c holds channels 2c, 2c + 1, 2c + 8 and 2c + 9. Partial LSEs are base 2.
 """
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int64, cute
 
 from dsa_kernels.attention.sm90.forward.epilogue import normaliser
 from dsa_kernels.attention.sm90.parameters import Combine
@@ -16,21 +16,15 @@ from dsa_kernels.sm90 import memory, ptx, softmax, sync
 class Kernel:
     """The grid is (groups of 8 heads x 8 ranges of 64 channels, tokens)."""
 
-    Parameters = Combine
     threads = 128
-    resident_blocks = 1
-    shared_bytes = 0
 
     def __init__(self, splits: int) -> None:
         self.splits = splits
 
-    @cute.kernel
+    @cute.kernel(preprocess=False)
     def run(self, p: Combine) -> None:
         sync.griddepcontrol_wait()
-        self.combine(p)
-
-    def combine(self, p: Combine) -> None:
-        block, token, _ = (Int32(index) for index in cute.arch.block_idx())
+        block, token = ptx.block_index(), ptx.block_index(1)
         lane, step = ptx.lane(), (block & 7) * 4 + (ptx.thread() >> 5)
         head, padded_heads = (block & ~7) + (lane >> 2), (p.heads + 7) & ~7
         real = head < p.heads

@@ -3,7 +3,7 @@
 A warp takes a row. The limit is memory bandwidth, and the time is about 1% of the attention.
 """
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int64, cute
 
 from dsa_kernels.attention.sm90 import gather, rows
 from dsa_kernels.attention.sm90.parameters import DEQUANTISED_ROWS, Dequantise
@@ -14,22 +14,17 @@ from dsa_kernels.sm90 import memory, ptx, sync
 class Kernel:
     """The grid is (positions, requests)."""
 
-    Parameters = Dequantise
     threads = 32 * DEQUANTISED_ROWS
     resident_blocks = 4
-    shared_bytes = 0
 
     def __init__(self, planar: bool) -> None:
         self.planar = planar
 
-    @cute.kernel
+    @cute.kernel(preprocess=False)
     def run(self, p: Dequantise) -> None:
         sync.griddepcontrol_wait()
-        self.dequantise_row(p)
-
-    def dequantise_row(self, p: Dequantise) -> None:
         cache, lane = p.cache, ptx.lane()
-        block, request, _ = (Int32(index) for index in cute.arch.block_idx())
+        block, request = ptx.block_index(), ptx.block_index(1)
         position = block * DEQUANTISED_ROWS + (ptx.thread() >> 5)
         row = rows.locate(cache, request, position)
         present, source = rows.exists(cache, row), rows.address_of(cache, row)
@@ -46,6 +41,5 @@ class Kernel:
             source, rows.planar_scales_at(cache, row), coded, self.planar
         )
         target = p.rows + Int64((page << cache.page_shift | row.offset) * (2 * (codes + ROPE_DIM)))
-        for half in range(2):
-            memory.store(target + Int64(lane * 32 + half * 16), *pairs[4 * half :][:4], when=coded)
+        memory.store(target + Int64(lane * 32), *pairs, when=coded)
         memory.store(target + Int64(2 * codes + lane * 16), *rope, when=rotary)

@@ -5,7 +5,7 @@ from operator import add
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from dsa_kernels.attention.sm90.parameters import Attend
-from dsa_kernels.attention.sm90.tile_scheduler import Query, WorkTile, dense_row, query_of
+from dsa_kernels.attention.sm90.tile_scheduler import Query, WorkTile, query_of
 from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
@@ -14,11 +14,11 @@ from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
 def normaliser(total: Float32, maximum: Float32, sink: Float32) -> Float32:
     """One over the softmax's denominator, whose terms are relative to 2**maximum."""
     share = ptx.reciprocal(total + ptx.exp2(sink * ptx.LOG2_E - maximum))
-    return ptx.choose(total == 0.0, 0.0, share, "f")
+    return ptx.choose(total == 0.0, 0.0, share)
 
 
 def partial_row(p: Attend, work: WorkTile, token: Int64, head: Int64) -> Int64:
-    splits = Int64(cute.arch.grid_dim()[1])
+    splits = Int64(ptx.grid_size(1))
     return (token * splits + Int64(work.split)) * Int64((p.heads + 7) & ~7) + head
 
 
@@ -29,7 +29,7 @@ def finish_row(
     token, head, real = query
     whole, lse_log2 = p.partial_out == 0, maximum + ptx.log2(total)
     sink = memory.load(p.sink + head * 4, "f", when=whole & (p.sink != 0), otherwise=-ptx.INF)
-    final = p.lse + dense_row(p, token, head) * 4
+    final = p.lse + p.dense_row(token, head) * 4
     memory.store(final, lse_log2 * ptx.LN_2, when=real & writes & whole)
     partial = p.partial_lse + partial_row(p, work, token, head) * 4
     memory.store(partial, lse_log2, when=real & writes & ~whole)
@@ -42,7 +42,7 @@ def write_lse(
     """Returns the factors that normalise this thread's two rows."""
     lane, factors = ptx.lane(), []
     for half, (maximum, total) in enumerate(zip(maxima, sums, strict=True)):
-        total = ptx.across_lanes(add, total, (1, 2))
+        total = ptx.across_lanes(add, total, ptx.QUAD)
         query = query_of(p, work, queries, 16 * warp + 8 * half + (lane >> 2))
         factors.append(finish_row(p, work, query, maximum, total, lane & 3 == 0))
     return factors
@@ -79,13 +79,13 @@ def _write_final(
     target = staging + memory.swizzled(first_row + (lane & 15), lane >> 4)
     for step in range(16):
         values = wgmma.rows_scaled(wgmma.pin(total[8 * step :][:8]), factors)
-        pairs = [ptx.pack_bf16(*values[i:][:2]) for i in range(0, 8, 2)]
+        pairs = ptx.pack_pairs(values)
         memory.store_matrices((target ^ (step % 4 << 5)) + step // 4 * BLOCK_BYTES, pairs)
     sync.warp()
     column = Int64((warp >> 2) * LATENT_DIM + lane * 16)
     for first in (first_row, first_row + 8):  # eight rows are adjacent heads of one token
         token, head, real = query_of(p, work, queries, first)
-        address = p.out + dense_row(p, token, head) * (2 * LATENT_DIM) + column
+        address = p.out + p.dense_row(token, head) * (2 * LATENT_DIM) + column
         heads_left = ptx.choose(real, p.heads - Int32(head), 0)
         source = staging + (lane >> 3) * BLOCK_BYTES + first * ROW_BYTES
         rows = [memory.load_vector(source + memory.swizzled(i, lane & 7), "rrrr") for i in range(8)]

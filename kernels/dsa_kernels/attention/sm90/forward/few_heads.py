@@ -1,6 +1,6 @@
 """Swap-AB attention for a block that has only a tile or a few: a small batch with 8 or 16 heads.
 
-The operands are those of `swap_ab.py`, which gives a tile to one warpgroup. Here latency is the
+The operands are those of `swap_ab`, which gives a tile to one warpgroup. Here latency is the
 limit, so all 16 warps work on every tile with `mma.sync`, in three short steps:
 
 - QK: a warp takes 16 keys and a quarter of the channels, whose queries stay in its registers;
@@ -24,9 +24,7 @@ from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.tile_scheduler import (
     WorkTile,
     decode_work,
-    latent_of,
     query_of,
-    rope_of,
     settled,
     with_split_length,
 )
@@ -64,14 +62,13 @@ class State(NamedTuple):
 
 
 class Kernel:
-    Parameters = Attend
     threads = 32 * WARPS
-    resident_blocks = 1
     shared_bytes = HEAD_SCALES + WARPS * 4
 
     def __init__(self, rope: bool, planar: bool, heads: int) -> None:
         self.rope, self.planar, self.heads, self.groups = rope, planar, heads, heads // 8
         self.row_bytes = PLANAR_VALUE_BYTES if planar else PITCH if rope else FP8_ROPE_OFFSET
+        self.lookup = lists.Lookup(1, planar)
         # A row's BF16 channels: where they are, and the first one's number.
         self.plain = (PLANAR_CODES,) * 2 if planar else (FP8_ROPE_OFFSET, LATENT_DIM)
 
@@ -85,10 +82,10 @@ class Kernel:
         request = rows.table_row(p, work.token, self.planar)
         # Each of a row's eight lanes looks it up for one tile, so eight tiles is the limit.
         slot = (work.first_tile + (ptx.thread() & 7)) * TILE + (ptx.thread() >> 3)
-        entry = lists.entry_at(p, work, 1, slot, self.planar)
+        entry = self.lookup.entry(p, work, slot)
         self.copy_queries(p, work, shared, warp)
-        row = lists.row_at(p, work, 1, slot, request, entry, self.planar)
-        work, sources = settled(work), lists.source_of(p, 1, row, self.planar)
+        row = self.lookup.row(p, work, slot, entry, request)
+        work, sources = settled(work), self.lookup.source(p, row)
         for tile in range_constexpr(ahead):
             self.start_tile(p, work, shared, sources, tile)
         memory.wait_for_copies(ahead)
@@ -113,11 +110,11 @@ class Kernel:
     def copy_queries(self, p: Attend, work: WorkTile, shared: Int32, warp: Int32) -> None:
         (token, head, real), offset = query_of(p, work, 1, warp), ptx.lane() * 16
         target, size = shared + QUERIES + warp * QUERY_PITCH + offset, ptx.choose(real, 16, 0)
-        source = latent_of(p, token, head) + Int64(offset)
+        source = p.q_latent.at(token, head) + Int64(offset)
         for at in (0, LATENT_DIM):
             memory.copy_or_clear_chunk(target + at, source + at, size)
         if self.rope:
-            source, own = rope_of(p, token, head) + Int64(offset), offset < 2 * ROPE_DIM
+            source, own = p.q_rope.at(token, head) + Int64(offset), offset < 2 * ROPE_DIM
             memory.copy_or_clear_chunk(target + 2 * LATENT_DIM, source, size, when=own)
         memory.commit_copies()
 
@@ -150,10 +147,8 @@ class Kernel:
 
     def query_fragments(self, shared: Int32, warp: Int32) -> list[list[list[Int32]]]:
         """[group of heads, step]: the same four adjacent channels as the lane's word of a key."""
-        first, boost = (
-            shared + QUERIES + (ptx.lane() >> 2) * QUERY_PITCH,
-            ptx.pack_bf16(REMAINDER, REMAINDER),
-        )
+        first = shared + QUERIES + (ptx.lane() >> 2) * QUERY_PITCH
+        boost = ptx.pack_bf16(REMAINDER, REMAINDER)
         channel, fragments = _first_channel(warp), []
         coded = channel < PLANAR_CODES if self.planar else None
         for group in range(self.groups):
@@ -172,7 +167,7 @@ class Kernel:
             return memory.load(row + FP8_SCALES_OFFSET + (channel >> 7) * 4, "f") * BOOST
         word = memory.load(row + PLANAR_VALUE_BYTES + (channel >> 8) * 4)
         factor = gather.planar_scale(word, channel >> 6) * BOOST
-        return ptx.choose(channel < PLANAR_CODES, factor, 1 / REMAINDER, "f")
+        return ptx.choose(channel < PLANAR_CODES, factor, 1 / REMAINDER)
 
     def qk(self, shared: Int32, warp: Int32, tile: Int32, q: list[list[list[Int32]]]) -> None:
         """A product's rows r and r + 8 are keys 2r and 2r + 1."""
@@ -216,10 +211,8 @@ class Kernel:
 
     def read_p(self, shared: Int32, warp: Int32) -> list[list[Int32]]:
         """For each group of heads, eight pairs of probabilities times their keys' factors."""
-        lane, factors = (
-            ptx.lane(),
-            transposed.load_factors(shared + FACTORS + (warp >> 1) * FACTOR_BYTES),
-        )
+        lane = ptx.lane()
+        factors = transposed.load_factors(shared + FACTORS + (warp >> 1) * FACTOR_BYTES)
         first = shared + P + (lane & 7) * P_PITCH + (lane >> 3) * 16
         heads = [first + 8 * group * P_PITCH for group in range(self.groups)]
         words = [memory.load_matrices(at) + memory.load_matrices(at + 64) for at in heads]
@@ -234,7 +227,7 @@ class Kernel:
     def write_results(
         self, p: Attend, work: WorkTile, shared: Int32, warp: Int32, state: State
     ) -> None:
-        whole = ptx.across_lanes(add, state.sum, (1, 2, 4, 8, 16))
+        whole = ptx.across_lanes(add, state.sum, ptx.WARP)
         query = query_of(p, work, 1, warp)
         share = epilogue.finish_row(p, work, query, state.maximum, whole, ptx.lane() == 0)
         sync.block()  # the last PV has read the table
@@ -281,8 +274,7 @@ def _softmax(p: Attend, shared: Int32, head: Int32, stage: Int32, state: State) 
     seen = memory.load_vector(own + SEEN + stage * (TILE * 4), "rr")
     dots = [(a + b) + (c + d) for a, b, c, d in zip(*parts, strict=True)]
     scores = [
-        ptx.choose(x != 0, dot * p.scale_log2, -ptx.INF, "f")
-        for x, dot in zip(seen, dots, strict=True)
+        ptx.choose(x != 0, dot * p.scale_log2, -ptx.INF) for x, dot in zip(seen, dots, strict=True)
     ]
     maximum = _warp_maximum(ptx.largest([state.maximum, *scores]))
     weights, decay = [ptx.exp2(s - maximum) for s in scores], ptx.exp2(state.maximum - maximum)
@@ -292,9 +284,7 @@ def _softmax(p: Attend, shared: Int32, head: Int32, stage: Int32, state: State) 
 
 
 def _warp_maximum(value: Float32) -> Float32:
-    word = ptx.bits(value)
-    word = ptx.warp_reduce("max", word ^ (word >> 31 & 0x7FFFFFFF))  # ordered as the floats are
-    return ptx.from_bits(word ^ (word >> 31 & 0x7FFFFFFF))
+    return ptx.from_bits(ptx.ordered(ptx.warp_reduce("max", ptx.ordered(ptx.bits(value)))))
 
 
 def _coded_values(tile: Int32, warp: Int32) -> list[list[Int32]]:

@@ -18,12 +18,8 @@ def own_tops(scores: list[Float32], scale_log2: Float32) -> list[Float32]:
     return [ptx.multiply(ptx.largest(wgmma.row_of(scores, half)), scale_log2) for half in range(2)]
 
 
-def row_top(own: Float32) -> Float32:
-    return ptx.across_lanes(ptx.fmax, own, (1, 2))
-
-
 def raised(maximum: Float32, top: Float32) -> Float32:
-    return ptx.choose(top > maximum + RESCALE_MARGIN, top, maximum, "f")
+    return ptx.choose(top > maximum + RESCALE_MARGIN, top, maximum)
 
 
 def probabilities(
@@ -32,4 +28,4 @@ def probabilities(
     """P as the fragments of four steps, and this thread's share of each row's sum."""
     weights = softmax.exponentials(scores, scale_log2, maxima)
     pairs = [low + high for low, high in zip(weights[::2], weights[1::2], strict=True)]
-    return softmax.fragments(weights), [reduce(add, pairs[half::2]) for half in range(2)]
+    return ptx.pack_pairs(weights), [reduce(add, pairs[half::2]) for half in range(2)]

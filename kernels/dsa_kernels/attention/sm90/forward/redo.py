@@ -18,7 +18,6 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from dsa_kernels.attention.sm90 import gather, lists, rows
 from dsa_kernels.attention.sm90.forward import epilogue
 from dsa_kernels.attention.sm90.parameters import Attend, Redo
-from dsa_kernels.attention.sm90.tile_scheduler import dense_row, latent_of, rope_of
 from dsa_kernels.formats import FP8_ROPE_OFFSET, LATENT_DIM, PLANAR_CODES
 from dsa_kernels.sm90 import memory, ptx, sync
 
@@ -28,10 +27,8 @@ WARPS = 8
 class Kernel:
     """A block takes a group of queries. A lane holds 16 latent channels of a row, and 2 of RoPE."""
 
-    Parameters = Redo
     threads = 32 * WARPS
     resident_blocks = 3
-    shared_bytes = 0
 
     def __init__(self, fp8: bool, rope: bool, window: bool) -> None:
         self.fp8, self.rope, self.window = fp8, rope, window
@@ -39,21 +36,21 @@ class Kernel:
     @cute.kernel
     def run(self, parameters: Redo) -> None:
         sync.griddepcontrol_wait()
-        p, first = parameters.call, Int32(cute.arch.block_idx()[0]) * parameters.queries
+        p, first = parameters.call, ptx.block_index() * parameters.queries
         spoiled = _is_spoiled(p, Int64(first) * Int64(p.heads))
         sync.block()  # the first warp is about to mend that row
         if spoiled:
             count = ptx.imin(parameters.queries, p.tokens - first) * p.heads
             for index in cutlass.range(ptx.warp(), count, WARPS, unroll=1):
                 token, head = first + index // p.heads, Int64(index % p.heads)
-                row = dense_row(p, Int64(token), head)
+                row = p.dense_row(Int64(token), head)
                 if _is_spoiled(p, row) & (memory.load(p.lse + row * 4, "f") < ptx.INF):
                     self.attend(p, token, head)
 
     @cute.jit
     def attend(self, p: Attend, token: Int32, head: Int64) -> None:
-        q = _read_bf16(latent_of(p, Int64(token), head), None)
-        q = _unpacked(q + self.read_rope(rope_of(p, Int64(token), head)))
+        q = _read_bf16(p.q_latent.at(Int64(token), head), None)
+        q = ptx.unpack_bf16(*q + self.read_rope(p.q_rope.at(Int64(token), head)))
         request, end = rows.table_row(p, token, self.window), rows.window_end(p, token)
         maximum, total, acc_o = Float32(ptx.NO_MAXIMUM), Float32(0), [Float32(0)] * 16
         for slot in cutlass.range(-p.window_size, rows.row_length(p, token), 1, unroll=1):
@@ -67,36 +64,31 @@ class Kernel:
         self, p: Attend, token: Int32, request: Int32, end: Int32, slot: Int32
     ) -> gather.Source:
         """Negative slots are the window's."""
-        entry = p.indices + Int64(token) * p.indices_stride + Int64(slot * 4)
+        entry = p.indices.at(token) + Int64(slot * 4)
         position = memory.load(entry, when=slot >= 0, otherwise=end + slot)
         if self.window:
             row = rows.locate_in_either(p, slot < 0, request, position)
         else:
             row = rows.locate(p.cache, request, position)
-        return lists.source_of(p, 1, row, self.window)
+        return lists.Lookup(1, self.window).source(p, row)
 
     def read_row(self, source: gather.Source) -> list[Float32]:
         if not self.fp8:
             pairs = _read_bf16(source.address, None)
-            return _unpacked(pairs + self.read_rope(source.address + 2 * LATENT_DIM))
+            return ptx.unpack_bf16(*pairs + self.read_rope(source.address + 2 * LATENT_DIM))
         coded = ptx.lane() * 16 < (PLANAR_CODES if self.window else LATENT_DIM)
         pairs = gather.read_dequantised(source.address, source.scales_at, coded, self.window)
         if self.window:
             plain = _read_bf16(source.address - PLANAR_CODES, ~coded)
-            pairs = [ptx.choose(coded, a, b) for a, b in zip(pairs, plain, strict=True)]
-        return _unpacked(pairs + self.read_rope(source.address + FP8_ROPE_OFFSET))
+            pairs = ptx.choose_each(coded, pairs, plain)
+        return ptx.unpack_bf16(*pairs + self.read_rope(source.address + FP8_ROPE_OFFSET))
 
     def read_rope(self, address: Int64) -> list[Int32]:
         return [memory.load(address + Int64(ptx.lane() * 4))] if self.rope else []
 
 
 def _read_bf16(row: Int64, when: Boolean | None) -> list[Int32]:
-    own = row + Int64(ptx.lane() * 32)
-    return [pair for at in (0, 16) for pair in memory.load_vector(own + at, "rrrr", when=when)]
-
-
-def _unpacked(pairs: list[Int32]) -> list[Float32]:
-    return [value for pair in pairs for value in ptx.unpack_bf16(pair)]
+    return memory.load_vector(row + Int64(ptx.lane() * 32), "r" * 8, when=when)
 
 
 def _is_spoiled(p: Attend, row: Int64) -> Boolean:
@@ -115,7 +107,7 @@ def _add_key(
     acc_o: list[Float32],
 ) -> tuple[Float32, Float32, list[Float32]]:
     dot = sum(a * b for a, b in zip(q, key, strict=True))
-    score = ptx.multiply(ptx.across_lanes(add, dot, (1, 2, 4, 8, 16)), p.scale_log2)
+    score = ptx.multiply(ptx.across_lanes(add, dot, ptx.WARP), p.scale_log2)
     raised = ptx.fmax(maximum, score)
     decay, weight = ptx.exp2(maximum - raised), ptx.exp2(score - raised)
     acc_o = [ptx.fma(weight, value, old * decay) for old, value in zip(acc_o, key, strict=False)]
@@ -127,7 +119,6 @@ def _write_output(
 ) -> None:
     sink = memory.load(p.sink + head * 4, "f", when=p.sink != 0, otherwise=-ptx.INF)
     share = epilogue.normaliser(total, maximum, sink)
-    pairs = [ptx.pack_bf16(acc_o[i] * share, acc_o[i + 1] * share) for i in range(0, 16, 2)]
-    own = p.out + dense_row(p, Int64(token), head) * (2 * LATENT_DIM) + Int64(ptx.lane() * 32)
-    for half in range(2):
-        memory.store(own + 16 * half, *pairs[4 * half :][:4])
+    pairs = ptx.pack_pairs([value * share for value in acc_o])
+    own = p.out + p.dense_row(Int64(token), head) * (2 * LATENT_DIM) + Int64(ptx.lane() * 32)
+    memory.store(own, *pairs)

@@ -23,9 +23,9 @@ from dsa_kernels.attention.sm90.parameters import (
     TILE,
     Attend,
 )
-from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, dense_row, query_of
+from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, query_of, with_length
 from dsa_kernels.formats import FP8_SCALES_OFFSET, GROUP_SIZE, LATENT_DIM
-from dsa_kernels.sm90 import e4m3, memory, mma, ptx, sync, wgmma
+from dsa_kernels.sm90 import e4m3, memory, mma, ptx, softmax, sync, wgmma
 
 THREADS = 512
 PASS_TILES = 32  # two for each warp
@@ -41,9 +41,7 @@ MAXIMA = TOPS + PASS_TILES * HEAD_GROUP * 4  # before each tile, and after the l
 class Kernel:
     """The grid is (slices of channels, groups of heads, tokens)."""
 
-    Parameters = Attend
     threads = THREADS
-    resident_blocks = 1
     shared_bytes = MAXIMA + (PASS_TILES + 1) * HEAD_GROUP * 4
 
     def __init__(self, fp8: bool) -> None:
@@ -76,23 +74,20 @@ class Kernel:
         """FP8 codes and their scales land where their BF16 values then go."""
         keys = [ptx.thread() + at for at in range(0, PASS_TILES * TILE, THREADS)]
         slots, request = [first * TILE + key for key in keys], rows.table_row(p, work.token)
-        own = p.indices + Int64(work.list) * p.indices_stride
+        own = p.indices.at(work.list)
         indices = [
             memory.load(own + Int64(s * 4), when=s < work.length, otherwise=-1) for s in slots
         ]
         located = [rows.locate(p.cache, request, index) for index in indices]
-        part = Int32(cute.arch.block_idx()[0])
+        part = ptx.block_index()
         group = part // (GROUP_SIZE // CHANNEL_SLICE)
         offsets = (part * 16, FP8_SCALES_OFFSET) if self.fp8 else (part * 32, part * 32 + 16)
         for key, row in zip(keys, located, strict=True):
-            start, size = (
-                rows.address_of(p.cache, row),
-                ptx.choose(rows.exists(p.cache, row), 16, 0),
-            )
+            start = rows.address_of(p.cache, row)
+            size = ptx.choose(rows.exists(p.cache, row), 16, 0)
             for chunk, at in enumerate(offsets):
                 memory.copy_or_clear_chunk(_chunk_at(shared, key, chunk), start + Int64(at), size)
-        memory.commit_copies()
-        memory.wait_for_copies()
+        memory.finish_copies()
         for key in keys * self.fp8:
             words = memory.load_vector(_chunk_at(shared, key, 0), "rrrr")
             scale = memory.load(_chunk_at(shared, key, 1) + group * 4, "f")
@@ -105,11 +100,8 @@ class Kernel:
 
 
 def _current_work(p: Attend) -> WorkTile:
-    _, group, token = (Int32(index) for index in cute.arch.block_idx())
-    length, zero = rows.row_length(p, token), Int32(0)
-    return WorkTile(
-        token, token, group * HEAD_GROUP, zero, zero, (length + (TILE - 1)) >> 6, length
-    )
+    group, token = ptx.block_index(1), ptx.block_index(2)
+    return with_length(p, WorkTile(token, token, group * HEAD_GROUP))
 
 
 def _chunk_at(shared: Int32, key: Int32, chunk: Int32) -> Int32:
@@ -137,7 +129,7 @@ def _read_scores(
         scores.append([score for vector in vectors for score in vector])
     for index, tile_scores in enumerate(scores):
         for half, top in enumerate(online_softmax.own_tops(tile_scores, p.scale_log2)):
-            cell, top = _cell(shared + TOPS, 2 * warp + index, half), online_softmax.row_top(top)
+            cell, top = _cell(shared + TOPS, 2 * warp + index, half), softmax.row_top(top)
             memory.store(cell, top, when=ptx.lane() & 3 == 0)
     return scores
 
@@ -191,13 +183,13 @@ def _write_results(
     total: list[Float32],
 ) -> None:
     lane = ptx.lane()
-    channel = Int32(cute.arch.block_idx()[0]) * CHANNEL_SLICE + 8 * warp + 2 * (lane & 3)
+    channel = ptx.block_index() * CHANNEL_SLICE + 8 * warp + 2 * (lane & 3)
     for half in range(2):
         row = 8 * half + (lane >> 2)
         token, head, real = query = query_of(p, work, 1, row)
-        own, whole = ptx.shuffle(maximum, row, "f"), ptx.across_lanes(add, sums[half], (1, 2))
+        own, whole = ptx.shuffle(maximum, row), ptx.across_lanes(add, sums[half], ptx.QUAD)
         factor = epilogue.finish_row(p, work, query, own, whole, channel == 0)
         pair = ptx.pack_bf16(*(value * factor for value in total[2 * half :][:2]))
         memory.store(
-            p.out + (dense_row(p, token, head) * LATENT_DIM + Int64(channel)) * 2, pair, when=real
+            p.out + (p.dense_row(token, head) * LATENT_DIM + Int64(channel)) * 2, pair, when=real
         )

@@ -8,7 +8,7 @@ from cutlass import Float32, Int32, Int64
 
 from dsa_kernels.attention.sm90.forward import epilogue
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
-from dsa_kernels.attention.sm90.tile_scheduler import Query, WorkTile, dense_row
+from dsa_kernels.attention.sm90.tile_scheduler import Query, WorkTile
 from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import e4m3, memory, ptx
 
@@ -29,7 +29,7 @@ def prefetch_lookups(p: Attend, work: WorkTile) -> None:
     table = cache.table + Int64(request) * cache.table_stride + Int64(thread * 128)
     memory.prefetch(table, when=(request < cache.table_rows) & (32 * thread < cache.table_width))
     own = (thread < 2 * p.split_tiles) & (slot < p.slots)
-    memory.prefetch(p.indices + token * p.indices_stride + Int64(slot * 4), when=own)
+    memory.prefetch(p.indices.at(token) + Int64(slot * 4), when=own)
     for column in (p.requests, p.lengths):
         memory.prefetch(column + token * 4, when=(column != 0) & (thread == 0))
 
@@ -41,8 +41,7 @@ def factor_at(table: Int32, key: Int32) -> Int32:
 
 def load_factors(table: Int32) -> list[Int32]:
     """Word i is for keys 8i + 2 (lane % 4) and the next."""
-    own = table + (ptx.lane() & 3) * 32
-    return memory.load_vector(own, "rrrr") + memory.load_vector(own + 16, "rrrr")
+    return memory.load_vector(table + (ptx.lane() & 3) * 32, "r" * 8)
 
 
 def column_of(entry: int) -> int:
@@ -58,7 +57,7 @@ def target_of(p: Attend, work: WorkTile, query: Query, chunk: Int32, whole: bool
     """Of the thread's part of a chunk; unless `whole`, in the order that `combine.py` reads."""
     pair, (token, head, _) = ptx.lane() >> 2, query
     if whole:
-        return p.out + dense_row(p, token, head) * (2 * LATENT_DIM) + Int64(chunk * 32 + pair * 4)
+        return p.out + p.dense_row(token, head) * (2 * LATENT_DIM) + Int64(chunk * 32 + pair * 4)
     within = chunk * 512 + (ptx.lane() & 3) * 128 + (pair & 3) * 16 + (pair >> 2) * 8
     row = epilogue.partial_row(p, work, token, head & ~7)
     return p.partial_out + row * (4 * LATENT_DIM) + Int64(within)

@@ -28,17 +28,15 @@ from dsa_kernels.sm90 import memory, ptx, sync
 
 
 class Kernel(Producer, QkSoftmax, Pv):
-    Parameters = Attend
     threads = 32 * (PV_WARPS + QK_WARPS + 4)
-    resident_blocks = 1
 
     @cute.kernel
     def run(self, p: Attend) -> None:
-        shared, warp, thread = memory.shared_base(), ptx.warp(), ptx.thread()
-        sync.initialise(shared + self.full_at + thread * 8, 4, when=thread < 2 * STAGES)
-        sync.initialise(shared + self.empty_at + thread * 8, PV_WARPS, when=thread < STAGES + 2)
+        shared, warp = memory.shared_base(), ptx.warp()
+        sync.initialise_each(shared + self.full_at, 2 * STAGES, arrivals=4)
+        sync.initialise_each(shared + self.empty_at, STAGES + 2, arrivals=PV_WARPS)
         if const_expr(self.cluster > 1):
-            sync.initialise(shared + self.got_lses_at + thread * 8, 1, when=thread < 2)
+            sync.initialise_each(shared + self.got_lses_at, 2, arrivals=1)
             sync.publish_barriers()
         work, count = decode_work(p, self.queries, self.cluster)
         transposed.prefetch_lookups(p, work)

@@ -1,8 +1,6 @@
 """What the warpgroups share: the shared memory, its barriers, and the columns of the products."""
 
-from collections.abc import Sequence
-
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_kernels.attention.sm90.forward import block_union
 from dsa_kernels.attention.sm90.forward.transposed import FACTOR_BYTES
@@ -87,13 +85,8 @@ def wait_for(barriers: Int32, tile: Int32) -> None:
     sync.wait(barriers + (tile & (STAGES - 1)) * 8, tile >> 2 & 1)
 
 
-def arrive_at(barrier: Int32) -> None:
-    sync.warp()
-    sync.arrive(barrier, when=ptx.lane() == 0)
-
-
 def rank() -> Int32:
-    return Int32(cute.arch.block_idx()[0]) & 1
+    return ptx.block_index() & 1
 
 
 def receive(barrier: Int32, size: int, leader: Boolean) -> None:
@@ -103,19 +96,14 @@ def receive(barrier: Int32, size: int, leader: Boolean) -> None:
 
 
 def start_product(
-    total: Sequence[Float32] | int, fragments: list[list[Int32]], b: Int32, offset: int
+    total: wgmma.Accumulator, fragments: list[list[Int32]], b: Int32, offset: int
 ) -> list[Float32]:
     """Add the products of `fragments` with the steps that follow `b + offset`.
 
     Waits for the product before, whose fragments' registers the next call will take.
     """
-    fragments = [wgmma.pin(fragment, "r") for fragment in fragments]
-    wgmma.begin()
-    for step, fragment in enumerate(fragments):
-        total = wgmma.multiply(
-            total, fragment, wgmma.descriptor(b, offset + step * wgmma.STEP_BYTES)
-        )
-    wgmma.commit()
+    fragments = [wgmma.pin(fragment) for fragment in fragments]
+    right = (wgmma.descriptor(b, offset + i * wgmma.STEP_BYTES) for i in range(len(fragments)))
+    total = wgmma.start(total, zip(fragments, right, strict=True))
     wgmma.wait_for_groups(1)
-    assert not isinstance(total, int)
-    return list(total)
+    return total

@@ -3,11 +3,10 @@
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from dsa_kernels.attention.sm90 import rows
+from dsa_kernels.attention.sm90 import lists, rows
 from dsa_kernels.attention.sm90.forward import block_union
 from dsa_kernels.attention.sm90.forward.swap_ab.layout import PITCH, STAGES, Layout, wait_for
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
-from dsa_kernels.attention.sm90.rows import Row
 from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, settled
 from dsa_kernels.formats import FP8_ROPE_OFFSET
 from dsa_kernels.sm90 import memory, ptx, sync
@@ -18,14 +17,19 @@ class Producer(Layout):
     def produce(self, p: Attend, work: WorkTile, shared: Int32, warp: Int32) -> None:
         """Indices run ahead of pages, and pages of copies, so no lookup is waited for."""
         request, lane = rows.table_row(p, work.token), ptx.lane()
-        indices = [_read_index(p, work, pair) for pair in range(3)]
-        located = [_locate(p, work, request, indices[pair], pair) for pair in range(2)]
+        indices = [lists.Lookup().entry(p, work, _slot(work, pair)) for pair in range(3)]
+        located = [
+            lists.Lookup().row(p, work, _slot(work, i), indices[i], request) for i in range(2)
+        ]
         row, upcoming, index = located[0], located[1], indices[2]
         work = settled(work)
         for pair in cutlass.range((work.tiles + 1) >> 1, unroll=1):
             source, exists = rows.address_of(p.cache, row), rows.exists(p.cache, row)
-            row, upcoming = upcoming, _locate(p, work, request, index, pair + 2)
-            index = _read_index(p, work, pair + 3)
+            row, upcoming = (
+                upcoming,
+                lists.Lookup().row(p, work, _slot(work, pair + 2), index, request),
+            )
+            index = lists.Lookup().entry(p, work, _slot(work, pair + 3))
             for tile in cutlass.range(2 * pair, ptx.imin(2 * pair + 2, work.tiles), unroll=1):
                 self.fill(p, shared, warp, tile, source, exists & (lane >> 4 == tile & 1))
         if const_expr(self.queries > 1):
@@ -58,13 +62,3 @@ def _slot(work: WorkTile, pair: Int32) -> Int32:
     """A producer warp looks up its 16 rows of two tiles at once."""
     tile = work.first_tile + 2 * pair + (ptx.lane() >> 4)
     return tile * TILE + (ptx.thread() >> 5 & 3) * 16 + (ptx.lane() & 15)
-
-
-def _read_index(p: Attend, work: WorkTile, pair: Int32) -> Int32:
-    slot = _slot(work, pair)
-    address = p.indices + Int64(work.list) * p.indices_stride + Int64(slot * 4)
-    return memory.load(address, when=slot < p.slots, otherwise=-1)
-
-
-def _locate(p: Attend, work: WorkTile, request: Int32, index: Int32, pair: Int32) -> Row:
-    return rows.locate(p.cache, request, ptx.choose(_slot(work, pair) < work.length, index, -1))

@@ -13,7 +13,6 @@ from dsa_kernels.attention.sm90.forward.swap_ab.layout import (
     PV_WARPS,
     STAGES,
     Layout,
-    arrive_at,
     rank,
     receive,
     start_product,
@@ -37,9 +36,9 @@ class Pv(Layout):
         if const_expr(self.queries > 1):
             union = shared + self.union_at
             requests = block_union.join(p, work, count, self.queries, union, PV)
-            arrive_at(shared + self.masked_at)
+            sync.arrive_as_warp(shared + self.masked_at)
             tiles = (block_union.append(p, work, requests, union, PV) + (TILE - 1)) >> 6
-            arrive_at(shared + self.united_at)
+            sync.arrive_as_warp(shared + self.united_at)
         total = [Float32(0)] * (BLOCKS * self.columns // 2)
         for tile in cutlass.range(ptx.shuffle(tiles, 0), unroll=1):
             wait_for(shared + self.p_ready_at, tile)
@@ -47,7 +46,7 @@ class Pv(Layout):
                 factors = self.read_columns(shared + self.shrink_at, tile)
                 total = transposed.columns_scaled(total, factors)
             total = self.pv(shared, warp, tile, total)
-            arrive_at(shared + self.empty_at + (tile & (STAGES - 1)) * 8)
+            sync.arrive_as_warp(shared + self.empty_at + (tile & (STAGES - 1)) * 8)
         self.wait_for_cluster()
         sync.named_barrier_sync(FINISHED, 32 * (PV_WARPS + 1))
         shares = [memory.load(at, "f") for at in self.cells(shared + self.totals_at, 0, 8)]

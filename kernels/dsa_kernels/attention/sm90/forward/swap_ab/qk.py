@@ -1,7 +1,5 @@
 """S = KQ^T, with the keys dequantised in registers."""
 
-from collections.abc import Sequence
-
 from cutlass import Float32, Int32, Int64
 
 from dsa_kernels.attention.sm90.forward.swap_ab.layout import (
@@ -15,7 +13,7 @@ from dsa_kernels.attention.sm90.forward.swap_ab.layout import (
 from dsa_kernels.attention.sm90.forward.transposed import BOOST, REMAINDER
 from dsa_kernels.attention.sm90.gather import LATENT_BLOCKS
 from dsa_kernels.attention.sm90.parameters import TILE, Attend
-from dsa_kernels.attention.sm90.tile_scheduler import Query, WorkTile, latent_of, rope_of
+from dsa_kernels.attention.sm90.tile_scheduler import Query, WorkTile
 from dsa_kernels.formats import FP8_ROPE_OFFSET, FP8_SCALES_OFFSET, GROUP_SIZE, LATENT_DIM
 from dsa_kernels.sm90 import e4m3, memory, ptx, sync, wgmma
 from dsa_kernels.sm90.memory import ROW_BYTES
@@ -35,10 +33,10 @@ class Qk(Layout):
     def read_queries(self, p: Attend, query: Query) -> list[Int32]:
         """Sixteen latent channels of a head, and for eight threads of each a rotary chunk."""
         lane, (token, head, real) = ptx.lane(), query
-        source = latent_of(p, token, head) + Int64(lane * 32)
-        words = [w for at in (0, 16) for w in memory.load_vector(source + at, "rrrr", when=real)]
+        source = p.q_latent.at(token, head) + Int64(lane * 32)
+        words = memory.load_vector(source, "r" * 8, when=real)
         if self.rope:
-            source = rope_of(p, token, head)
+            source = p.q_rope.at(token, head)
             words += memory.load_vector(source + Int64(lane * 16), "rrrr", when=real & (lane < 8))
         return words
 
@@ -60,7 +58,7 @@ class Qk(Layout):
         row = first + (16 * (warp & 3) + (lane & 15)) * PITCH + (lane >> 4) * 16
         scales = [memory.load_vector(scales_of(first, key), "ffff") for key in _keys(warp)]
         factors = [[ptx.pack_bf16(s * BOOST, s * BOOST) for s in own] for own in scales]
-        dots: Sequence[Float32] | int = self.columns
+        dots: wgmma.Accumulator = self.columns
         upcoming = memory.load_matrices(row)
         for at in range(0, LATENT_DIM, 32):
             words = upcoming
@@ -93,7 +91,7 @@ class Qk(Layout):
             masks = [memory.load(entries + key * 4) for key in _keys(warp)]
             seen = [mask & -there for mask, there in zip(masks, seen, strict=True)]
         return [
-            ptx.choose(seen[i >> 1 & 1] & 1 << i // 4 * 8 // self.heads != 0, dot, -ptx.INF, "f")
+            ptx.choose(seen[i >> 1 & 1] & 1 << i // 4 * 8 // self.heads != 0, dot, -ptx.INF)
             for i, dot in enumerate(wgmma.wait(dots))
         ]
 

@@ -13,7 +13,6 @@ from dsa_kernels.attention.sm90.forward.swap_ab.layout import (
     QK,
     QK_WARPS,
     STAGES,
-    arrive_at,
     rank,
     receive,
     wait_for,
@@ -115,14 +114,14 @@ class QkSoftmax(Qk):
         weights = [ptx.exp2(logit) for logit in _logits(p, scores, state.maxima)]
         for index, weight in enumerate(weights):
             sums[column_of(index)] += weight
-        pairs = [ptx.pack_bf16(*weights[i:][:2]) for i in range(0, len(weights), 2)]
+        pairs = ptx.pack_pairs(weights)
         target = shared + self.p_at + (tile & 1) * self.p_bytes
         target += memory.swizzled((lane >> 4) * 8 + (lane & 7), 2 * (warp & 3) + (lane >> 3 & 1))
         for first in range(0, len(pairs), 4):  # 8 columns fill half of a store
             four = (pairs + pairs)[first:][:4]
             memory.store_matrices(target + first * 4 * ROW_BYTES, four, transpose=True)
         sync.fence_proxy_async()
-        arrive_at(shared + self.p_ready_at + (tile & (STAGES - 1)) * 8)
+        sync.arrive_as_warp(shared + self.p_ready_at + (tile & (STAGES - 1)) * 8)
         return Softmax(state.maxima, sums)
 
     @cute.jit

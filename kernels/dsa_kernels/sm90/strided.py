@@ -1,0 +1,42 @@
+"""Parameters for tensors with dense rows. The host calls `of`, and the kernels `at`."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from dsa_kernels.jit.parameters import Long, Pointer
+from dsa_kernels.runtime.layout import chunked, strides
+
+
+class ByRow(NamedTuple):
+    address: Pointer
+    stride: Long
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "ByRow":
+        return cls(tensor, *strides(tensor, 1))
+
+    def at(self, row: Any) -> Any:
+        return self.address + row * self.stride
+
+
+class ByHead(NamedTuple):
+    """Of [tokens, heads, channels]. The host copies a tensor whose rows are not aligned."""
+
+    address: Pointer
+    token_stride: Long
+    head_stride: Long
+
+    @classmethod
+    def of(cls, tensor: Tensor | None) -> "ByHead":
+        return cls(None, 0, 0) if tensor is None else cls(x := chunked(tensor), *strides(x, 2))
+
+    def at(self, token: Any, head: Any) -> Any:
+        return self.address + token * self.token_stride + head * self.head_stride
+
+
+def from_token(parameter: Any, first: int) -> Any:
+    """One of these, a tensor or None, without its first tokens."""
+    if isinstance(parameter, tuple):
+        return type(parameter)(from_token(parameter[0], first), *parameter[1:])
+    return parameter if parameter is None or first == 0 else parameter[first:]
