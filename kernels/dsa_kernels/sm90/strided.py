@@ -29,7 +29,10 @@ class ByHead(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor | None) -> "ByHead":
-        return cls(None, 0, 0) if tensor is None else cls(x := chunked(tensor), *strides(x, 2))
+        if tensor is None:
+            return cls(None, 0, 0)
+        aligned = chunked(tensor)
+        return cls(aligned, *strides(aligned, 2))
 
     def at(self, token: Any, head: Any) -> Any:
         return self.address + token * self.token_stride + head * self.head_stride

@@ -105,11 +105,11 @@ class Backward(NamedTuple):
     dq: Pointer
     dkv: Pointer  # FP32, in the order of `scatter.py`
     # A unit has room for `call.split_tiles` tiles in each of these, where they are in use.
-    targets: Pointer  # each key's row of kv, or -1
-    partial_dkv: Pointer  # each key's BF16 dKV, in the deterministic mode
-    p_ds: Pointer  # for each block of heads, dS and P: two swizzled blocks of [head, key]
-    common_tiles: Pointer  # null, or of each pair of neighbouring queries; see `pair_lists.py`
-    cursor: Pointer  # null, or see `sweep.py`
+    targets: Pointer = None  # each key's row of kv, or -1
+    partial_dkv: Pointer = None  # each key's BF16 dKV, in the deterministic mode
+    p_ds: Pointer = None  # for each block of heads, dS and P: two swizzled blocks of [head, key]
+    common_tiles: Pointer = None  # of each pair of neighbouring queries; see `pair_lists.py`
+    cursor: Pointer = None  # see `sweep.py`
 
 
 class PairLists(NamedTuple):

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,7 +40,6 @@ MOST_UNITS = 8192  # that use it at a time; keeps the two-step kernel's arithmet
 CACHED_BYTES = 24 << 20  # of dKV's sums; more than these need `sweep.py` to stay in the L2 cache
 REDUCING_SHARE = 5  # one in this many multiprocessors reduces from the start of `mixed.py`
 
-_Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]  # `targets`, `partial_dkv` and `p_ds`
 
 _PREPROCESS = Variant.of("attention.sm90.backward.preprocess")
 _POSTPROCESS = Variant.of("attention.sm90.backward.postprocess")
@@ -71,7 +69,11 @@ def backward(
     dout, dlse = chunked(dout.contiguous()), dlse.contiguous()
     stats, sink_parts = lse.new_empty(*lse.shape, 4), torch.empty_like(lse)
     queries = grouping.queries_per_union(p)
-    shared_lengths = _copy_lengths(p) if queries > 1 else None
+    shared_lengths = None
+    if queries > 1 and p.lengths is None:
+        shared_lengths = call.indices.new_full((p.tokens,), p.slots)
+    elif queries > 1:
+        shared_lengths = p.lengths.clamp(min=0)
     tensors = (p.sink, out, lse, dout, dlse, stats, sink_parts, shared_lengths)
     saved = Preprocess(lse.numel(), p.heads, call.scale, *tensors)
     driver.run(_PREPROCESS, device, (ceil_div(lse.numel(), PREPROCESS_ROWS), 1, 1), saved)
@@ -79,7 +81,7 @@ def backward(
     width, sums = call.kv.shape[1], lse.new_zeros(call.kv.shape)
     dq = workspace.allocate((*lse.shape, width), out.dtype, device)
     shared = p if shared_lengths is None else p._replace(lengths=shared_lengths)
-    _run(shared, queries, (dout, stats, dq), sums)
+    _run(Backward(shared, 0, dout, stats, dq, sums), queries)
     dkv = in_channel_order(sums, call.kv.dtype)
     if shared_lengths is not None:
         kept_apart = Postprocess(p, shared_lengths, dq, dkv, width)
@@ -87,18 +89,17 @@ def backward(
     return dq, dkv, sink_parts.sum(0)
 
 
-def _run(p: Attend, queries: int, per_token: tuple[Tensor, ...], sums: Tensor) -> None:
-    deterministic, has_two_steps = torch.are_deterministic_algorithms_enabled(), p.heads > TILE
+def _run(whole: Backward, queries: int) -> None:
+    p, sums, deterministic = whole.call, whole.dkv, torch.are_deterministic_algorithms_enabled()
     may_pair = TILE // 2 < p.heads <= TILE and LEAST_COMMON <= p.slots <= UNION_SLOTS
-    common = cursor = None
     may_drift = queries == 1 and p.tokens > p.multiprocessors and sums.nbytes > CACHED_BYTES
-    if not deterministic and may_drift:
-        cursor = p.indices.address.new_zeros(1)
-    if not deterministic and may_pair:
+    cursor = p.indices.address.new_zeros(1) if may_drift and not deterministic else None
+    if may_pair and not deterministic:
         paired, common = _pair_lists(p)
-        _run_two_steps(_chunks_of_pairs(paired, per_token, sums, common))
-    parts = _chunks(p, queries, per_token, sums, common, cursor)
-    if has_two_steps:
+        whole = whole._replace(common_tiles=common)
+        _run_two_steps(_chunks(whole._replace(call=paired), 1, pairs=True))
+    parts = _chunks(whole._replace(cursor=cursor), queries)
+    if p.heads > TILE:
         _run_two_steps(parts)
     elif deterministic:
         _run_mixed(parts, queries)
@@ -111,72 +112,40 @@ def _has_rope(p: Attend) -> bool:
     return p.q_rope.address is not None
 
 
-def _copy_lengths(p: Attend) -> Tensor:
-    if p.lengths is None:
-        return p.indices.address.new_full((p.tokens,), p.slots)
-    return p.lengths.clamp(min=0)
+def _chunks(whole: Backward, queries: int, *, pairs: bool = False) -> Iterator[Backward]:
+    """Cut a call so that its scratch memory fits. With `pairs`, two lists make one unit."""
+    p, deterministic = whole.call, torch.are_deterministic_algorithms_enabled()
+    two_steps, together = pairs or p.heads > TILE, 1 + pairs
+    p = p._replace(split_tiles=together * p.split_tiles)
+    slots = queries * p.split_tiles * TILE  # these three are for one unit
+    partial_bytes = slots * 2 * whole.dkv.shape[1] if deterministic else 0
+    p_ds_bytes = slots * HEAD_BLOCKS * P_DS_BYTES // TILE if two_steps else 0
 
+    # Neighbouring chunks are in use together, so two buffers alternate. Two steps need only one
+    # for their partial dKV, which is reduced after every launch.
+    unit_bytes = 2 * p_ds_bytes + (1 if two_steps else 2) * partial_bytes
+    groups = most = ceil_div(p.tokens, together * queries)
+    per_group = ceil_div(p.heads, HEAD_BLOCKS * TILE)
+    if unit_bytes:
+        most = max(min(SCRATCH_BYTES // unit_bytes, MOST_UNITS) // per_group, 1)
+    step = p.multiprocessors if p.multiprocessors <= most < groups else 1  # whole waves of blocks
+    _, at_once = next(chunks(groups, most, step))
+    copies = 1 + (at_once < groups)
 
-class _Needs(NamedTuple):
-    """The scratch memory of one unit."""
+    def buffers(size: int, count: int, dtype: torch.dtype = torch.uint8) -> Iterator[Tensor | None]:
+        shape, device = (at_once * per_group, size), whole.dkv.device
+        made = [workspace.allocate(shape, dtype, device) if size else None for _ in range(count)]
+        return itertools.cycle(made)
 
-    targets: int
-    partial_bytes: int
-    p_ds_bytes: int
-
-    @classmethod
-    def of(cls, p: Attend, queries: int, width: int) -> "_Needs":
-        has_two_steps, deterministic = p.heads > TILE, torch.are_deterministic_algorithms_enabled()
-        slots = queries * p.split_tiles * TILE
-        return cls(
-            slots if has_two_steps or deterministic else 0,
-            slots * 2 * width if deterministic else 0,
-            slots * HEAD_BLOCKS * P_DS_BYTES // TILE if has_two_steps else 0,
-        )
-
-    def most_units(self) -> int:
-        copies = 1 if self.p_ds_bytes else 2
-        return min(SCRATCH_BYTES // (2 * self.p_ds_bytes + copies * self.partial_bytes), MOST_UNITS)
-
-    def buffers(self, units: int, count: int, device: torch.device) -> list[_Buffers]:
-        """Those of two steps share their partial dKV, which is reduced after every launch."""
-
-        def allocate(size: int, dtype: torch.dtype = torch.uint8) -> Tensor | None:
-            return workspace.allocate((units, size), dtype, device) if size else None
-
-        shared = allocate(self.partial_bytes) if self.p_ds_bytes else None
-        return [
-            (
-                allocate(self.targets, torch.int32),
-                shared if self.p_ds_bytes else allocate(self.partial_bytes),
-                allocate(self.p_ds_bytes),
-            )
-            for _ in range(count)
-        ]
-
-
-def _chunks(
-    p: Attend,
-    queries: int,
-    per_token: tuple[Tensor, ...],
-    sums: Tensor,
-    common: Tensor | None,
-    cursor: Tensor | None,
-) -> Iterator[Backward]:
-    """Neighbouring chunks are in use together, so two buffers alternate."""
-    needs, per_list = _Needs.of(p, queries, sums.shape[1]), ceil_div(p.heads, HEAD_BLOCKS * TILE)
-    lists = ceil_div(p.tokens, queries)
-    most = max(needs.most_units() // per_list, 1) if needs.targets else lists
-    step = p.multiprocessors if p.multiprocessors <= most < lists else 1  # whole waves of blocks
-    _, at_once = next(chunks(lists, most, step))
-    buffers = needs.buffers(at_once * per_list, 1 + (at_once < lists), sums.device)
-
-    groups = grouping.in_groups(p, queries, False, most, step)
-    for (first, part), buffer in zip(groups, itertools.cycle(buffers)):
-        units = ceil_div(part.tokens, queries) * per_list
-        own = (from_row(x, first) for x in per_token)
-        chunk = Backward._make((part, units, *own, sums, *buffer, common, cursor))
-        if needs.partial_bytes and part.lengths is not None:
+    targets = buffers(slots if unit_bytes else 0, copies, torch.int32)
+    partials, p_ds = buffers(partial_bytes, 1 if two_steps else copies), buffers(p_ds_bytes, copies)
+    for first, part in grouping.in_groups(p, queries, False, together * most, together * step):
+        units = ceil_div(part.tokens, together * queries) * per_group
+        own = (from_row(x, first) for x in (whole.dout, whole.stats, whole.dq))
+        scratch = next(targets), next(partials), next(p_ds)
+        common = from_row(whole.common_tiles, first // 2)
+        chunk = Backward._make((part, units, *own, whole.dkv, *scratch, common, whole.cursor))
+        if partial_bytes and part.lengths is not None:
             chunk.targets.fill_(-1)  # for the tiles past a list's end
         yield chunk
 
@@ -187,21 +156,6 @@ def _pair_lists(p: Attend) -> tuple[Attend, Tensor]:
     lists, lengths, common = new(2 * pairs, p.slots), new(2 * pairs), new(pairs)
     driver.run(_PAIR_LISTS, lists.device, (pairs, 1, 1), PairLists(p, lists, lengths, common))
     return p._replace(indices=ByRow.of(lists), lengths=lengths), common
-
-
-def _chunks_of_pairs(
-    p: Attend, per_token: tuple[Tensor, ...], sums: Tensor, common: Tensor
-) -> Iterator[Backward]:
-    """A pair is one unit, with room for both lists."""
-    p = p._replace(split_tiles=2 * p.split_tiles)
-    needs = _Needs(p.split_tiles * TILE, 0, p.split_tiles * HEAD_BLOCKS * P_DS_BYTES)
-    pairs, most = len(common), max(needs.most_units(), 1)
-    spans = list(chunks(pairs, most, p.multiprocessors if p.multiprocessors <= most < pairs else 1))
-    buffers = needs.buffers(spans[0][1], min(len(spans), 2), sums.device)
-    for (first, count), buffer in zip(spans, itertools.cycle(buffers)):
-        part = grouping.some_tokens(p, 2 * first, min(2 * count, p.tokens - 2 * first))
-        own = (from_row(x, 2 * first) for x in per_token)
-        yield Backward._make((part, count, *own, sums, *buffer, common[first:], None))
 
 
 def _run_two_steps(parts: Iterator[Backward]) -> None:

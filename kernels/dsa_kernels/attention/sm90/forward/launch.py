@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from dsa_kernels.attention.sm90.parameters import (
     SCORE_BYTES,
     TILE,
     Attend,
-    Cache,
     Combine,
     Dequantise,
     Redo,
@@ -206,7 +205,7 @@ def _combine(p: Combine | None) -> None:
         driver.run(variant, p.out.device, (ceil_div(p.heads, 8) * 8, len(p.out), 1), p)
 
 
-def _caches_in_use(p: Attend) -> dict[str, Cache]:
+def _caches_in_use(p: Attend) -> dict[str, Any]:
     used = {"cache": p.slots, "window": p.window_size}
     return {name: getattr(p, name) for name, slots in used.items() if slots > 0}
 
