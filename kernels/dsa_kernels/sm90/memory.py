@@ -16,8 +16,9 @@ ROW_BYTES = 128
 BLOCK_BYTES = 64 * ROW_BYTES
 
 
-def shared_base() -> Int32:
-    return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
+def shared(offset: Int32 | int = 0) -> Int32:
+    """The address of a byte of the block's shared memory."""
+    return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint()) + offset
 
 
 def swizzled(row: Int32, chunk: Int32) -> Int32:

@@ -20,6 +20,7 @@ from cutlass import Boolean, Int32, Int64, const_expr, cute
 from dsa_kernels.attention.sm90 import rows
 from dsa_kernels.attention.sm90.parameters import UNION_SLOTS, Attend, IndexUnion
 from dsa_kernels.sm90 import memory, ptx, scan, sync
+from dsa_kernels.sm90.memory import shared
 
 THREADS = 512
 STRETCH = 1 << 17  # positions in the bitmap; a wider range takes several passes
@@ -44,7 +45,7 @@ class Kernel:
     @cute.kernel
     def run(self, parameters: IndexUnion) -> None:
         sync.griddepcontrol_wait()
-        p, shared, group = parameters.call, memory.shared_base(), ptx.block_index()
+        p, group = parameters.call, ptx.block_index()
         first = group * self.queries
         slots = p.slots + p.window_size if const_expr(self.window) else p.slots
         union = parameters.lists + Int64(group) * Int64(self.queries * slots * 8)
@@ -53,15 +54,15 @@ class Kernel:
         other = rows.table_row(p, ptx.imin(first + (ptx.thread() & (self.queries - 1)), last))
         apart = ptx.ballot(other != request) != 0
         positions = self.read_positions(p, first, last)
-        count, stretch = Int32(0), _first_from(positions, Int32(0), shared)
+        count, stretch = Int32(0), _first_from(positions, Int32(0))
         while (stretch != NOWHERE) & ~apart:
-            size = _rank_positions(positions, stretch, shared)
-            apart = _mark_queries(positions, stretch, shared)
+            size = _rank_positions(positions, stretch)
+            apart = _mark_queries(positions, stretch)
             for rank in cutlass.range(ptx.thread(), size, THREADS, unroll=4):
-                entry = memory.load(shared + ENTRIES + rank * 4)
+                entry = memory.load(shared(ENTRIES) + rank * 4)
                 _write(p, union, count + rank, request, stretch + (entry >> 8), entry & 255)
             count += size
-            stretch = _first_from(positions, ptx.imin(stretch, NOWHERE - STRETCH) + STRETCH, shared)
+            stretch = _first_from(positions, ptx.imin(stretch, NOWHERE - STRETCH) + STRETCH)
         if apart:
             count = self.concatenate(p, union, first, last)
         if const_expr(self.window):
@@ -129,12 +130,12 @@ def _store_entry(union: Int64, slot: Int32, row: rows.Row, queries: Int32) -> No
     memory.store(union + Int64(slot * 8), row.page, row.offset << 8 | queries)
 
 
-def _first_from(positions: list[list[Int32]], start: Int32, shared: Int32) -> Int32:
+def _first_from(positions: list[list[Int32]], start: Int32) -> Int32:
     """The block's lowest position at or after `start`, or NOWHERE."""
     lowest = Int32(NOWHERE)
     for position in chain(*positions):
         lowest = ptx.imin(lowest, ptx.choose(position >= start, position, NOWHERE))
-    return scan.minimum(lowest, shared + SCRATCH, THREADS)
+    return scan.minimum(lowest, shared(SCRATCH), THREADS)
 
 
 def _within(position: Int32, stretch: Int32) -> tuple[Int32, Boolean]:
@@ -143,36 +144,36 @@ def _within(position: Int32, stretch: Int32) -> tuple[Int32, Boolean]:
 
 
 @cute.jit
-def _rank_positions(positions: list[list[Int32]], stretch: Int32, shared: Int32) -> Int32:
+def _rank_positions(positions: list[list[Int32]], stretch: Int32) -> Int32:
     """Fill the bitmap and the ranks, and clear as many entries. Returns how many."""
-    own = shared + ptx.thread() * (4 * WORDS)
+    own = shared(ptx.thread() * (4 * WORDS))
     memory.store(own + BITMAP, *[0] * WORDS)
     sync.block()
-    _set_bits(positions, stretch, shared)
+    _set_bits(positions, stretch)
     sync.block()
-    size = scan.rank_bitmap(own, 4 * WORDS, BITMAP, RANKS, shared + SCRATCH, THREADS)
+    size = scan.rank_bitmap(own, 4 * WORDS, BITMAP, RANKS, shared(SCRATCH), THREADS)
     for rank in cutlass.range(ptx.thread() * 4, size, THREADS * 4):
-        memory.store(shared + ENTRIES + rank * 4, 0, 0, 0, 0)
+        memory.store(shared(ENTRIES) + rank * 4, 0, 0, 0, 0)
     sync.block()
     return size
 
 
-def _set_bits(positions: list[list[Int32]], stretch: Int32, shared: Int32) -> None:
+def _set_bits(positions: list[list[Int32]], stretch: Int32) -> None:
     for position in chain(*positions):
         offset, inside = _within(position, stretch)
-        word = shared + BITMAP + (offset >> 5) * 4
+        word = shared(BITMAP) + (offset >> 5) * 4
         memory.atomic("or.b32", word, Int32(1) << (offset & 31), when=inside)
 
 
-def _mark_queries(positions: list[list[Int32]], stretch: Int32, shared: Int32) -> Boolean:
+def _mark_queries(positions: list[list[Int32]], stretch: Int32) -> Boolean:
     """Fill the entries. Returns whether some query names a position twice."""
     repeated = Int32(0)
     for query, its_positions in enumerate(positions):
         for position in its_positions:
             offset, inside = _within(ptx.pinned(position), stretch)
-            word = shared + ptx.choose(inside, offset >> 5, 0) * 4
+            word = shared(ptx.choose(inside, offset >> 5, 0) * 4)
             below = memory.load(word + BITMAP) & ((Int32(1) << (offset & 31)) - 1)
-            entry = shared + ENTRIES + (memory.load(word + RANKS) + ptx.count_bits(below)) * 4
+            entry = shared(ENTRIES) + (memory.load(word + RANKS) + ptx.count_bits(below)) * 4
             old = memory.atomic("or.b32", entry, offset << 8 | 1 << query, when=inside)
             repeated |= old & 1 << query
-    return scan.minimum(-repeated, shared + SCRATCH, THREADS) < 0
+    return scan.minimum(-repeated, shared(SCRATCH), THREADS) < 0

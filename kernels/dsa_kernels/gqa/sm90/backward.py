@@ -15,7 +15,7 @@ from dsa_kernels.gqa.sm90 import tiles
 from dsa_kernels.gqa.sm90.parameters import QUERY_ROWS, Backward
 from dsa_kernels.gqa.sm90.tiles import SHARED, Barriers, QueryRow, Work
 from dsa_kernels.sm90 import memory, pipeline, ptx, scatter, softmax, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, shared
 from dsa_kernels.sm90.pipeline import PipelineState
 
 KEYS = 64
@@ -40,82 +40,76 @@ class Kernel:
 
     @cute.kernel
     def run(self, b: Backward) -> None:
-        shared, warp = memory.shared_base(), ptx.warp()
-        Barriers(shared + self.barriers_at).initialise(self.stages, 128)
-        memory.store(shared + self.flags_at, 0, 0, when=ptx.thread() == 0)
+        warp = ptx.warp()
+        Barriers(shared(self.barriers_at)).initialise(self.stages, 128)
+        memory.store(shared(self.flags_at), 0, 0, when=ptx.thread() == 0)
         sync.block()
         sync.griddepcontrol_wait()
         if warp < 4:
             sync.set_registers(40, grow=False)
-            self.produce(b, shared)
+            self.produce(b)
         else:
             sync.set_registers(232, grow=True)
-            self.consume(b, shared, warp - 4)
+            self.consume(b, warp - 4)
 
-    def passes(self, b: Backward, shared: Int32, spoilt: Boolean) -> Int32:
-        flagged = tiles.is_flagged(shared + self.flags_at + 4)
+    def passes(self, b: Backward, spoilt: Boolean) -> Int32:
+        flagged = tiles.is_flagged(shared(self.flags_at) + 4)
         return ptx.choose(spoilt | flagged, b.unions.queries, 0)
 
-    def tile(self, shared: Int32, state: PipelineState, values: bool) -> Int32:
-        return shared + self.tiles_at + (2 * state.stage + int(values)) * self.tile_bytes
+    def tile(self, state: PipelineState, values: bool) -> Int32:
+        return shared(self.tiles_at) + (2 * state.stage + int(values)) * self.tile_bytes
 
     @cute.jit
-    def produce(self, b: Backward, shared: Int32) -> None:
+    def produce(self, b: Backward) -> None:
         work, state = tiles.find_work(b.call, b.unions), pipeline.start()
-        spoilt = tiles.is_flagged(shared + self.flags_at)
+        spoilt = tiles.is_flagged(shared(self.flags_at))
         only, stop = ptx.choose(spoilt, 0, SHARED), Int32(1)
         while only < stop:
             for first in cutlass.range(0, work.size, KEYS, unroll=1):
-                self.load(b, work, shared, state, first, only)
+                self.load(b, work, state, first, only)
                 state = pipeline.advance(state, self.stages)
-            only, stop = only + 1, self.passes(b, shared, spoilt)
+            only, stop = only + 1, self.passes(b, spoilt)
 
     def load(
-        self,
-        b: Backward,
-        work: Work,
-        shared: Int32,
-        state: PipelineState,
-        first: Int32,
-        only: Int32,
+        self, b: Backward, work: Work, state: PipelineState, first: Int32, only: Int32
     ) -> None:
         rows = tiles.produced_rows(b.unions, work, first, KEYS, only)
-        barriers = Barriers(shared + self.barriers_at)
+        barriers = Barriers(shared(self.barriers_at))
         barriers.producer_acquire(state)
         for values, base in enumerate((b.call.cache.k, b.call.cache.v)):
-            tile = self.tile(shared, state, bool(values))
+            tile = self.tile(state, bool(values))
             tiles.gather(
                 b.call, work, base, rows, tiles.produced_chunks(tile, KEYS, self.lines, False)
             )
         sync.arrive_after_copies(barriers.full(state))
 
     @cute.jit
-    def consume(self, b: Backward, shared: Int32, warp: Int32) -> None:
+    def consume(self, b: Backward, warp: Int32) -> None:
         """Atomics cannot be undone, so inputs that are not finite rule the shared pass out first.
 
         An infinite key with a logit of -inf still spoils its neighbours' dQ, so they redo that.
         """
         work, state = tiles.find_work(b.call, b.unions), pipeline.start()
         lses, deltas = self.preprocess(b, work, warp)
-        tiles.flag_unless_finite(shared + self.flags_at, lses + deltas)
-        spoilt = tiles.is_flagged(shared + self.flags_at)
+        tiles.flag_unless_finite(shared(self.flags_at), lses + deltas)
+        spoilt = tiles.is_flagged(shared(self.flags_at))
         only, stop = ptx.choose(spoilt, 0, SHARED), Int32(1)
         while only < stop:
-            self.load_queries(b, work, shared, warp, only)
+            self.load_queries(b, work, warp, only)
             own = tiles.accumulator_rows(b.call, b.unions, work, warp)
             counts = [row.counts(only) for row in own]
             columns = tiles.mask_columns(own, counts)
             terms = [[ptx.choose(counts[h], x[h], 0.0) for h in (0, 1)] for x in (lses, deltas)]
-            q_grad = [Float32(0)] * (self.width // 2)
+            dq = [Float32(0)] * (self.width // 2)
             for first in cutlass.range(0, work.size, KEYS, unroll=1):
                 masks = tiles.read_masks(b.unions, work, columns, first, KEYS)
-                q_grad = self.add_to_dq(b, shared, warp, state, masks, terms, q_grad)
+                dq = self.add_to_dq(b, warp, state, masks, terms, dq)
                 if spoilt | (only == SHARED):
-                    self.add_to_dkv(b, work, shared, warp, first, only)
+                    self.add_to_dkv(b, work, warp, first, only)
                 state = pipeline.advance(state, self.stages)
-            tiles.flag_unless_finite(shared + self.flags_at + 4, q_grad)
-            self.store_dq(b, work, warp, only, q_grad)
-            only, stop = only + 1, self.passes(b, shared, spoilt)
+            tiles.flag_unless_finite(shared(self.flags_at) + 4, dq)
+            self.store_dq(b, work, warp, only, dq)
+            only, stop = only + 1, self.passes(b, spoilt)
 
     def preprocess(
         self, b: Backward, work: Work, warp: Int32
@@ -128,25 +122,22 @@ class Kernel:
             first = flat * (2 * self.width) + Int64((ptx.lane() & 3) * 16)
             for at in range(0, 2 * self.width, 64):
                 outs, grads = (
-                    memory.load_vector(x + first + at, "rrrr", when=live)
-                    for x in (p.out, b.out_grad)
+                    memory.load_vector(x + first + at, "rrrr", when=live) for x in (p.out, b.dout)
                 )
                 delta = ptx.add_products(delta, outs, grads)
-            lse_grad = memory.load(b.lse_grad + flat * 4, "f", when=live)
+            dlse = memory.load(b.dlse + flat * 4, "f", when=live)
             lses.append(ptx.choose(live, lse * ptx.LOG2_E, 0.0))
-            deltas.append((ptx.across_lanes(add, delta, ptx.QUAD) - lse_grad) * b.scale)
+            deltas.append((ptx.across_lanes(add, delta, ptx.QUAD) - dlse) * b.scale)
         return lses, deltas
 
-    def load_queries(
-        self, b: Backward, work: Work, shared: Int32, warp: Int32, only: Int32
-    ) -> None:
+    def load_queries(self, b: Backward, work: Work, warp: Int32, only: Int32) -> None:
         p = b.call
         for index in tiles.copied_rows(ptx.pinned(warp)):
             row = tiles.query_row(p, b.unions, work, index)
             wanted = row.counts(only) & ~(_lse_of(b, row) == -ptx.INF)
-            upstream = b.out_grad + row.flat(p) * (2 * self.width)
+            upstream = b.dout + row.flat(p) * (2 * self.width)
             for at, source in ((0, upstream), (self.q_at, p.q.at(row.token, row.head))):
-                tiles.copy_query_row(shared + at, index, source, self.width, wanted)
+                tiles.copy_query_row(shared(at), index, source, self.width, wanted)
         memory.finish_copies()
         sync.fence_proxy_async()
         sync.named_barrier_sync(CONSUMERS, 256)
@@ -154,17 +145,16 @@ class Kernel:
     def add_to_dq(
         self,
         b: Backward,
-        shared: Int32,
         warp: Int32,
         state: PipelineState,
         masks: list[Int32],
         terms: list[list[Float32]],
-        q_grad: list[Float32],
+        dq: list[Float32],
     ) -> list[Float32]:
         """Also leaves both consumers' P and dS in shared memory."""
-        (lses, deltas), barriers = terms, Barriers(shared + self.barriers_at)
-        own = shared + (warp >> 2) * self.tile_bytes
-        keys, values = self.tile(shared, state, False), self.tile(shared, state, True)
+        (lses, deltas), barriers = terms, Barriers(shared(self.barriers_at))
+        own = shared((warp >> 2) * self.tile_bytes)
+        keys, values = self.tile(state, False), self.tile(state, True)
         barriers.consumer_wait(state)
         wgmma.begin()
         scores = tiles.start_scores(own + self.q_at, keys, KEYS, self.width)
@@ -181,44 +171,42 @@ class Kernel:
         blocks = {at: wgmma.pin(words) for at, words in blocks.items()}
         sync.named_barrier_sync(CONSUMERS, 256)  # the last tile's are spent
         for at, words in blocks.items():
-            wgmma.store_fragments(shared + at + (warp >> 2) * BLOCK_BYTES, warp, words)
-        q_grad = tiles.start_row_product(wgmma.pin(q_grad), blocks[self.ds_at], keys, self.width)
+            wgmma.store_fragments(shared(at) + (warp >> 2) * BLOCK_BYTES, warp, words)
+        dq = tiles.start_row_product(wgmma.pin(dq), blocks[self.ds_at], keys, self.width)
         sync.fence_proxy_async()
         sync.named_barrier_sync(CONSUMERS, 256)
-        q_grad = wgmma.wait(q_grad)
+        dq = wgmma.wait(dq)
         barriers.consumer_release(state)
-        return q_grad
+        return dq
 
-    def add_to_dkv(
-        self, b: Backward, work: Work, shared: Int32, warp: Int32, first: Int32, only: Int32
-    ) -> None:
+    def add_to_dkv(self, b: Backward, work: Work, warp: Int32, first: Int32, only: Int32) -> None:
         rank = first + (ptx.lane() >> 3) * 16 + (warp & 3) * 4  # of `scatter.py`'s four rows
         rows = tiles.union_rows(b.unions, work, rank, 4, only)
-        running = self.start_dkv(shared, warp, 0, KEYS, None)
-        sums = ptx.choose(warp < 4, b.v_grad, b.k_grad)
+        running = self.start_dkv(warp, 0, KEYS, None)
+        sums = ptx.choose(warp < 4, b.dv, b.dk)
         rows = [row * b.kv_heads + work.kv_head for row in rows]  # still negative for -1
         targets = scatter.targets(sums, self.width, rows, b.fixed_scales if self.fixed else None)
         for line in range(self.lines):
             finished = wgmma.wait(running)
             traded = wgmma.pin(scatter.trade(finished))
             if line + 1 < self.lines:
-                running = self.start_dkv(shared, warp, line + 1, finished, work.size < 0)
+                running = self.start_dkv(warp, line + 1, finished, work.size < 0)
             scatter.add(targets, line, traded)
 
     def start_dkv(
-        self, shared: Int32, warp: Int32, line: int, spent: wgmma.Accumulator, never: Boolean | None
+        self, warp: Int32, line: int, spent: wgmma.Accumulator, never: Boolean | None
     ) -> list[Float32]:
-        left = shared + self.p_at + (warp >> 2) * (2 * BLOCK_BYTES)
-        right = shared + (warp >> 2) * self.q_at + line * BLOCK_BYTES
+        left = shared(self.p_at) + (warp >> 2) * (2 * BLOCK_BYTES)
+        right = shared((warp >> 2) * self.q_at) + line * BLOCK_BYTES
         blocks = (left, right), (left + BLOCK_BYTES, right + self.tile_bytes)
         return wgmma.start_block_products(spent, blocks, transpose_a=True, keep=never)
 
     def store_dq(
-        self, b: Backward, work: Work, warp: Int32, only: Int32, q_grad: list[Float32]
+        self, b: Backward, work: Work, warp: Int32, only: Int32, dq: list[Float32]
     ) -> None:
         for half, row in enumerate(tiles.accumulator_rows(b.call, b.unions, work, warp)):
-            target = b.q_grad + row.flat(b.call) * (2 * self.width)
-            tiles.store_row(target, wgmma.row_of(q_grad, half), row.counts(only))
+            target = b.dq + row.flat(b.call) * (2 * self.width)
+            tiles.store_row(target, wgmma.row_of(dq, half), row.counts(only))
 
 
 def _lse_of(b: Backward, row: QueryRow) -> Float32:

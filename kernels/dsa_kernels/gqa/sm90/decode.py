@@ -14,7 +14,7 @@ from dsa_kernels.gqa.sm90 import combine, lists
 from dsa_kernels.gqa.sm90.lists import View
 from dsa_kernels.gqa.sm90.parameters import DECODE_HEADS, DECODE_KEYS, DECODE_WARPS, Attend, Decode
 from dsa_kernels.sm90 import e4m3, memory, mma, ptx, softmax, sync, wgmma
-from dsa_kernels.sm90.memory import ROW_BYTES
+from dsa_kernels.sm90.memory import ROW_BYTES, shared
 
 STAGES = 3
 LINE_BYTES = DECODE_KEYS * ROW_BYTES  # 128 bytes of each key of a step
@@ -35,7 +35,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, parameters: Decode) -> None:
-        p, shared, warp = parameters.call, memory.shared_base(), ptx.warp()
+        p, warp = parameters.call, ptx.warp()
         block, split = ptx.block_index(), ptx.block_index(1)
         token = block // parameters.units
         unit = block - token * parameters.units
@@ -52,16 +52,16 @@ class Kernel:
         entries = [_entry(p, own_list, slot) for slot in slots]
         view = lists.view_of(p.lists, token, kv_head)
         scale_log2, v_scale = lists.scales_of(p, kv_head, self.fp8)
-        self.copy_queries(p, shared, token, head, heads)
+        self.copy_queries(p, token, head, heads)
         found = [_find(p, view, entries[i], slots[i]) for i in range(STAGES + 1)]
-        own = shared + warp * self.warp_bytes
+        own = shared(warp * self.warp_bytes)
         present = [
             self.gather(parameters, kv_head, found[i], own + i * self.stage_bytes)
             for i in range(STAGES)
         ]
         memory.wait_for_copies(STAGES)
         sync.block()
-        q = self.query_fragments(shared)
+        q = self.query_fragments()
 
         upcoming, entry, slot = found[-1], entries[-1], slots[-1]
         state, total, stage = softmax.start(), [Float32(0)] * (self.width // 2), Int32(0)
@@ -79,29 +79,27 @@ class Kernel:
             stage = ptx.choose(stage == STAGES - 1, 0, stage + 1)
         memory.wait_for_copies()
         sync.warp()
-        self.store_partial(shared, warp, heads, state, total, v_scale)
+        self.store_partial(warp, heads, state, total, v_scale)
         sync.block()
         for item in cutlass.range(ptx.thread(), heads * (self.width // 4), self.threads, unroll=1):
-            self.combine_warps(parameters, shared, token * p.heads + head, split, item)
+            self.combine_warps(parameters, token * p.heads + head, split, item)
 
-    def copy_queries(
-        self, p: Attend, shared: Int32, token: Int32, head: Int32, heads: Int32
-    ) -> None:
+    def copy_queries(self, p: Attend, token: Int32, head: Int32, heads: Int32) -> None:
         per_row = self.width // 8
         for first in range(0, DECODE_HEADS * per_row, self.threads):
             index = first + ptx.thread()
             row, offset = index // per_row, index % per_row * 16
             source = p.q.address + Int64(token) * p.q.token_stride + Int64(offset)
             source += Int64(head + ptx.imin(row, heads - 1)) * p.q.head_stride
-            target = shared + self.q_at + row * self.q_pitch + offset
+            target = shared(self.q_at) + row * self.q_pitch + offset
             size = ptx.choose(row < heads, 16, 0)
             memory.copy_or_clear_chunk(target, source, size, when=row < DECODE_HEADS)
         memory.commit_copies()
 
-    def query_fragments(self, shared: Int32) -> list[list[Int32]]:
+    def query_fragments(self) -> list[list[Int32]]:
         """A word of FP8 keys holds four channels, so the queries' channels are ordered alike."""
         lane, (lane_bytes, second) = ptx.lane(), (8, 4) if self.fp8 else (4, 16)
-        first = shared + self.q_at + (lane >> 2) * self.q_pitch + (lane & 3) * lane_bytes
+        first = shared(self.q_at) + (lane >> 2) * self.q_pitch + (lane & 3) * lane_bytes
         offsets = [0, 8 * self.q_pitch, second, second + 8 * self.q_pitch]
         steps = range(0, 2 * self.width, 32)
         return [[memory.load(first + step + offset) for offset in offsets] for step in steps]
@@ -156,7 +154,6 @@ class Kernel:
 
     def store_partial(
         self,
-        shared: Int32,
         warp: Int32,
         heads: Int32,
         state: softmax.State,
@@ -168,23 +165,23 @@ class Kernel:
         total = wgmma.rows_scaled(total, [factor * v_scale for factor in factors])
         for half in (0, 1):
             row, values = 8 * half + (lane >> 2), wgmma.row_of(total, half)
-            memory.store(shared + self.lses_at + (warp * DECODE_HEADS + row) * 4, lses[half])
+            memory.store(shared(self.lses_at) + (warp * DECODE_HEADS + row) * 4, lses[half])
             run = 4 if self.fp8 else 2  # adjacent channels in a thread
             for first in range(0, len(values), run):
                 own = [values[first + i] for i in ((0, 2, 1, 3) if self.fp8 else (0, 1))]
                 at = self.partial_at(row, 4 * first + run * (lane & 3))
-                memory.store(shared + warp * self.warp_bytes + at, *own, when=row < heads)
+                memory.store(shared(warp * self.warp_bytes) + at, *own, when=row < heads)
 
     def partial_at(self, row: Int32, channel: Int32) -> Int32:
         return (row * self.width + (channel ^ (row & 7) << 3)) * 4
 
     @cute.jit
     def combine_warps(
-        self, parameters: Decode, shared: Int32, first_row: Int32, split: Int32, item: Int32
+        self, parameters: Decode, first_row: Int32, split: Int32, item: Int32
     ) -> None:
         p, partials = parameters.call, parameters.partials
         row, channel = item // (self.width // 4), item % (self.width // 4) * 4
-        own, own_lse = shared + self.partial_at(row, channel), shared + self.lses_at + row * 4
+        own, own_lse = shared(self.partial_at(row, channel)), shared(self.lses_at) + row * 4
         lse, values = combine.normalised(
             [memory.load(own_lse + w * DECODE_HEADS * 4, "f") for w in range(DECODE_WARPS)],
             [memory.load_vector(own + w * self.warp_bytes, "ffff") for w in range(DECODE_WARPS)],

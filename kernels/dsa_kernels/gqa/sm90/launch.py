@@ -62,21 +62,21 @@ def attend(call: GqaCall, out: Tensor, lse: Tensor) -> None:
 
 
 def backward(
-    call: GqaCall, out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor
+    call: GqaCall, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     device, (rows, _, kv_heads, width) = out.device, call.k.shape
-    out_grad, lse_grad = chunked(out_grad.contiguous()), lse_grad.contiguous()
-    q_grad, shape = workspace.allocate(out.shape, out.dtype, device), (2, rows, kv_heads, width)
+    dout, dlse = chunked(dout.contiguous()), dlse.contiguous()
+    dq, shape = workspace.allocate(out.shape, out.dtype, device), (2, rows, kv_heads, width)
     fixed = None
     if torch.are_deterministic_algorithms_enabled():
-        fixed = FixedSums.zeros(torch.Size(shape), kv_grad_scales(call, lse, out_grad, lse_grad))
+        fixed = FixedSums.zeros(torch.Size(shape), kv_grad_scales(call, lse, dout, dlse))
     sums, scales = fixed or (lse.new_zeros(shape), None)
     for first, p, unions, grid in _with_unions(call, describe(call, out, lse, QUERY_ROWS)):
-        per_token = (x[first:] for x in (out_grad, lse_grad, q_grad))
+        per_token = (x[first:] for x in (dout, dlse, dq))
         parameters = Backward._make((p, unions, call.scale, *per_token, kv_heads, *sums, scales))
         driver.run(_backward(width, fixed is not None), device, grid, parameters)
     k_sums, v_sums = sums if fixed is None else fixed.as_floats()
-    return q_grad, in_channel_order(k_sums, out.dtype), in_channel_order(v_sums, out.dtype)
+    return dq, in_channel_order(k_sums, out.dtype), in_channel_order(v_sums, out.dtype)
 
 
 def _is_prefill(call: GqaCall) -> bool:

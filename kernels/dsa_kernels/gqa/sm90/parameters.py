@@ -113,10 +113,10 @@ class Backward(NamedTuple):
     call: Attend  # of contiguous BF16 rows
     unions: Unions
     scale: Float
-    out_grad: Pointer
-    lse_grad: Pointer
-    q_grad: Pointer
+    dout: Pointer
+    dlse: Pointer
+    dq: Pointer
     kv_heads: Int
-    k_grad: Pointer  # [rows, KV heads, width], in the order of `scatter.py`
-    v_grad: Pointer
+    dk: Pointer  # [rows, KV heads, width], in the order of `scatter.py`
+    dv: Pointer
     fixed_scales: Pointer  # [rows, KV heads]: of both, if they are in fixed point

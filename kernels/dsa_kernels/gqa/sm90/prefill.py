@@ -18,6 +18,7 @@ from dsa_kernels.gqa.sm90 import lists, tiles
 from dsa_kernels.gqa.sm90.parameters import QUERY_ROWS, Attend, Prefill, Unions
 from dsa_kernels.gqa.sm90.tiles import SHARED, Barriers, Work
 from dsa_kernels.sm90 import e4m3, memory, pipeline, ptx, softmax, sync, wgmma
+from dsa_kernels.sm90.memory import shared
 from dsa_kernels.sm90.pipeline import PipelineState
 
 QUERIES_READY, TURN = 2, 4  # named barriers, one for each consumer
@@ -39,51 +40,45 @@ class Kernel:
 
     @cute.kernel
     def run(self, parameters: Prefill) -> None:
-        (p, unions), shared, warp = parameters, memory.shared_base(), ptx.warp()
-        Barriers(shared + self.barriers_at).initialise(2 * self.stages, 128)
-        memory.store(shared + self.flag_at, 0, when=ptx.thread() == 0)
+        (p, unions), warp = parameters, ptx.warp()
+        Barriers(shared(self.barriers_at)).initialise(2 * self.stages, 128)
+        memory.store(shared(self.flag_at), 0, when=ptx.thread() == 0)
         sync.block()
         sync.griddepcontrol_wait()
         if warp < 4:
             sync.set_registers(self.producer_registers, grow=False)
-            self.produce(p, unions, shared)
+            self.produce(p, unions)
         else:
             sync.set_registers((504 - self.producer_registers) // 2, grow=True)
-            self.consume(p, unions, shared, warp - 4)
+            self.consume(p, unions, warp - 4)
 
-    def barriers(self, shared: Int32, values: bool) -> Barriers:
-        return Barriers(shared + self.barriers_at + values * self.stages * 16)
+    def barriers(self, values: bool) -> Barriers:
+        return Barriers(shared(self.barriers_at) + values * self.stages * 16)
 
-    def tile(self, shared: Int32, state: PipelineState, values: bool) -> Int32:
-        return shared + self.tiles_at + (2 * state.stage + int(values)) * self.tile_bytes
+    def tile(self, state: PipelineState, values: bool) -> Int32:
+        return shared(self.tiles_at) + (2 * state.stage + int(values)) * self.tile_bytes
 
     @cute.jit
-    def produce(self, p: Attend, unions: Unions, shared: Int32) -> None:
+    def produce(self, p: Attend, unions: Unions) -> None:
         work, state = tiles.find_work(p, unions), pipeline.start()
         only, stop = Int32(SHARED), Int32(0)
         while only < stop:
             for first in cutlass.range(0, work.size, self.keys, unroll=1):
                 rows = tiles.produced_rows(unions, work, first, self.keys, only)
-                self.load(p, work, shared, state, rows, False)
-                self.load(p, work, shared, state, rows, True)
+                self.load(p, work, state, rows, False)
+                self.load(p, work, state, rows, True)
                 state = pipeline.advance(state, self.stages)
-            only, stop = only + 1, self.passes(unions, shared)
+            only, stop = only + 1, self.passes(unions)
 
-    def passes(self, unions: Unions, shared: Int32) -> Int32:
-        return ptx.choose(tiles.is_flagged(shared + self.flag_at), unions.queries, 0)
+    def passes(self, unions: Unions) -> Int32:
+        return ptx.choose(tiles.is_flagged(shared(self.flag_at)), unions.queries, 0)
 
     def load(
-        self,
-        p: Attend,
-        work: Work,
-        shared: Int32,
-        state: PipelineState,
-        rows: list[Int32],
-        values: bool,
+        self, p: Attend, work: Work, state: PipelineState, rows: list[Int32], values: bool
     ) -> None:
         base, lines = p.cache.v if values else p.cache.k, self.width // 64
-        barriers = self.barriers(shared, values)
-        chunks = tiles.produced_chunks(self.tile(shared, state, values), self.keys, lines, values)
+        barriers = self.barriers(values)
+        chunks = tiles.produced_chunks(self.tile(state, values), self.keys, lines, values)
         if not self.fp8:
             barriers.producer_acquire(state)
             tiles.gather(p, work, base, wgmma.pin(rows), chunks)
@@ -102,27 +97,25 @@ class Kernel:
         sync.arrive(barriers.full(state))
 
     @cute.jit
-    def consume(self, p: Attend, unions: Unions, shared: Int32, warp: Int32) -> None:
+    def consume(self, p: Attend, unions: Unions, warp: Int32) -> None:
         work, state = tiles.find_work(p, unions), pipeline.start()
-        queries = self.load_queries(p, unions, work, shared, warp)
+        queries = self.load_queries(p, unions, work, warp)
         sync.named_barrier_arrive(TURN, 256, when=warp >= 4)
         only, stop = Int32(SHARED), Int32(0)
         while only < stop:
-            state, rows, total = self.attend(p, unions, work, shared, warp, queries, state)
-            tiles.flag_unless_finite(shared + self.flag_at, total)
+            state, rows, total = self.attend(p, unions, work, warp, queries, state)
+            tiles.flag_unless_finite(shared(self.flag_at), total)
             self.epilogue(p, unions, work, warp, only, rows, total)
-            only, stop = only + 1, self.passes(unions, shared)
+            only, stop = only + 1, self.passes(unions)
 
-    def load_queries(
-        self, p: Attend, unions: Unions, work: Work, shared: Int32, warp: Int32
-    ) -> Int32:
+    def load_queries(self, p: Attend, unions: Unions, work: Work, warp: Int32) -> Int32:
         for index in tiles.copied_rows(warp):
             row = tiles.query_row(p, unions, work, index)
-            tiles.copy_query_row(shared, index, p.q.at(row.token, row.head), self.width, row.real)
+            tiles.copy_query_row(shared(), index, p.q.at(row.token, row.head), self.width, row.real)
         memory.finish_copies()
         sync.fence_proxy_async()
         sync.named_barrier_sync(QUERIES_READY + (warp >> 2), 128)
-        return shared + (warp >> 2) * (64 * 2 * self.width)
+        return shared((warp >> 2) * (64 * 2 * self.width))
 
     @cute.jit
     def attend(
@@ -130,7 +123,6 @@ class Kernel:
         p: Attend,
         unions: Unions,
         work: Work,
-        shared: Int32,
         warp: Int32,
         queries: Int32,
         state: PipelineState,
@@ -139,42 +131,42 @@ class Kernel:
         columns = tiles.mask_columns(own, [row.real for row in own])
         masks = tiles.read_masks(unions, work, columns, Int32(0), self.keys)
         scale_log2, _ = lists.scales_of(p, work.kv_head, self.fp8)
-        scores = wgmma.wait(self.start_qk(shared, state, queries))
-        self.barriers(shared, False).consumer_release(state)
+        scores = wgmma.wait(self.start_qk(state, queries))
+        self.barriers(False).consumer_release(state)
         rows, weights, _ = softmax.update(softmax.start(), tiles.masked(scores, masks), scale_log2)
         probabilities, total = ptx.pack_pairs(weights), [Float32(0)] * (self.width // 2)
         for first in cutlass.range(self.keys, work.size, self.keys, unroll=1):
             masks = tiles.read_masks(unions, work, columns, first, self.keys)
             previous, state = state, pipeline.advance(state, self.stages)
             sync.named_barrier_sync(TURN + (warp >> 2), 256)
-            scores = self.start_qk(shared, state, queries)
-            total = self.start_pv(shared, previous, total, probabilities)
+            scores = self.start_qk(state, queries)
+            total = self.start_pv(previous, total, probabilities)
             sync.named_barrier_arrive(TURN + 1 - (warp >> 2), 256)
             scores = wgmma.wait(scores, 1)
-            self.barriers(shared, False).consumer_release(state)
+            self.barriers(False).consumer_release(state)
             rows, weights, factors = softmax.update(rows, tiles.masked(scores, masks), scale_log2)
             weights = wgmma.pin(weights)
             total = wgmma.wait(total)
-            self.barriers(shared, True).consumer_release(previous)
+            self.barriers(True).consumer_release(previous)
             probabilities = ptx.pack_pairs(wgmma.pin(weights))
             total = wgmma.rows_scaled(total, factors)
-        total = wgmma.wait(self.start_pv(shared, state, total, probabilities))
-        self.barriers(shared, True).consumer_release(state)
+        total = wgmma.wait(self.start_pv(state, total, probabilities))
+        self.barriers(True).consumer_release(state)
         return pipeline.advance(state, self.stages), rows, total
 
-    def start_qk(self, shared: Int32, state: PipelineState, queries: Int32) -> list[Float32]:
-        self.barriers(shared, False).consumer_wait(state)
+    def start_qk(self, state: PipelineState, queries: Int32) -> list[Float32]:
+        self.barriers(False).consumer_wait(state)
         wgmma.begin()
-        scores = tiles.start_scores(queries, self.tile(shared, state, False), self.keys, self.width)
+        scores = tiles.start_scores(queries, self.tile(state, False), self.keys, self.width)
         wgmma.commit()
         return scores
 
     def start_pv(
-        self, shared: Int32, state: PipelineState, total: list[Float32], weights: list[Int32]
+        self, state: PipelineState, total: list[Float32], weights: list[Int32]
     ) -> list[Float32]:
-        self.barriers(shared, True).consumer_wait(state)
+        self.barriers(True).consumer_wait(state)
         total, weights = wgmma.pin(total), wgmma.pin(weights)
-        return tiles.start_row_product(total, weights, self.tile(shared, state, True), self.width)
+        return tiles.start_row_product(total, weights, self.tile(state, True), self.width)
 
     def epilogue(
         self,

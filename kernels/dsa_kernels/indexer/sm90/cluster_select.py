@@ -20,6 +20,7 @@ from dsa_kernels.indexer.sm90.parameters import GROUP, PER_THREAD, SPAN, Select
 from dsa_kernels.indexer.sm90.rows import view_of
 from dsa_kernels.indexer.sm90.threshold import FINALISTS, EvenBins
 from dsa_kernels.sm90 import memory, ptx, scan, sync
+from dsa_kernels.sm90.memory import shared
 
 THREADS, WARPS, MOST_BLOCKS = 512, 16, 8
 TURNS = PER_THREAD // GROUP
@@ -60,10 +61,10 @@ class Kernel(select.Kernel):
 
     @cute.kernel
     def run(self, p: Select) -> None:
-        shared, block = memory.shared_base(), ptx.block_index()
+        block = ptx.block_index()
         row, rank = block // self.cluster, block & (self.cluster - 1)
-        threshold.clear_histogram(shared, THREADS)
-        sync.initialise_each(shared + GOT_EXTREMES, 3, arrivals=1)
+        threshold.clear_histogram(THREADS)
+        sync.initialise_each(shared(GOT_EXTREMES), 3, arrivals=1)
         sync.publish_barriers()
         sync.block()
         view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
@@ -74,21 +75,21 @@ class Kernel(select.Kernel):
         sync.griddepcontrol_wait()
         if (count > THREADS * PER_THREAD) & (turns <= TURNS):
             share = _read(scores, count, rank, turns)
-            bins = self.count_values(share, shared, rank)
-            decision = self.decide(p.k, shared, rank)
+            bins = self.count_values(share, rank)
+            decision = self.decide(p.k, rank)
             done = (decision.kept == p.k) & (decision.size <= FINALISTS)
             sync.cluster_arrive(release=False)
             if done:
-                self.announce_finalists(share, bins, decision.bin, shared)
-                _receive(shared + GOT_RIVALS, decision.size)
+                self.announce_finalists(share, bins, decision.bin)
+                _receive(shared(GOT_RIVALS), decision.size)
                 indices = p.indices.at(row)
-                _write_kept(share, decision, shared, indices, view.origin)
+                _write_kept(share, decision, indices, view.origin)
             sync.warp()
             sync.cluster_wait()  # no block still reads this one's histogram
         if ~done & (rank == 0):
-            threshold.clear_histogram(shared, THREADS)
-            kept = self.descend(p, shared, scores, count)
-            self.write_indices(p, row, shared + select.KEPT, kept, view.origin)
+            threshold.clear_histogram(THREADS)
+            kept = self.descend(p, scores, count)
+            self.write_indices(p, row, shared(select.KEPT), kept, view.origin)
 
     def all_gather(self, table: Int32, barrier: Int32, rank: Int32, *pair: Int32) -> None:
         """Every warp of the cluster puts two words in each block's table."""
@@ -97,7 +98,7 @@ class Kernel(select.Kernel):
         _receive(barrier, self.cluster * WARPS)
 
     @cute.jit
-    def count_values(self, share: Share, shared: Int32, rank: Int32) -> EvenBins:
+    def count_values(self, share: Share, rank: Int32) -> EvenBins:
         """Fill this block's histogram. It may stay empty.
 
         The bins reach down to the least of the lane pairs' maxima, which nearly always leaves k
@@ -109,32 +110,32 @@ class Kernel(select.Kernel):
                 high = ptx.largest([high, *share.values[turn]])
         high = ptx.across_lanes(ptx.fmax, high, (1,))
         own = threshold.warp_extremes(ptx.choose(high > -ptx.INF, high, ptx.INF), high)
-        self.all_gather(shared + EXTREMES, shared + GOT_EXTREMES, rank, *own)
+        self.all_gather(shared(EXTREMES), shared(GOT_EXTREMES), rank, *own)
         bins = threshold.even_bins(
-            *threshold.joined_extremes(shared + EXTREMES, self.cluster * WARPS)
+            *threshold.joined_extremes(shared(EXTREMES), self.cluster * WARPS)
         )
         for turn in range_constexpr(TURNS):
             if bins.usable & (turn < share.turns):
-                threshold.count_evenly(share.values[turn], bins, shared)
+                threshold.count_evenly(share.values[turn], bins)
         sync.block()
         return bins
 
     @cute.jit
-    def decide(self, k: Int32, shared: Int32, rank: Int32) -> Decision:
+    def decide(self, k: Int32, rank: Int32) -> Decision:
         """Blocks exchange coarse histograms, and then read 64 bins of each other's fine ones."""
-        own, lower = sum(threshold.own_sizes(shared, THREADS)), ptx.lane() < 16
+        own, lower = sum(threshold.own_sizes(THREADS)), ptx.lane() < 16
         halves = [ptx.warp_reduce("add", ptx.choose(mine, own, 0)) for mine in (lower, ~lower)]
-        self.all_gather(shared + COARSE, shared + GOT_COARSE, rank, *halves)
+        self.all_gather(shared(COARSE), shared(GOT_COARSE), rank, *halves)
         if ptx.warp() == 0:
-            self.find_bin(k, shared, rank)
+            self.find_bin(k, rank)
         sync.block()
-        words = memory.load_vector(shared + DECISION, "rrrr")
-        return Decision(*words, *memory.load_vector(shared + DECISION + 16, "rr"))
+        words = memory.load_vector(shared(DECISION), "rrrr")
+        return Decision(*words, *memory.load_vector(shared(DECISION) + 16, "rr"))
 
-    def find_bin(self, k: Int32, shared: Int32, rank: Int32) -> None:
+    def find_bin(self, k: Int32, rank: Int32) -> None:
         lane, blocks = ptx.lane(), range(self.cluster)
         size, ahead = _totals(
-            [memory.load(shared + COARSE + b * 128 + lane * 4) for b in blocks], rank
+            [memory.load(shared(COARSE) + b * 128 + lane * 4) for b in blocks], rank
         )
         reached = ptx.warp_running_sum(size)
         kept = ptx.imin(k, ptx.shuffle(reached, 31))
@@ -143,7 +144,7 @@ class Kernel(select.Kernel):
         passed = ptx.choose(lane < coarse, ahead, 0)
 
         first = coarse * 64 + 2 * lane
-        sources = [memory.in_block(threshold.bin_at(shared, first), b) for b in blocks]
+        sources = [memory.in_block(threshold.bin_at(first), b) for b in blocks]
         pairs = [memory.load_in_cluster(source, "rr") for source in sources]
         sizes, aheads = zip(
             *(_totals(part, rank) for part in zip(*pairs, strict=True)), strict=True
@@ -155,13 +156,11 @@ class Kernel(select.Kernel):
         size, rivals = (ptx.choose(above[0], both[1], both[0]) for both in (sizes, aheads))
         left = wanted - (reached - sizes[1]) + ptx.choose(above[0], 0, sizes[0])
         decides = lane == ptx.count_bits(ptx.ballot(above[1]))
-        memory.store(shared + DECISION, first + Int32(above[0]), left, size, kept, when=decides)
-        memory.store(shared + DECISION + 16, passed, rivals, rivals, 0, when=decides)
+        memory.store(shared(DECISION), first + Int32(above[0]), left, size, kept, when=decides)
+        memory.store(shared(DECISION) + 16, passed, rivals, rivals, 0, when=decides)
 
     @cute.jit
-    def announce_finalists(
-        self, share: Share, bins: EvenBins, number: Int32, shared: Int32
-    ) -> None:
+    def announce_finalists(self, share: Share, bins: EvenBins, number: Int32) -> None:
         inside = Int32(0)
         for turn in range_constexpr(TURNS):
             if turn < share.turns:
@@ -170,9 +169,9 @@ class Kernel(select.Kernel):
             bit = ptx.lowest_bit(inside)
             column = _column(share, bit >> 3) + (bit & 7)
             score = memory.load(share.scores + Int64(column) * 4)
-            place = shared + RIVALS + memory.atomic("add.u32", shared + NEXT_SLOT, 1) * 8
+            place = shared(RIVALS) + memory.atomic("add.u32", shared(NEXT_SLOT), 1) * 8
             for block in range_constexpr(self.cluster):
-                memory.send(place, shared + GOT_RIVALS, block, score, column)
+                memory.send(place, shared(GOT_RIVALS), block, score, column)
             inside &= inside - 1
 
 
@@ -223,24 +222,22 @@ def _rival(address: Int32) -> tuple[Float32, Int32]:
 
 
 @cute.jit
-def _rank_finalists(decision: Decision, shared: Int32) -> Boolean:
+def _rank_finalists(decision: Decision) -> Boolean:
     """Store the last key that is kept. Returns whether this thread's finalist is kept."""
     place = Int32(FINALISTS + 1)
     if ptx.thread() < decision.size:
-        (score, column), place = _rival(shared + RIVALS + ptx.thread() * 8), Int32(0)
+        (score, column), place = _rival(shared(RIVALS) + ptx.thread() * 8), Int32(0)
         for other in cutlass.range(decision.size, unroll=8):
-            place += Int32(_precedes(*_rival(shared + RIVALS + other * 8), score, column))
-        memory.store(shared + LAST_KEPT, ptx.bits(score), column, when=place == decision.wanted)
+            place += Int32(_precedes(*_rival(shared(RIVALS) + other * 8), score, column))
+        memory.store(shared(LAST_KEPT), ptx.bits(score), column, when=place == decision.wanted)
     sync.block()
     return place <= decision.wanted
 
 
 @cute.jit
-def _write_kept(
-    share: Share, decision: Decision, shared: Int32, indices: Int64, origin: Int32
-) -> None:
-    is_ahead = _rank_finalists(decision, shared) & (ptx.thread() < decision.rivals_ahead)
-    last, in_warp = _rival(shared + LAST_KEPT), Int32(0)
+def _write_kept(share: Share, decision: Decision, indices: Int64, origin: Int32) -> None:
+    is_ahead = _rank_finalists(decision) & (ptx.thread() < decision.rivals_ahead)
+    last, in_warp = _rival(shared(LAST_KEPT)), Int32(0)
     chosen, places = [Int32(0)] * TURNS, [Int32(0)] * TURNS
     for turn in range_constexpr(TURNS):
         word, place = Int32(0), Int32(0)
@@ -251,7 +248,7 @@ def _write_kept(
         chosen[turn], places[turn] = word, place
     # The upper half counts the finalists that earlier blocks keep.
     both = in_warp + (ptx.count_bits(ptx.ballot(is_ahead)) << 16)
-    earlier, total = scan.sums_of_warps(both, shared + select.KEPT_TOTALS, THREADS)
+    earlier, total = scan.sums_of_warps(both, shared(select.KEPT_TOTALS), THREADS)
     first = decision.ahead + (total >> 16) + (earlier & 0xFFFF)
     for turn in range_constexpr(TURNS):
         word, target = chosen[turn], indices + Int64((first + places[turn]) * 4)

@@ -34,28 +34,28 @@ def shared_bytes(threads: int) -> int:
     return _BOUNDS + 4 * (threads + 2)
 
 
-def plan(p: Score, shared: Int32, threads: int) -> Share:
+def plan(p: Score, table: Int32, threads: int) -> Share:
     """Called by the whole block. A thread estimates one tile, so `threads` tiles is the limit."""
     tile = ptx.thread()
     first = tile * p.tile_rows
     exists, last = first < p.count, ptx.imin(first + p.tile_rows, p.count) - 1
     spans = ptx.imax(view_of(p.rows, first, exists).spans, view_of(p.rows, last, exists).spans)
     cost = ptx.choose(exists, spans + 1, 0)
-    before, total = scan.sums(cost, shared + _WARP_TOTALS, threads)
+    before, total = scan.sums(cost, table + _WARP_TOTALS, threads)
     block, blocks = ptx.block_index(), ptx.grid_size()
     begin, end = total * block // blocks, total * (block + 1) // blocks
-    memory.store(shared + _BOUNDS + tile * 4, before)
-    memory.store(shared + _BOUNDS + threads * 4, total, when=tile == 0)
-    memory.store(shared + _FIRST_TILE, tile, when=(before <= begin) & (begin < before + cost))
+    memory.store(table + _BOUNDS + tile * 4, before)
+    memory.store(table + _BOUNDS + threads * 4, total, when=tile == 0)
+    memory.store(table + _FIRST_TILE, tile, when=(before <= begin) & (begin < before + cost))
     sync.block()
-    return Share(ptx.shuffle(memory.load(shared + _FIRST_TILE), 0), begin, end)
+    return Share(ptx.shuffle(memory.load(table + _FIRST_TILE), 0), begin, end)
 
 
-def cost_before(shared: Int32, tile: Int32) -> Int32:
-    return ptx.shuffle(memory.load(shared + _BOUNDS + tile * 4), 0)
+def cost_before(table: Int32, tile: Int32) -> Int32:
+    return ptx.shuffle(memory.load(table + _BOUNDS + tile * 4), 0)
 
 
-def run_at(p: Score, shared: Int32, share: Share, tile: Int32, row: Int32, stop: Int32) -> Run:
+def run_at(p: Score, table: Int32, share: Share, tile: Int32, row: Int32, stop: Int32) -> Run:
     """The run that starts at `row`, cut to this block's share. Called by whole warps."""
     lane = ptx.lane()
     view = view_of(p.rows, row + lane, row + lane < stop)
@@ -66,7 +66,7 @@ def run_at(p: Score, shared: Int32, share: Share, tile: Int32, row: Int32, stop:
     counts = (lane < count) & (view.end > 0)
     end = ptx.warp_reduce("max", ptx.choose(counts, view.end_span, 0))
     first = ptx.warp_reduce("min", ptx.choose(counts, view.first_span, end))
-    before = cost_before(shared, tile)
-    cost = cost_before(shared, tile + 1) - before
+    before = cost_before(table, tile)
+    cost = cost_before(table, tile + 1) - before
     cuts = [(end - first) * ptx.clamp(x - before, cost) // cost for x in (share.begin, share.end)]
     return Run(row, count, request, first + cuts[0], first + cuts[1])

@@ -28,13 +28,13 @@ from dsa_kernels.indexer.sm90.parameters import DEPTH, GROUP, SPAN, Score
 from dsa_kernels.indexer.sm90.rows import View, store_group, view_of
 from dsa_kernels.indexer.sm90.schedule import Run, Share
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, shared
 from dsa_kernels.sm90.pipeline import PipelineState, advance, start
 
 CHAINS = 4
 STAGE_BYTES = 4 * BLOCK_BYTES  # a span of FP8 keys, or half a span of BF16 keys
-LOADER_KEYS = 16  # adjacent keys that eight lanes load; the smallest page
-REGISTERS = {2: (232, 40), 3: (160, 32)}  # warpgroups: (theirs, the loader's)
+PRODUCER_KEYS = 16  # adjacent keys that eight lanes load; the smallest page
+REGISTERS = {2: (232, 40), 3: (160, 32)}  # warpgroups: (theirs, the producer's)
 
 
 class Kernel:
@@ -50,7 +50,7 @@ class Kernel:
         # Half the registers, and few stages, let the selector start beside a decode variant.
         self.resident_blocks = 2 if self.decode and self.columns <= 64 else 1
         self.lines = 1 if fp8 else 2  # 128-byte lines in a key, and stages in a span
-        self.scale_bytes = 4 * (SPAN if fp8 else SPAN // LOADER_KEYS)
+        self.scale_bytes = 4 * (SPAN if fp8 else SPAN // PRODUCER_KEYS)
 
         self.query_bytes = self.lines * self.columns * ROW_BYTES
         self.keys_at = warpgroups * self.query_bytes
@@ -64,23 +64,23 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Score) -> None:
-        shared, thread = memory.shared_base(), ptx.thread()
-        sync.initialise_each(shared + self.full_at, self.stages, arrivals=2 * 128)
-        sync.initialise_each(shared + self.empty_at, self.stages, arrivals=4 * self.warpgroups)
+        thread = ptx.thread()
+        sync.initialise_each(shared(self.full_at), self.stages, arrivals=2 * 128)
+        sync.initialise_each(shared(self.empty_at), self.stages, arrivals=4 * self.warpgroups)
         if const_expr(self.decode):
             if (thread >= self.threads - 32) & (p.block_table != 0):
                 self.prefetch_keys(p)
         sync.griddepcontrol_wait()
-        share = schedule.plan(p, shared + self.plan_at, self.threads)
+        share = schedule.plan(p, shared(self.plan_at), self.threads)
         warp = ptx.warp()
         if warp < 4:
             if const_expr(not self.decode):
                 sync.set_registers(REGISTERS[self.warpgroups][1], grow=False)
-            self.visit_runs(p, shared, share, warp, self.load_run)
+            self.visit_runs(p, share, warp, self.produce_run)
         else:
             if const_expr(not self.decode):
                 sync.set_registers(REGISTERS[self.warpgroups][0], grow=True)
-            self.visit_runs(p, shared, share, warp - 4, self.score_run)
+            self.visit_runs(p, share, warp - 4, self.consume_run)
 
     def prefetch_keys(self, p: Score) -> None:
         """Fetch each request's first pages into L2 while the kernel before this one still runs.
@@ -105,38 +105,34 @@ class Kernel:
         memory.prefetch_bulk(source, page_bytes, policy=p.key_policy, when=wanted)
 
     @cute.jit
-    def visit_runs(
-        self, p: Score, shared: Int32, share: Share, warp: Int32, visit: Constexpr
-    ) -> None:
-        ring, tile = start(), share.first_tile
+    def visit_runs(self, p: Score, share: Share, warp: Int32, visit: Constexpr) -> None:
+        state, tile = start(), share.first_tile
         row = tile * p.tile_rows
-        while schedule.cost_before(shared + self.plan_at, tile) < share.end:
+        while schedule.cost_before(shared(self.plan_at), tile) < share.end:
             stop = ptx.imin((tile + 1) * p.tile_rows, p.count)
-            run = schedule.run_at(p, shared + self.plan_at, share, tile, row, stop)
+            run = schedule.run_at(p, shared(self.plan_at), share, tile, row, stop)
             if run.first_span < run.end_span:
-                ring = visit(p, shared, warp, run, ring)
+                state = visit(p, warp, run, state)
             row += run.count
             tile += Int32(row == stop)
 
     @cute.jit
-    def load_run(
-        self, p: Score, shared: Int32, warp: Int32, run: Run, ring: PipelineState
-    ) -> PipelineState:
-        offset = (ptx.thread() >> 3) * LOADER_KEYS
+    def produce_run(self, p: Score, warp: Int32, run: Run, state: PipelineState) -> PipelineState:
+        offset = (ptx.thread() >> 3) * PRODUCER_KEYS
         upcoming = _page_of(p, run, run.first_span * SPAN + offset)
         for span in cutlass.range(run.first_span, run.end_span, unroll=1):
             key, page = span * SPAN + offset, upcoming
             upcoming = _page_of(p, run, key + SPAN)
             for part in range_constexpr(self.lines):
-                sync.wait(shared + self.empty_at + ring.stage * 8, ring.parity ^ 1)
-                self.copy_keys(p, shared, ring.stage, warp, key, page, part)
-                sync.arrive_after_copies(shared + self.full_at + ring.stage * 8)
-                sync.arrive(shared + self.full_at + ring.stage * 8)
-                ring = advance(ring, self.stages)
-        return ring
+                sync.wait(shared(self.empty_at) + state.stage * 8, state.parity ^ 1)
+                self.copy_keys(p, state.stage, warp, key, page, part)
+                sync.arrive_after_copies(shared(self.full_at) + state.stage * 8)
+                sync.arrive(shared(self.full_at) + state.stage * 8)
+                state = advance(state, self.stages)
+        return state
 
     def copy_keys(
-        self, p: Score, shared: Int32, stage: Int32, warp: Int32, key: Int32, page: Int32, part: int
+        self, p: Score, stage: Int32, warp: Int32, key: Int32, page: Int32, part: int
     ) -> None:
         """Key 64w + 8r + 2b + e of a span goes to row 16w + 8e + r of product b.
 
@@ -148,9 +144,9 @@ class Kernel:
         within = Int64(ptx.choose(paged, key & ((Int32(1) << p.page_shift) - 1), key))
         page_at = Int64(page) * p.page_stride
         source = p.keys + page_at + within * (self.lines * DEPTH) + Int64(chunk * 16)
-        first_row = shared + self.keys_at + stage * STAGE_BYTES + warp * (16 * ROW_BYTES)
+        first_row = shared(self.keys_at) + stage * STAGE_BYTES + warp * (16 * ROW_BYTES)
         products = 4 // self.lines
-        for index in range(LOADER_KEYS):
+        for index in range(PRODUCER_KEYS):
             product = index % 8 // 2 - part * products
             if 0 <= product < products:
                 target = memory.chunk_address(first_row, 2 * (lane >> 3) + index // 8, chunk)
@@ -162,23 +158,21 @@ class Kernel:
                         policy=p.key_policy if self.decode else None,
                         when=index < present,
                     )
-        scales = shared + self.scales_at + stage * self.scale_bytes
+        scales = shared(self.scales_at) + stage * self.scale_bytes
         stand_in = ptx.choose(present > 0, 1.0, ptx.NAN)
         if not self.fp8:
             memory.store(scales + (ptx.thread() >> 3) * 4, stand_in, when=chunk == 0)
             return
         for index in (chunk, chunk + 8):
-            target = scales + ((ptx.thread() >> 3) * LOADER_KEYS + index) * 4
+            target = scales + ((ptx.thread() >> 3) * PRODUCER_KEYS + index) * 4
             stored = (p.key_scales != 0) & (index < present)
             scale_at = p.key_scales + page_at + (within + Int64(index)) * 4
             memory.copy_word(target, scale_at, when=stored)
             memory.store(target, stand_in, when=~stored)
 
     @cute.jit
-    def score_run(
-        self, p: Score, shared: Int32, warp: Int32, run: Run, ring: PipelineState
-    ) -> PipelineState:
-        queries = shared + (warp >> 2) * self.query_bytes
+    def consume_run(self, p: Score, warp: Int32, run: Run, state: PipelineState) -> PipelineState:
+        queries = shared((warp >> 2) * self.query_bytes)
         sync.named_barrier_sync(1 + (warp >> 2), 128)  # the last run's queries have been read
         self.copy_queries(p, queries, warp, run)
         weights = self.read_weights(p, warp, run)
@@ -188,10 +182,10 @@ class Kernel:
         sync.named_barrier_sync(1 + (warp >> 2), 128)
         offset = (warp & 3) * 64 + (ptx.lane() >> 2) * GROUP
         for span in cutlass.range(run.first_span, run.end_span, unroll=1):
-            scores, ring = self.score_span(p, shared, queries, weights, offset, ring)
+            scores, state = self.score_span(p, queries, weights, offset, state)
             for i in range_constexpr(self.own_queries):
                 self.write(p, *destinations[i], span, offset, scores[i])
-        return ring
+        return state
 
     def first_slots(self) -> range:
         """Where each of a thread's queries starts among its columns."""
@@ -235,13 +229,7 @@ class Kernel:
         return view, p.rows.pyramids.at(run.row + query)
 
     def score_span(
-        self,
-        p: Score,
-        shared: Int32,
-        queries: Int32,
-        weights: list[Float32],
-        offset: Int32,
-        ring: PipelineState,
+        self, p: Score, queries: Int32, weights: list[Float32], offset: Int32, state: PipelineState
     ) -> tuple[list[list[Float32]], PipelineState]:
         """Each of the thread's queries against its 8 keys."""
         chains: dict[tuple[int, int], Float32] = {}  # by key and chain
@@ -249,8 +237,8 @@ class Kernel:
         units = [(b, c) for b in range(products) for c in range(0, self.columns, self.unit)]
         spent: list[list[Float32] | None] = [None, None]
         for part in range(self.lines):
-            sync.wait(shared + self.full_at + ring.stage * 8, ring.parity)
-            keys = shared + self.keys_at + ring.stage * STAGE_BYTES
+            sync.wait(shared(self.full_at) + state.stage * 8, state.parity)
+            keys = shared(self.keys_at) + state.stage * STAGE_BYTES
             running = [self.start_unit(p, keys, queries, units[0], spent.pop(0))]
             for index, (product, column) in enumerate(units):
                 if index + 1 < len(units):
@@ -258,8 +246,8 @@ class Kernel:
                     running.append(self.start_unit(p, keys, queries, following, spent.pop(0)))
                 dots = wgmma.wait(running.pop(0), len(running))
                 if index == len(units) - 1:
-                    scales = self.read_scales(shared, ring.stage, offset)
-                    sync.arrive_as_warp(shared + self.empty_at + ring.stage * 8)
+                    scales = self.read_scales(state.stage, offset)
+                    sync.arrive_as_warp(shared(self.empty_at) + state.stage * 8)
                 spent.append(dots)
                 touched = set()
                 for entry, dot in enumerate(dots):
@@ -272,12 +260,12 @@ class Kernel:
                     touched.add(name)
                 names = sorted(touched)  # finish these sums before the accumulator is reused
                 chains.update(zip(names, wgmma.pin([chains[name] for name in names]), strict=True))
-            ring = advance(ring, self.stages)
+            state = advance(state, self.stages)
         scores = [
             [ptx.multiply(self.add_chains(chains, key, slot), scales[key]) for key in range(GROUP)]
             for slot in self.first_slots()
         ]
-        return scores, ring
+        return scores, state
 
     def start_unit(
         self,
@@ -300,8 +288,8 @@ class Kernel:
         )
         return wgmma.start(spent or self.unit, steps, fp8=self.fp8, keep=keep)
 
-    def read_scales(self, shared: Int32, stage: Int32, offset: Int32) -> list[Float32]:
-        scales = shared + self.scales_at + stage * self.scale_bytes
+    def read_scales(self, stage: Int32, offset: Int32) -> list[Float32]:
+        scales = shared(self.scales_at) + stage * self.scale_bytes
         if not self.fp8:
             return [memory.load(scales + (offset >> 4) * 4, "f")] * GROUP
         return memory.load_vector(scales + offset * 4, "f" * 8)

@@ -20,6 +20,7 @@ from dsa_kernels.indexer.sm90.parameters import GROUP, MAX_K, PER_THREAD, SPAN, 
 from dsa_kernels.indexer.sm90.rows import view_of
 from dsa_kernels.indexer.sm90.threshold import Cut
 from dsa_kernels.sm90 import memory, ptx, scan, sync
+from dsa_kernels.sm90.memory import shared
 
 KEPT = threshold.SHARED_BYTES  # two lists: the level above, and the one being written
 TIE_TOTALS = KEPT + 2 * MAX_K * 4
@@ -44,16 +45,15 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Select) -> None:
-        shared = memory.shared_base()
-        threshold.clear_histogram(shared, self.threads)
+        threshold.clear_histogram(self.threads)
         row = ptx.block_index()
         view = view_of(p.rows, row)  # safe already: the scorer waited for these before we started
         sync.griddepcontrol_wait()
-        kept = self.descend(p, shared, p.rows.pyramids.at(row), view.spans * SPAN)
-        self.write_indices(p, row, shared + KEPT, kept, view.origin)
+        kept = self.descend(p, p.rows.pyramids.at(row), view.spans * SPAN)
+        self.write_indices(p, row, shared(KEPT), kept, view.origin)
 
     @cute.jit
-    def descend(self, p: Select, shared: Int32, entries: Int64, count: Int32) -> Int32:
+    def descend(self, p: Select, entries: Int64, count: Int32) -> Int32:
         """List the best of `count` scores at KEPT, and return how many that is."""
         level = Int32(0)
         while count > self.threads * PER_THREAD:
@@ -66,17 +66,17 @@ class Kernel:
         kept, hasty = Int32(0), top > 0
         low, high = Float32(0), Float32(0)
         while level >= 0:
-            parents = shared + KEPT + (~level & 1) * (MAX_K * 4)
+            parents = shared(KEPT) + (~level & 1) * (MAX_K * 4)
             held = holding.read(Source(entries, parents, level < top), count)
             if level == top:
-                low, high = threshold.extremes(held, shared, self.threads)
+                low, high = threshold.extremes(held, self.threads)
             roughly = hasty & (level == top)
             aim = ptx.choose(roughly, _hasty_groups(p.k, count), p.k)
-            cut = threshold.find_cut(held, low, high, p.k, aim, roughly, shared, self.threads)
-            chosen = self.choose(held, cut, shared)
-            earlier, kept = scan.sums(ptx.count_bits(chosen), shared + KEPT_TOTALS, self.threads)
+            cut = threshold.find_cut(held, low, high, p.k, aim, roughly, self.threads)
+            chosen = self.choose(held, cut)
+            earlier, kept = scan.sums(ptx.count_bits(chosen), shared(KEPT_TOTALS), self.threads)
             if held.any:
-                target = shared + KEPT + (level & 1) * (MAX_K * 4) + earlier * 4
+                target = shared(KEPT) + (level & 1) * (MAX_K * 4) + earlier * 4
                 holding.list_entries(held.source, chosen, target)
             sync.block()
             if hasty & (level < top) & ~((kept == p.k) & (cut.value > low)):
@@ -99,7 +99,7 @@ class Kernel:
         sync.block()
 
     @cute.jit
-    def choose(self, held: Held, cut: Cut, shared: Int32) -> Int32:
+    def choose(self, held: Held, cut: Cut) -> Int32:
         """Which of this thread's positions are kept."""
         chosen = Int32(0)
         if held.any:
@@ -107,7 +107,7 @@ class Kernel:
         if cut.ties > cut.ties_kept:
             late = holding.positions_where(held.values, "eq", cut.value)
             ties = ptx.count_bits(late)
-            earlier, _ = scan.sums(ties, shared + TIE_TOTALS, self.threads)
+            earlier, _ = scan.sums(ties, shared(TIE_TOTALS), self.threads)
             for _tie in cutlass.range(ptx.clamp(cut.ties_kept - earlier, ties), unroll=1):
                 late &= late - 1
             chosen ^= late

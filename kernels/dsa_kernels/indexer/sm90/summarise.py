@@ -12,6 +12,7 @@ from cutlass import Float32, Int32, Int64, cute
 from dsa_kernels.indexer.sm90.parameters import MAX_K, Summarise
 from dsa_kernels.indexer.sm90.rows import View, view_of
 from dsa_kernels.sm90 import memory, ptx, sync
+from dsa_kernels.sm90.memory import shared
 
 THREADS = 256
 BATCH = MAX_K // THREADS  # loads that a thread has in flight
@@ -75,9 +76,8 @@ def _write_selected(p: Summarise, row: Int32, view: View, pyramid: Int64) -> Flo
 def _over_block(value: Float32, operation: str) -> Float32:
     combine = ptx.fmax if operation == "max" else add
     value = ptx.across_lanes(combine, value, ptx.WARP)
-    shared = memory.shared_base()
     sync.block()  # the previous reduction has been read
-    memory.store(shared + (ptx.thread() >> 5) * 4, value, when=ptx.lane() == 0)
+    memory.store(shared((ptx.thread() >> 5) * 4), value, when=ptx.lane() == 0)
     sync.block()
-    value = memory.load(shared + (ptx.lane() & 7) * 4, "f")
+    value = memory.load(shared((ptx.lane() & 7) * 4), "f")
     return ptx.across_lanes(combine, value, (1, 2, 4))

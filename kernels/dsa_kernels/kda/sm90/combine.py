@@ -9,6 +9,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from dsa_kernels.kda.sm90.parameters import COMBINE_COLUMNS, STATE_BYTES, WIDTH, Combine
 from dsa_kernels.sm90 import memory, ptx, sync
+from dsa_kernels.sm90.memory import shared
 
 _GROUP_BYTES = 4 * COMBINE_COLUMNS * 4 + 16  # four rows, padded against bank conflicts
 _BUFFER_BYTES = WIDTH // 4 * _GROUP_BYTES
@@ -22,13 +23,13 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Combine) -> None:
-        shared, row, quarter = memory.shared_base(), ptx.thread() >> 2, ptx.thread() & 3
+        row, quarter = ptx.thread() >> 2, ptx.thread() & 3
         own = (row >> 2) * _GROUP_BYTES + (row & 3) * (4 * COMBINE_COLUMNS) + quarter * 8
         sync.griddepcontrol_wait()
         entries = memory.load_vector(_entries(p, Int32(0)), "ff")
         loaded = _load(p, Int32(1))
         for cut in cutlass.range(1, p.cuts.count, unroll=1):
-            before = shared + (cut & 1) * _BUFFER_BYTES
+            before = shared((cut & 1) * _BUFFER_BYTES)
             memory.store(before + own, *entries)
             following = _load(p, cut + 1)
             sync.block()

@@ -37,7 +37,7 @@ class Kernel:
     @cute.kernel
     def run(self, p: Prefill) -> None:
         # The shuffle keeps the assembler from reading the base afresh for every chunk.
-        shared, warp = ptx.shuffle(memory.shared_base(), 0), ptx.warp()
+        shared, warp = ptx.shuffle(memory.shared(), 0), ptx.warp()
         sync.initialise_each(shared + _FULL, STAGES, arrivals=32)
         sync.initialise_each(shared + _EMPTY, STAGES, arrivals=CONSUMERS)
         sync.griddepcontrol_wait()

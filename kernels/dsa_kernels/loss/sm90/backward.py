@@ -20,7 +20,7 @@ from dsa_kernels.loss.sm90 import columns
 from dsa_kernels.loss.sm90.columns import Reach
 from dsa_kernels.loss.sm90.parameters import DEPTH, TILE, Backward
 from dsa_kernels.sm90 import memory, ptx, scan, scatter, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, shared
 
 BLOCKS = DEPTH // 64
 QUERIES = 0
@@ -45,33 +45,33 @@ class Kernel:
     @cute.kernel
     def run(self, p: Backward) -> None:
         sync.griddepcontrol_wait()
-        c, shared, warp = p.columns, memory.shared_base(), ptx.warp()
+        c, warp = p.columns, ptx.warp()
         token = ptx.block_index()
-        _store_queries(p, shared, token)
+        _store_queries(p, token)
         sync.fence_proxy_async()
-        reach = columns.reach_of_block(c, token, Int32(1), shared + SCRATCH, self.threads)
+        reach = columns.reach_of_block(c, token, Int32(1), shared(SCRATCH), self.threads)
         first, tiles = columns.tiles_of_split(reach)
         reach = reach._replace(end=ptx.imin(reach.end, (first + tiles) * TILE))
         scales = p.sums_scales if const_expr(self.fixed) else None
-        _start_tile(p, shared, *_read_tile(p, reach, token, first))
+        _start_tile(p, *_read_tile(p, reach, token, first))
         keys, score_grads = _read_tile(p, reach, token, first + 1)
 
         unweighted = [Float32(0)] * (DEPTH // 2)
         for tile in cutlass.range(first, first + tiles, unroll=1):
             memory.wait_for_copies()
             sync.block()
-            unweighted = _add_passed_keys(shared, warp, unweighted)
-            rows = scatter.own_rows(shared + TARGETS, warp)
+            unweighted = _add_passed_keys(warp, unweighted)
+            rows = scatter.own_rows(shared(TARGETS), warp)
             targets = scatter.targets(p.keys_grad, DEPTH, rows, scales)
-            grads = _own_grads(shared, warp)
+            grads = _own_grads(warp)
             sync.fence_proxy_async()
             sync.block()
-            _start_tile(p, shared, keys, score_grads)
+            _start_tile(p, keys, score_grads)
             keys, score_grads = _read_tile(p, reach, token, tile + 2)  # ahead of the additions
-            _add_key_gradients(shared, grads, targets)
+            _add_key_gradients(grads, targets)
         memory.wait_for_copies()
         sync.block()  # without tiles, nothing has yet ordered the stored queries
-        _write_gradients(p, shared, warp, token, unweighted)
+        _write_gradients(p, warp, token, unweighted)
 
 
 def _in_two_terms(low: Float32, high: Float32) -> tuple[Int32, Int32]:
@@ -80,7 +80,7 @@ def _in_two_terms(low: Float32, high: Float32) -> tuple[Int32, Int32]:
     return leading, ptx.pack_bf16(low - rounded[0], high - rounded[1])
 
 
-def _store_queries(p: Backward, shared: Int32, token: Int32) -> None:
+def _store_queries(p: Backward, token: Int32) -> None:
     """The weighted copies' channels are ordered so that `scatter` leaves them in order."""
     sixteen = ptx.thread() & 7
     for first in range(0, TILE, 16):
@@ -91,7 +91,7 @@ def _store_queries(p: Backward, shared: Int32, token: Int32) -> None:
         weight = _weight(p, token, head)
         terms = [_in_two_terms(*(x * weight for x in ptx.unpack_bf16(word))) for word in words]
         for half in range(2):
-            target = shared + (sixteen >> 2) * BLOCK_BYTES
+            target = shared((sixteen >> 2) * BLOCK_BYTES)
             target += memory.swizzled(head, 2 * (sixteen & 3) + half)
             memory.store(target + QUERIES, *words[4 * half :][:4])
             for term in range(2):
@@ -121,8 +121,8 @@ def _read_tile(
     return columns.keys_to_copy(p.columns, reach, tile), grads
 
 
-def _start_tile(p: Backward, shared: Int32, keys: list[Int32], grads: list[Float32]) -> None:
-    columns.copy_keys(p.columns, keys, p.keys, shared + KEYS, BLOCKS)
+def _start_tile(p: Backward, keys: list[Int32], grads: list[Float32]) -> None:
+    columns.copy_keys(p.columns, keys, p.keys, shared(KEYS), BLOCKS)
     memory.commit_copies()
     second, owns = _own_pair()
     pair = (columns.first_own_row() >> 1) + second
@@ -130,25 +130,25 @@ def _start_tile(p: Backward, shared: Int32, keys: list[Int32], grads: list[Float
     counts = [columns.exists(p.columns, key) for key in keys]
     targets = [ptx.choose(counts[i], keys[i], -1) for i in range(2)]
     grads = [ptx.choose(counts[i], grads[i], 0.0) for i in range(2)]
-    memory.store(shared + TARGETS + pair * 8, *targets, when=owns)
-    memory.store(shared + GRADS + pair * 8, *grads, when=owns)
-    place = shared + GRAD_TERMS + ((pair & 3) * 8 + (pair >> 2)) * 4
+    memory.store(shared(TARGETS) + pair * 8, *targets, when=owns)
+    memory.store(shared(GRADS) + pair * 8, *grads, when=owns)
+    place = shared(GRAD_TERMS) + ((pair & 3) * 8 + (pair >> 2)) * 4
     for term, word in enumerate(_in_two_terms(*grads)):
         memory.store(place + term * 128, word, when=owns)
 
 
-def _add_passed_keys(shared: Int32, warp: Int32, total: list[Float32]) -> list[Float32]:
+def _add_passed_keys(warp: Int32, total: list[Float32]) -> list[Float32]:
     """Add this tile's part of u, and leave m in shared memory."""
-    dots = wgmma.dot_products(shared + QUERIES, shared + KEYS, BLOCKS)
+    dots = wgmma.dot_products(shared(QUERIES), shared(KEYS), BLOCKS)
     masks = [_passes(low, high) for low, high in zip(dots[::2], dots[1::2], strict=True)]
-    wgmma.store_fragments(shared + PASSES, warp, [mask & ONES for mask in masks])
+    wgmma.store_fragments(shared(PASSES), warp, [mask & ONES for mask in masks])
     fragments = []
     for term in range(2):
-        own = shared + GRAD_TERMS + term * 128 + (ptx.lane() & 3) * 32
+        own = shared(GRAD_TERMS) + term * 128 + (ptx.lane() & 3) * 32
         pairs = memory.load_vector(own, "r" * 8)
         passed = [mask & pairs[index // 2] for index, mask in enumerate(masks)]
         fragments += [wgmma.pin(passed[4 * step :][:4]) for step in range(4)]
-    keys = (wgmma.descriptor(shared + KEYS, i % 4 * 16 * ROW_BYTES) for i in range(len(fragments)))
+    keys = (wgmma.descriptor(shared(KEYS), i % 4 * 16 * ROW_BYTES) for i in range(len(fragments)))
     steps = zip(fragments, keys, strict=True)
     return wgmma.wait(wgmma.start(wgmma.pin(total), steps, transpose_b=True))
 
@@ -159,25 +159,23 @@ def _passes(low: Float32, high: Float32) -> Int32:
     return ptx.choose(stops[0], 0, 0xFFFF) | ptx.choose(stops[1], 0, -0x10000)
 
 
-def _own_grads(shared: Int32, warp: Int32) -> list[Float32]:
-    first = shared + GRADS + (16 * warp + (ptx.lane() >> 2)) * 4
+def _own_grads(warp: Int32) -> list[Float32]:
+    first = shared(GRADS) + (16 * warp + (ptx.lane() >> 2)) * 4
     return [memory.load(first + 32 * half, "f") for half in range(2)]
 
 
-def _add_key_gradients(shared: Int32, grads: list[Float32], targets: list[scatter.Target]) -> None:
+def _add_key_gradients(grads: list[Float32], targets: list[scatter.Target]) -> None:
     for block in range(BLOCKS):
-        terms = [shared + WEIGHTED + (term * BLOCKS + block) * BLOCK_BYTES for term in range(2)]
-        blocks = [(shared + PASSES, weighted) for weighted in terms]
+        terms = [shared(WEIGHTED) + (term * BLOCKS + block) * BLOCK_BYTES for term in range(2)]
+        blocks = [(shared(PASSES), weighted) for weighted in terms]
         total = wgmma.start_block_products(TILE, blocks, transpose_a=True)
         scaled = wgmma.rows_scaled(wgmma.wait(total), grads)
         scatter.add(targets, block, scatter.trade(scaled))
 
 
-def _write_gradients(
-    p: Backward, shared: Int32, warp: Int32, token: Int32, unweighted: list[Float32]
-) -> None:
+def _write_gradients(p: Backward, warp: Int32, token: Int32, unweighted: list[Float32]) -> None:
     """A zero in u gives zeros even beside a NaN, as in a query without keys."""
-    lane, fragments = ptx.lane(), wgmma.load_fragments(shared + QUERIES, warp, 4 * BLOCKS)
+    lane, fragments = ptx.lane(), wgmma.load_fragments(shared(QUERIES), warp, 4 * BLOCKS)
     q = [value for words in fragments for value in ptx.unpack_bf16(*words)]
     before = Int64(ptx.block_index(1)) * Int64(p.columns.tokens)
     is_whole = ptx.grid_size(1) == 1

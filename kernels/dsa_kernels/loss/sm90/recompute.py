@@ -6,7 +6,7 @@ with fewer the gather. The queries stay in registers, which leaves room for thre
 
 Each warp takes 16 heads. With ranges, queries of few heads share a block and so its keys. Two
 warpgroups take turns at the tensor cores. Their warps never meet: each leaves its sums beside the
-tile, and the loader adds them up when it refills that stage.
+tile, and the producer adds them up when it refills that stage.
 """
 
 from operator import add
@@ -19,7 +19,7 @@ from dsa_kernels.loss.sm90 import columns
 from dsa_kernels.loss.sm90.columns import Reach
 from dsa_kernels.loss.sm90.parameters import TILE, Recompute
 from dsa_kernels.sm90 import memory, pipeline, ptx, scan, softmax, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, shared
 
 STAGES = 3
 TURNS = 1  # two named barriers
@@ -49,38 +49,38 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Recompute) -> None:
-        shared, warp = memory.shared_base(), ptx.warp()
-        sync.initialise_each(shared + self.full_at, STAGES, arrivals=128)
-        sync.initialise_each(shared + self.empty_at, STAGES, arrivals=self.warps)
+        warp = ptx.warp()
+        sync.initialise_each(shared(self.full_at), STAGES, arrivals=128)
+        sync.initialise_each(shared(self.empty_at), STAGES, arrivals=self.warps)
         sync.block()
         sync.griddepcontrol_wait()
         queries = self.warps >> p.warps_shift
         token = ptx.block_index() * queries
         if warp < self.warps:
-            self.copy_queries(p, shared, warp, token)
-        scratch = shared + self.scratch_at
+            self.copy_queries(p, warp, token)
+        scratch = shared(self.scratch_at)
         reach = columns.reach_of_block(p.columns, token, queries, scratch, self.threads)
         work = Work(token, queries, *columns.tiles_of_split(reach))
         if warp < self.warps:
             if const_expr(self.trades_registers):
                 sync.set_registers(224, grow=True)
-            self.score(p, work, shared, warp)
+            self.consume(p, work, warp)
         else:
             if const_expr(self.trades_registers):
                 sync.set_registers(56, grow=False)
-            self.load(p, work, shared, reach)
+            self.produce(p, work, reach)
 
-    def queries_at(self, shared: Int32, warp: Int32) -> Int32:
+    def queries_at(self, warp: Int32) -> Int32:
         """The queries pass through the last stages."""
-        return shared + (STAGES - 1 - (warp >> 2)) * self.tile_bytes
+        return shared((STAGES - 1 - (warp >> 2)) * self.tile_bytes)
 
-    def copy_queries(self, p: Recompute, shared: Int32, warp: Int32, first: Int32) -> None:
+    def copy_queries(self, p: Recompute, warp: Int32, first: Int32) -> None:
         lane = ptx.lane()
         for part in range(4):
             row = 4 * part + (lane >> 3)
             token, head, real = _query_of(p, first, warp, row)
             size, column = ptx.choose(real, 16, 0), Int64((lane & 7) * 16)
-            target = self.queries_at(shared, warp)
+            target = self.queries_at(warp)
             target += memory.swizzled(16 * (warp & 3) + row, lane & 7)
             blocks = min(self.blocks, LATENT_BLOCKS)
             memory.copy_row(target, p.q.at(token, head) + column, size, blocks)
@@ -88,36 +88,36 @@ class Kernel:
             memory.copy_row(target + blocks * BLOCK_BYTES, rope, size, self.blocks - blocks)
         memory.commit_copies()
 
-    def take_queries(self, shared: Int32, warp: Int32) -> list[list[Int32]]:
-        """Read the warp's rows as matrix fragments, and hand every stage to the loader."""
-        lane, staged = ptx.lane(), self.queries_at(shared, warp)
-        sync.arrive(shared + self.empty_at, when=lane == 0)
+    def take_queries(self, warp: Int32) -> list[list[Int32]]:
+        """Read the warp's rows as matrix fragments, and hand every stage to the producer."""
+        lane, staged = ptx.lane(), self.queries_at(warp)
+        sync.arrive(shared(self.empty_at), when=lane == 0)
         memory.wait_for_copies()
         sync.warp()
         fragments = wgmma.load_fragments(staged, warp, 4 * self.blocks)
         sync.warp()
-        sync.arrive(shared + self.empty_at + lane * 8, when=(lane > 0) & (lane < STAGES))
+        sync.arrive(shared(self.empty_at) + lane * 8, when=(lane > 0) & (lane < STAGES))
         return fragments
 
     @cute.jit
-    def load(self, p: Recompute, work: Work, shared: Int32, reach: Reach) -> None:
-        place, keys = pipeline.start(), columns.keys_to_copy(p.columns, reach, work.first_tile)
+    def produce(self, p: Recompute, work: Work, reach: Reach) -> None:
+        state, keys = pipeline.start(), columns.keys_to_copy(p.columns, reach, work.first_tile)
         for index in cutlass.range(work.tiles + STAGES, unroll=1):
             tile = work.first_tile + index
             upcoming = columns.keys_to_copy(p.columns, reach, tile + 1)
-            sync.wait(shared + self.empty_at + place.stage * 8, place.parity)
+            sync.wait(shared(self.empty_at) + state.stage * 8, state.parity)
             if index < work.tiles:
-                target = shared + place.stage * self.tile_bytes
+                target = shared(state.stage * self.tile_bytes)
                 columns.copy_keys(p.columns, keys, p.keys, target, self.blocks)
             if const_expr(self.result != "lse"):
                 if index >= STAGES:
-                    self.write_scores(p, work, self.sums_of(shared, place.stage), tile - STAGES)
+                    self.write_scores(p, work, self.sums_of(state.stage), tile - STAGES)
             if index < work.tiles:
-                sync.arrive_after_copies(shared + self.full_at + place.stage * 8)
-            place, keys = pipeline.advance(place, STAGES), upcoming
+                sync.arrive_after_copies(shared(self.full_at) + state.stage * 8)
+            state, keys = pipeline.advance(state, STAGES), upcoming
 
-    def sums_of(self, shared: Int32, stage: Int32) -> Int32:
-        return shared + self.sums_at + stage * (self.warps * TILE * 4)
+    def sums_of(self, stage: Int32) -> Int32:
+        return shared(self.sums_at) + stage * (self.warps * TILE * 4)
 
     @cute.jit
     def write_scores(self, p: Recompute, work: Work, sums: Int32, tile: Int32) -> None:
@@ -132,19 +132,19 @@ class Kernel:
             memory.store(address, total, when=(token < c.tokens) & (column < c.count))
 
     @cute.jit
-    def score(self, p: Recompute, work: Work, shared: Int32, warp: Int32) -> None:
+    def consume(self, p: Recompute, work: Work, warp: Int32) -> None:
         c, lane, group = p.columns, ptx.lane(), warp >> 2
         reach = columns.reach_of(c, work.token + (warp >> p.warps_shift))
         terms = self.read_terms(p, work, warp)
-        q = self.take_queries(shared, warp)
-        maxima, sums, place = [Float32(ptx.NO_MAXIMUM)] * 2, [Float32(0)] * 2, pipeline.start()
+        q = self.take_queries(warp)
+        maxima, sums, state = [Float32(ptx.NO_MAXIMUM)] * 2, [Float32(0)] * 2, pipeline.start()
         for index in cutlass.range(work.tiles, unroll=1):
             column = (work.first_tile + index) * TILE + 2 * lane
             keys = [columns.key_at(c, reach, column + odd) for odd in range(2)]
-            sync.wait(shared + self.full_at + place.stage * 8, place.parity)
+            sync.wait(shared(self.full_at) + state.stage * 8, state.parity)
             if const_expr(self.warps == 8):
                 sync.named_barrier_sync(TURNS + group, 256, when=index + group > 0)
-            dots = wgmma.start_dot_products(q, shared + place.stage * self.tile_bytes)
+            dots = wgmma.start_dot_products(q, shared(state.stage * self.tile_bytes))
             if const_expr(self.warps == 8):
                 sync.named_barrier_arrive(TURNS + 1 - group, 256, when=index + group < work.tiles)
             dots = wgmma.wait(dots)
@@ -152,10 +152,10 @@ class Kernel:
             if const_expr(self.result == "lse"):
                 maxima, sums = _add_exponentials(p, _masked(dots, counts), maxima, sums)
             else:
-                own = self.sums_of(shared, place.stage) + (warp * TILE + 2 * lane) * 4
+                own = self.sums_of(state.stage) + (warp * TILE + 2 * lane) * 4
                 memory.store(own, *self.sum_heads(p, dots, terms, counts))
-            sync.arrive_as_warp(shared + self.empty_at + place.stage * 8)
-            place = pipeline.advance(place, STAGES)
+            sync.arrive_as_warp(shared(self.empty_at) + state.stage * 8)
+            state = pipeline.advance(state, STAGES)
         if const_expr(self.result == "lse"):
             _write_lse(p, work, warp, maxima, sums)
 

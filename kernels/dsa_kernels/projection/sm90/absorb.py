@@ -12,7 +12,7 @@ from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 from dsa_kernels.projection.sm90 import vectors
 from dsa_kernels.projection.sm90.parameters import INDEX_ROWS, SLICES, TILE, Absorb
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, shared
 
 
 class Kernel:
@@ -37,7 +37,7 @@ class Kernel:
     def absorb(self, p: Absorb, unit: Int32, part: Int32) -> None:
         tile = unit // p.key.heads
         head, first_token = unit - tile * p.key.heads, tile * TILE
-        weights, row, chunk = memory.shared_base(), ptx.thread() >> 3, ptx.thread() & 7
+        weights, row, chunk = shared(), ptx.thread() >> 3, ptx.thread() & 7
         queries, own = weights + self.blocks * BLOCK_BYTES, memory.swizzled(row, chunk)
         source = (
             p.key.start + Int64(head) * p.key.head_stride + Int64(part * ROW_BYTES + chunk * 16)

@@ -17,7 +17,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dsa_kernels.projection.sm90.parameters import STAGE_BYTES, TILE, Gemm, Matrix
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, shared
 
 SUM_BYTES = 4 * (TILE + 4)  # of a token, padded against bank conflicts
 
@@ -94,7 +94,7 @@ class Kernel:
         split = block - row_tile * matrix.splits
         first_stage = split * matrix.split_stages + warpgroup
         end = ptx.imin((split + 1) * matrix.split_stages, matrix.stages)
-        scales = memory.shared_base() + self.warpgroups * self.ring_bytes
+        scales = shared(self.warpgroups * self.ring_bytes)
         return WorkTile(
             matrix,
             is_fp8=matrix.scales != 0,
@@ -105,7 +105,7 @@ class Kernel:
             steps=(end - first_stage + self.warpgroups - 1) // self.warpgroups,
             warpgroup=warpgroup,
             thread=ptx.thread() % 128,
-            ring=memory.shared_base() + warpgroup * self.ring_bytes,
+            ring=shared(warpgroup * self.ring_bytes),
             scales=scales + warpgroup * (self.depth * self.scale_bytes),
         )
 
@@ -188,7 +188,7 @@ class Kernel:
         for skipped in range(0, self.tokens, self.threads // per_token):
             within = skipped + ptx.thread() // per_token
             token = work.first_token + within
-            source = memory.shared_base() + within * SUM_BYTES + 4 * row
+            source = shared(within * SUM_BYTES) + 4 * row
             real = (within < self.tokens) & (token < p.tokens)
             real &= work.first_row + row < work.matrix.rows
             parts = [

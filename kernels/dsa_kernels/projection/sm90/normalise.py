@@ -15,6 +15,7 @@ from dsa_kernels.projection.sm90 import vectors
 from dsa_kernels.projection.sm90.parameters import MOST_RANK, MOST_SPLITS, Floats, Normalise, Pages
 from dsa_kernels.projection.sm90.vectors import HALF_WARP, Vector
 from dsa_kernels.sm90 import memory, ptx, sync
+from dsa_kernels.sm90.memory import shared
 
 Q_WARPS, KV_WARPS = MOST_RANK // 256, LATENT_DIM // 256
 KEY_LANES, ROPE_LANE = 16, 24  # the last warp holds the index key, the head weights, the RoPE key
@@ -133,10 +134,9 @@ def _summed(p: Normalise, token: Int32, column: Int32, splits: Int32) -> list[Fl
 def _rms_norm(
     values: Vector, gains: Vector, epsilon: Float32, width: Int32, warps: range
 ) -> list[Float32]:
-    shared = memory.shared_base()
     own = ptx.across_lanes(add, sum(x * x for x in values), ptx.WARP)
-    memory.store(shared + 4 * (ptx.thread() >> 5), own, when=ptx.lane() == 0)
+    memory.store(shared(4 * (ptx.thread() >> 5)), own, when=ptx.lane() == 0)
     sync.named_barrier_sync(1 + warps.start, 32 * len(warps))
-    squares = sum(memory.load(shared + 4 * warp, "f") for warp in warps)
+    squares = sum(memory.load(shared(4 * warp), "f") for warp in warps)
     factor = ptx.rsqrt(ptx.fma(squares, ptx.reciprocal(Float32(width)), epsilon))
     return [x * factor * gain for x, gain in zip(values, gains, strict=True)]

@@ -13,7 +13,7 @@ from dsa_kernels.formats import GROUP_SIZE, LATENT_DIM
 from dsa_kernels.projection.sm90 import vectors
 from dsa_kernels.projection.sm90.parameters import COMBINED_PARTIALS, SLICES, TILE, Value
 from dsa_kernels.sm90 import memory, ptx, softmax, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, shared
 
 PER_THREAD = COMBINED_PARTIALS // 16  # sixteen threads hold a partial's 64 channels
 SUM_BYTES = 4 * (GROUP_SIZE + 8)  # of a token, padded against bank conflicts
@@ -37,18 +37,18 @@ class Kernel:
         sync.griddepcontrol_launch_dependents()
         block, tile = ptx.block_index(), ptx.block_index(1)
         unit, rank, first_token = block // SLICES, block % SLICES, tile * self.tokens
-        head, shared = unit // p.groups, memory.shared_base()
+        head = unit // p.groups
         tokens = ptx.imin(p.out.tokens - first_token, self.tokens)
 
         source = p.value.start + Int64(head) * p.value.head_stride + Int64(rank * ROW_BYTES)
         source += Int64((unit - head * p.groups) * GROUP_SIZE) * p.value.row_stride
-        self.copy_rows(shared, source, p.value.row_stride, GROUP_SIZE, Int32(GROUP_SIZE))
+        self.copy_rows(shared(), source, p.value.row_stride, GROUP_SIZE, Int32(GROUP_SIZE))
         sync.griddepcontrol_wait()
         if self.splits == 1:
             stride = Int64(p.value.heads * (2 * LATENT_DIM))
             source = p.attended + Int64(first_token) * stride
             source += Int64(head * (2 * LATENT_DIM) + rank * ROW_BYTES)
-            self.copy_rows(shared + ATTENDED_AT, source, stride, TILE, tokens)
+            self.copy_rows(shared(ATTENDED_AT), source, stride, TILE, tokens)
         else:
             self.combine(p, head, rank, first_token, tokens)
         memory.wait_for_copies()
@@ -57,17 +57,17 @@ class Kernel:
 
         warp, lane = ptx.warp(), ptx.lane()
         half = warp >> 2
-        total = wgmma.dot_products(shared + ATTENDED_AT, shared + half * BLOCK_BYTES, 1)
+        total = wgmma.dot_products(shared(ATTENDED_AT), shared(half * BLOCK_BYTES), 1)
         for lower in (0, 1):
             token, values = 16 * (warp & 3) + 8 * lower + (lane >> 2), wgmma.row_of(total, lower)
-            target = shared + SUMS_AT + token * SUM_BYTES + 4 * TILE * half + 8 * (lane & 3)
+            target = shared(SUMS_AT) + token * SUM_BYTES + 4 * TILE * half + 8 * (lane & 3)
             for i in range(0, len(values), 2):
                 memory.store(target + 16 * i, *values[i : i + 2], when=token < tokens)
         sync.cluster_arrive(release=True)
         sync.cluster_wait()
 
         token = warp * SLICES + rank
-        own, real = shared + SUMS_AT + token * SUM_BYTES + 16 * lane, token < tokens
+        own, real = shared(SUMS_AT) + token * SUM_BYTES + 16 * lane, token < tokens
         parts = [memory.load_in_cluster(memory.in_block(own, n), when=real) for n in range(SLICES)]
         sums = [ptx.pinned(sum(terms[1:], terms[0])) for terms in zip(*parts, strict=True)]
         sync.cluster_arrive(release=False)
@@ -114,4 +114,4 @@ class Kernel:
             token = (first + index) // self.splits
             for half, word in enumerate(words):
                 at = ATTENDED_AT + memory.swizzled(token, 2 * step + half) + 4 * (lane & 3)
-                memory.store(memory.shared_base() + at, word)
+                memory.store(shared(at), word)

@@ -26,7 +26,7 @@ from dsa_kernels.attention.sm90.parameters import (
 from dsa_kernels.attention.sm90.tile_scheduler import query_of
 from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
 from dsa_kernels.sm90 import loads, memory, ptx, scatter, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, shared
 from dsa_kernels.sm90.policies import READ_AGAIN
 
 STAGES = 2  # one for each warpgroup of dKV
@@ -68,35 +68,34 @@ class Gemms:
 
     @cute.jit
     def run(self, chunk: Backward, unit: Int32, part: Int32) -> None:
-        shared, warp = memory.shared_base(), ptx.warp()
-        sync.initialise_each(shared + self.full_at, STAGES, arrivals=1)
-        sync.initialise_each(shared + self.empty_at, STAGES, arrivals=4)
-        sync.initialise_each(shared + self.gathered_at, STAGES, arrivals=128)
+        warp = ptx.warp()
+        sync.initialise_each(shared(self.full_at), STAGES, arrivals=1)
+        sync.initialise_each(shared(self.empty_at), STAGES, arrivals=4)
+        sync.initialise_each(shared(self.gathered_at), STAGES, arrivals=128)
         sync.fence_proxy_async()
         sync.block()
         share = Share(unit, part * self.blocks, self.units.ends(chunk, unit))
         if warp < 8:
             sync.set_registers(136, grow=False)
-            self.compute_dkv(chunk, share, shared, warp)
+            self.compute_dkv(chunk, share, warp)
         else:
             sync.set_registers(232, grow=True)
-            self.compute_dq(chunk, share, shared, warp - 8)
+            self.compute_dq(chunk, share, warp - 8)
 
     @cute.jit
-    def compute_dkv(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
-        self.copy_operands(chunk, share, shared, warp)
+    def compute_dkv(self, chunk: Backward, share: Share, warp: Int32) -> None:
+        self.copy_operands(chunk, share, warp)
         share, runs = share.settled(), self.units.runs()
         bounds = [Int32(0), *share.ends]
         for run in range_constexpr(len(runs)):
             start, end = bounds[run], bounds[run + 1]
-            self.dkv_of_run(chunk, share, shared, warp, start, end, runs[run])
+            self.dkv_of_run(chunk, share, warp, start, end, runs[run])
 
     @cute.jit
     def dkv_of_run(
         self,
         chunk: Backward,
         share: Share,
-        shared: Int32,
         warp: Int32,
         start: Int32,
         end: Int32,
@@ -104,19 +103,19 @@ class Gemms:
     ) -> None:
         for tile in cutlass.range(start + (start + (warp >> 2) & 1), end, 2, unroll=1):
             stage = tile & (STAGES - 1)
-            sync.wait(shared + self.full_at + stage * 8, tile >> 1 & 1)
-            running = self.start_dkv(shared, stage, head_blocks)
-            rows = scatter.own_rows(shared + self.targets_at + stage * (2 * TARGET_BYTES), warp)
+            sync.wait(shared(self.full_at) + stage * 8, tile >> 1 & 1)
+            running = self.start_dkv(stage, head_blocks)
+            rows = scatter.own_rows(shared(self.targets_at) + stage * (2 * TARGET_BYTES), warp)
             total = wgmma.wait(running)
             sync.warp()
             frees = (ptx.lane() == 0) & loads.returned(rows[::2], after=total[0])
-            sync.arrive(shared + self.empty_at + stage * 8, when=frees)
+            sync.arrive(shared(self.empty_at) + stage * 8, when=frees)
             slot = first_slot(chunk, share.unit, tile)
             targets = self.epilogue.targets(chunk, slot, share.first_block, rows, warp)
             for block in range_constexpr(self.blocks):
                 self.epilogue.send(targets, block, wgmma.pin(total[32 * block :][:32]))
 
-    def copy_operands(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
+    def copy_operands(self, chunk: Backward, share: Share, warp: Int32) -> None:
         p, lane = chunk.call, ptx.lane()
         column = Int64(share.first_block * ROW_BYTES + (lane & 7) * 16)
         for head_block in range(HEAD_BLOCKS):
@@ -127,7 +126,7 @@ class Gemms:
                 latent = p.q_latent.at(token, head)
                 dout = chunk.dout + p.dense_row(token, head) * (2 * LATENT_DIM)
                 rope = p.q_rope.at(token, head)
-                first = shared + 2 * head_block * self.slice_bytes + memory.swizzled(row, lane & 7)
+                first = shared(2 * head_block * self.slice_bytes) + memory.swizzled(row, lane & 7)
                 for block in range(self.blocks):
                     target, offset = first + block * BLOCK_BYTES, column + block * ROW_BYTES
                     is_latent = share.first_block + block < LATENT_BLOCKS
@@ -142,27 +141,27 @@ class Gemms:
         sync.fence_proxy_async()
         sync.named_barrier_sync(OF_DKV, 256)
 
-    def start_dkv(self, shared: Int32, stage: Int32, head_blocks: tuple[int, ...]) -> list[Float32]:
-        p_ds = shared + self.p_ds_at + stage * STAGE_BYTES
+    def start_dkv(self, stage: Int32, head_blocks: tuple[int, ...]) -> list[Float32]:
+        p_ds = shared(self.p_ds_at) + stage * STAGE_BYTES
         indices = range(2 * head_blocks[0], 2 * head_blocks[-1] + 2)
-        blocks = ((p_ds + i * BLOCK_BYTES, shared + i * self.slice_bytes) for i in indices)
+        blocks = ((p_ds + i * BLOCK_BYTES, shared(i * self.slice_bytes)) for i in indices)
         return wgmma.start_block_products(64 * self.blocks, blocks, transpose_a=True)
 
     @cute.jit
-    def compute_dq(self, chunk: Backward, share: Share, shared: Int32, warp: Int32) -> None:
+    def compute_dq(self, chunk: Backward, share: Share, warp: Int32) -> None:
         share = share.settled()
-        sweep = Sweep.join(chunk.cursor, share.tiles, shared + self.start_at, OF_DQ, 128)
+        sweep = Sweep.join(chunk.cursor, share.tiles, shared(self.start_at), OF_DQ, 128)
         opening = [_read_targets(chunk, share, sweep.tile(Int32(tile))) for tile in range(STAGES)]
         for tile in range_constexpr(STAGES):
-            self.fetch_p_ds(chunk, share, sweep, shared, Int32(tile))
+            self.fetch_p_ds(chunk, share, sweep, Int32(tile))
         for tile in range_constexpr(STAGES):
-            self.gather_keys(chunk, share, shared, Int32(tile), opening[tile])
+            self.gather_keys(chunk, share, Int32(tile), opening[tile])
 
         totals = [[Float32(0)] * (32 * self.blocks) for _ in range(HEAD_BLOCKS)]
         for run in range_constexpr(len(share.ends)):
-            totals = self.dq_of_run(chunk, share, sweep, shared, warp, run, totals)
+            totals = self.dq_of_run(chunk, share, sweep, warp, run, totals)
         for head_block in range_constexpr(HEAD_BLOCKS):
-            self.write_dq(chunk, share, shared, warp, head_block, totals[head_block])
+            self.write_dq(chunk, share, warp, head_block, totals[head_block])
 
     @cute.jit
     def dq_of_run(
@@ -170,7 +169,6 @@ class Gemms:
         chunk: Backward,
         share: Share,
         sweep: Sweep,
-        shared: Int32,
         warp: Int32,
         run: Constexpr,
         totals: list[list[Float32]],
@@ -179,27 +177,25 @@ class Gemms:
         start, end = [Int32(0), *share.ends][run], share.ends[run]
         for index in cutlass.range(start, end, unroll=1):
             stage, parity = index & (STAGES - 1), index >> 1 & 1
-            sync.wait(shared + self.full_at + stage * 8, parity)
-            sync.wait(shared + self.gathered_at + stage * 8, parity)
-            totals = self.start_dq(totals, shared, stage, self.units.runs()[run])
-            following = shared + self.targets_at + (2 * stage + 1) * TARGET_BYTES
+            sync.wait(shared(self.full_at) + stage * 8, parity)
+            sync.wait(shared(self.gathered_at) + stage * 8, parity)
+            totals = self.start_dq(totals, stage, self.units.runs()[run])
+            following = shared(self.targets_at) + (2 * stage + 1) * TARGET_BYTES
             rows = memory.load_vector(following + _own_keys(), "rrrr")
             wgmma.wait_for_groups(0)
             totals = [wgmma.pin(total) for total in totals]
             last = totals[self.units.runs()[run][-1]][0]
             sync.named_barrier_sync(OF_DQ, 128, when=loads.returned(rows[:1], after=last))
-            self.gather_keys(chunk, share, shared, index + STAGES, rows)
+            self.gather_keys(chunk, share, index + STAGES, rows)
             if warp == 0:
-                sync.wait(shared + self.empty_at + stage * 8, parity)
-                self.fetch_p_ds(chunk, share, sweep, shared, index + STAGES)
+                sync.wait(shared(self.empty_at) + stage * 8, parity)
+                self.fetch_p_ds(chunk, share, sweep, index + STAGES)
                 sweep.report(chunk.cursor, index, ptx.lane() == 0)
         return totals
 
-    def fetch_p_ds(
-        self, chunk: Backward, share: Share, sweep: Sweep, shared: Int32, tile: Int32
-    ) -> None:
+    def fetch_p_ds(self, chunk: Backward, share: Share, sweep: Sweep, tile: Int32) -> None:
         stage, wanted = tile & (STAGES - 1), (ptx.thread() == 256) & (tile < share.tiles)
-        barrier = shared + self.full_at + stage * 8
+        barrier = shared(self.full_at) + stage * 8
         slots = [first_slot(chunk, share.unit, sweep.tile(x)) for x in (tile, tile + STAGES)]
         size, used = Int32(STAGE_BYTES), [wanted, wanted]
         if self.units.pairs:
@@ -208,32 +204,30 @@ class Gemms:
             used = [wanted & is_first, wanted & (is_common | ~is_first)]
         sync.arrive_expecting(barrier, size + 2 * TARGET_BYTES, when=wanted)
         for half, (slot, when) in enumerate(zip(slots, used, strict=True)):
-            target = shared + self.p_ds_at + stage * STAGE_BYTES + half * P_DS_BYTES
+            target = shared(self.p_ds_at) + stage * STAGE_BYTES + half * P_DS_BYTES
             source = chunk.p_ds + slots[0] * (STAGE_BYTES // TILE) + half * P_DS_BYTES
             memory.copy_bulk(target, source, P_DS_BYTES, barrier, policy=READ_AGAIN, when=when)
-            target = shared + self.targets_at + (2 * stage + half) * TARGET_BYTES
+            target = shared(self.targets_at) + (2 * stage + half) * TARGET_BYTES
             memory.copy_bulk(target, chunk.targets + slot * 4, TARGET_BYTES, barrier, when=wanted)
 
     @cute.jit
-    def gather_keys(
-        self, chunk: Backward, share: Share, shared: Int32, tile: Int32, rows: list[Int32]
-    ) -> None:
+    def gather_keys(self, chunk: Backward, share: Share, tile: Int32, rows: list[Int32]) -> None:
         if tile < share.tiles:
             cache, thread = chunk.call.cache, ptx.thread() & 127
             stage = tile & (STAGES - 1)
-            keys = shared + self.keys_at + stage * self.slice_bytes
+            keys = shared(self.keys_at) + stage * self.slice_bytes
             first = cache.rows + Int64(share.first_block * ROW_BYTES + (thread & 7) * 16)
             for index in range_constexpr(4):
                 source = first + Int64(ptx.imax(rows[index], 0)) * cache.page_stride
                 target = keys + memory.swizzled((thread >> 3) * 4 + index, thread & 7)
                 memory.copy_row(target, source, ptx.choose(rows[index] >= 0, 16, 0), self.blocks)
-            sync.arrive_after_copies(shared + self.gathered_at + stage * 8)
+            sync.arrive_after_copies(shared(self.gathered_at) + stage * 8)
 
     def start_dq(
-        self, totals: list[list[Float32]], shared: Int32, stage: Int32, head_blocks: tuple[int, ...]
+        self, totals: list[list[Float32]], stage: Int32, head_blocks: tuple[int, ...]
     ) -> list[list[Float32]]:
-        p_ds = shared + self.p_ds_at + stage * STAGE_BYTES
-        keys = shared + self.keys_at + stage * self.slice_bytes
+        p_ds = shared(self.p_ds_at) + stage * STAGE_BYTES
+        keys = shared(self.keys_at) + stage * self.slice_bytes
         totals = [wgmma.pin(total) for total in totals]
         wgmma.begin()
         for index in head_blocks:
@@ -243,17 +237,11 @@ class Gemms:
         return totals
 
     def write_dq(
-        self,
-        chunk: Backward,
-        share: Share,
-        shared: Int32,
-        warp: Int32,
-        head_block: int,
-        total: list[Float32],
+        self, chunk: Backward, share: Share, warp: Int32, head_block: int, total: list[Float32]
     ) -> None:
         """Passes through a spent stage of keys, so that each store covers whole cache lines."""
         p, lane = chunk.call, ptx.lane()
-        staging = shared + self.keys_at + head_block * self.slice_bytes
+        staging = shared(self.keys_at) + head_block * self.slice_bytes
         wgmma.store_fragments(staging, warp, ptx.pack_pairs(total))
         sync.warp()
         work = self.units.work(p, share.unit, Int32(head_block))

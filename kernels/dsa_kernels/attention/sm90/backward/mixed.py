@@ -12,6 +12,7 @@ from cutlass import Float32, Int32, Int64, cute
 from dsa_kernels.attention.sm90.backward import fused
 from dsa_kernels.attention.sm90.parameters import Mixed, SegmentedReduction
 from dsa_kernels.sm90 import memory, ptx, sync
+from dsa_kernels.sm90.memory import shared
 from dsa_kernels.sm90.policies import READ_ONCE
 
 ROWS = 4  # that a warp draws at a time
@@ -36,8 +37,8 @@ class Kernel:
 
     @cute.jit
     def reduce(self, p: SegmentedReduction, counter: Int64, rows: Int32) -> None:
-        shared, warp, lane = memory.shared_base(), ptx.warp(), ptx.lane()
-        barrier, buffer = shared + warp * 8, shared + 128 + warp * (BATCH * self.partial_bytes)
+        warp, lane = ptx.warp(), ptx.lane()
+        barrier, buffer = shared(warp * 8), shared(128) + warp * (BATCH * self.partial_bytes)
         sync.initialise(barrier, 1, when=lane == 0)
         sync.fence_proxy_async()
         sync.warp()
@@ -99,8 +100,8 @@ def _add(row: Int64, sums: list[Float32]) -> None:
     """Undoes the order of `scatter.store`."""
     lane = ptx.lane()
     first = row + Int64((lane >> 3) * 256 + (lane & 7) * 16)
-    for piece in range(4):
-        memory.add_to(first + piece // 2 * 1024 + piece % 2 * 128, sums[4 * piece :][:4])
+    for run in range(4):
+        memory.add_to(first + run // 2 * 1024 + run % 2 * 128, sums[4 * run :][:4])
     if len(sums) > 16:
         address = row + Int64(2048 + (lane >> 1) * 16 + (lane & 1) * 128)
         memory.add_to(address, sums[16:], when=lane < 16)

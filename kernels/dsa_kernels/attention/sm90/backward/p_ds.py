@@ -19,7 +19,7 @@ from dsa_kernels.attention.sm90.parameters import HEAD_BLOCKS, P_DS_BYTES, TILE,
 from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, query_of, settled, with_length
 from dsa_kernels.formats import LATENT_DIM
 from dsa_kernels.sm90 import memory, pipeline, ptx, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, shared
 
 STAGES = 3
 MASKS = STAGES * TILE_BYTES
@@ -43,9 +43,9 @@ class PdS:
 
     @cute.jit
     def run(self, chunk: Backward, index: Int32) -> None:
-        shared, warp = memory.shared_base(), ptx.warp()
-        sync.initialise_each(shared + FULL, STAGES, arrivals=128 + 4)
-        sync.initialise_each(shared + EMPTY, STAGES, arrivals=8)
+        warp = ptx.warp()
+        sync.initialise_each(shared(FULL), STAGES, arrivals=128 + 4)
+        sync.initialise_each(shared(EMPTY), STAGES, arrivals=8)
         sync.block()
         unit, head_block = index // HEAD_BLOCKS, index % HEAD_BLOCKS
         work = with_length(chunk.call, self.units.work(chunk.call, unit, head_block))
@@ -53,36 +53,30 @@ class PdS:
             sync.set_registers(224, grow=True)
             block = first_slot(chunk, unit, Int32(0)) // TILE * HEAD_BLOCKS + Int64(head_block)
             out = chunk.p_ds + block * P_DS_BYTES
-            self.consume(chunk, work, shared, warp, out, unit, head_block)
+            self.consume(chunk, work, warp, out, unit, head_block)
         else:
             sync.set_registers(56, grow=False)
-            self.produce(chunk, settled(work), shared, warp - 8, unit, head_block)
+            self.produce(chunk, settled(work), warp - 8, unit, head_block)
 
     @cute.jit
     def produce(
-        self,
-        chunk: Backward,
-        work: WorkTile,
-        shared: Int32,
-        warp: Int32,
-        unit: Int32,
-        head_block: Int32,
+        self, chunk: Backward, work: WorkTile, warp: Int32, unit: Int32, head_block: Int32
     ) -> None:
-        targets, place = chunk.targets + first_slot(chunk, unit, Int32(0)) * 4, pipeline.start()
+        targets, state = chunk.targets + first_slot(chunk, unit, Int32(0)) * 4, pipeline.start()
         entries = self.read_entries(chunk.call, work, warp, Int32(0))
         gap = self.gap(chunk, unit, head_block)
         for tile in cutlass.range(work.tiles, unroll=1):
             upcoming = self.read_entries(chunk.call, work, warp, tile + 1)
-            sync.wait(shared + EMPTY + place.stage * 8, place.parity)
-            found = self.start_tile(chunk.call, work, shared, warp, entries, tile, place.stage)
-            sync.arrive_after_copies(shared + FULL + place.stage * 8)
-            sync.arrive_as_warp(shared + FULL + place.stage * 8)
+            sync.wait(shared(EMPTY) + state.stage * 8, state.parity)
+            found = self.start_tile(chunk.call, work, warp, entries, tile, state.stage)
+            sync.arrive_after_copies(shared(FULL) + state.stage * 8)
+            sync.arrive_as_warp(shared(FULL) + state.stage * 8)
             slot = _of_unit(tile, gap) * TILE + _stored_place(16 * warp + ptx.lane())
             owns = head_block == 0
             if cutlass.const_expr(self.units.pairs):
                 owns |= tile >= gap[0]
             memory.store(targets + Int64(slot * 4), found, when=(ptx.lane() < 16) & owns)
-            place, entries = pipeline.advance(place, STAGES), upcoming
+            state, entries = pipeline.advance(state, STAGES), upcoming
         memory.finish_copies()
 
     def read_entries(
@@ -95,18 +89,17 @@ class PdS:
         self,
         p: Attend,
         work: WorkTile,
-        shared: Int32,
         warp: Int32,
         entries: list[list[Int32]],
         tile: Int32,
         stage: Int32,
     ) -> Int32:
         """Lane i gets the row of kv behind the warp's key i, or -1."""
-        keys, found = shared + stage * TILE_BYTES, []
+        keys, found = shared(stage * TILE_BYTES), []
         for half, entry in enumerate(entries):
             row = Lookup().row(p, work, slot_of(work, 2 * warp + half, tile), entry)
             source = Lookup().source(p, row)
-            lists.store_mask(shared + MASKS + stage * TILE, 2 * warp + half, source.seen)
+            lists.store_mask(shared(MASKS) + stage * TILE, 2 * warp + half, source.seen)
             gather.copy_rows(source, keys, 2 * warp + half, None, fp8=False, rope=self.rope)
             found.append(ptx.choose(source.seen != 0, row.page, -1))
         return ptx.choose(ptx.lane() < 8, *found)
@@ -116,7 +109,6 @@ class PdS:
         self,
         chunk: Backward,
         work: WorkTile,
-        shared: Int32,
         warp: Int32,
         out: Int64,
         unit: Int32,
@@ -128,28 +120,26 @@ class PdS:
         stats_at = chunk.stats + p.dense_row(token, head) * 16
         stats = memory.load_vector(stats_at, "ffff", when=real)
         gap = self.gap(chunk, unit, head_block)
-        operands = self.take_operands(chunk, work, shared, warp)
-        tiles, place = settled(work).tiles, pipeline.start()
+        operands = self.take_operands(chunk, work, warp)
+        tiles, state = settled(work).tiles, pipeline.start()
         offsets = [Int64(memory.swizzled(row, 4 * half + (lane & 3))) for half in range(2)]
         for tile in cutlass.range(tiles, unroll=1):
-            sync.wait(shared + FULL + place.stage * 8, place.parity)
+            sync.wait(shared(FULL) + state.stage * 8, state.parity)
             sync.named_barrier_sync(TURNS + group, 256, when=tile + group > 0)
-            dots = wgmma.start_dot_products(operands, shared + place.stage * TILE_BYTES)
+            dots = wgmma.start_dot_products(operands, shared(state.stage * TILE_BYTES))
             sync.named_barrier_arrive(TURNS + 1 - group, 256, when=tile + group < tiles)
-            seen = lists.read_mask(shared + MASKS + place.stage * TILE, warp, 1)
+            seen = lists.read_mask(shared(MASKS) + state.stage * TILE, warp, 1)
             dots = wgmma.wait(dots)
-            sync.arrive_as_warp(shared + EMPTY + place.stage * 8)
+            sync.arrive_as_warp(shared(EMPTY) + state.stage * 8)
             start = out + Int64(_of_unit(tile, gap)) * (HEAD_BLOCKS * P_DS_BYTES)
             _write_p_ds(p, dots, seen, stats, [start + at for at in offsets])
-            place = pipeline.advance(place, STAGES)
+            state = pipeline.advance(state, STAGES)
 
-    def take_operands(
-        self, chunk: Backward, work: WorkTile, shared: Int32, warp: Int32
-    ) -> list[list[Int32]]:
+    def take_operands(self, chunk: Backward, work: WorkTile, warp: Int32) -> list[list[Int32]]:
         """They pass through the last two stages, which are then handed to the producer."""
         p, lane = chunk.call, ptx.lane()
-        staged, column = shared + (1 + (warp >> 2)) * TILE_BYTES, Int64((lane & 7) * 16)
-        sync.arrive(shared + EMPTY, when=lane == 0)
+        staged, column = shared((1 + (warp >> 2)) * TILE_BYTES), Int64((lane & 7) * 16)
+        sync.arrive(shared(EMPTY), when=lane == 0)
         for half in range(2):
             row = 4 * half + (lane >> 3)
             token, head, real = query_of(p, work, 1, 8 * warp + row)
@@ -171,7 +161,7 @@ class PdS:
         fragments = wgmma.load_fragments(staged, warp, 4 * (LATENT_BLOCKS + self.rope))
         sync.fence_proxy_async()  # waits for the loads
         sync.warp()
-        sync.arrive(shared + EMPTY + lane * 8, when=(lane > 0) & (lane < STAGES))
+        sync.arrive(shared(EMPTY) + lane * 8, when=(lane > 0) & (lane < STAGES))
         return fragments
 
 

@@ -12,6 +12,7 @@ from cutlass import Boolean, Int32, Int64, cute
 from dsa_kernels.attention.sm90 import rows
 from dsa_kernels.attention.sm90.parameters import LEAST_COMMON, TILE, UNION_SLOTS, Attend, PairLists
 from dsa_kernels.sm90 import memory, ptx, scan, sync
+from dsa_kernels.sm90.memory import shared
 
 THREADS = 512
 EACH = UNION_SLOTS // THREADS  # adjacent entries of a thread
@@ -35,28 +36,28 @@ class Kernel:
 
 
 def _reorder(parameters: PairLists) -> None:
-    p, shared, pair = parameters.call, memory.shared_base(), ptx.block_index()
-    own = shared + ptx.thread() * (4 * EACH)
+    p, pair = parameters.call, ptx.block_index()
+    own = shared(ptx.thread() * (4 * EACH))
     first, second = (_read(p, 2 * pair + query) for query in range(2))
     memory.store(own + SECOND, *second)
     memory.store(own + CLAIMS, *[0] * EACH)
     sync.block()
-    places, matched = zip(*(_claim(shared, key) for key in first), strict=True)
-    ranks, matches = _ranks(list(matched), shared + SCRATCH)
-    _, listed = _ranks([key != NOWHERE for key in first + second], shared + COUNTING)
+    places, matched = zip(*(_claim(key) for key in first), strict=True)
+    ranks, matches = _ranks(list(matched), shared(SCRATCH))
+    _, listed = _ranks([key != NOWHERE for key in first + second], shared(COUNTING))
     pays = (matches >= LEAST_COMMON) & (32 * matches >= 9 * listed)
     common = ptx.choose(pays, matches & -TILE, 0)
     in_common = [found & (rank < common) for found, rank in zip(matched, ranks, strict=True)]
     lists = [parameters.lists + Int64(2 * pair + query) * Int64(4 * p.slots) for query in range(2)]
     for key, place, rank, counts in zip(first, places, ranks, in_common, strict=True):
-        memory.store(shared + CLAIMS + place, 2, when=counts)
+        memory.store(shared(CLAIMS) + place, 2, when=counts)
         for start in lists:
             memory.store(start + Int64(4 * rank), key, when=counts)
     sync.block()
     taken = in_common, [claim == 2 for claim in memory.load_vector(own + CLAIMS, "r" * EACH)]
     for query, keys in enumerate((first, second)):
         left = [(key != NOWHERE) & ~gone for key, gone in zip(keys, taken[query], strict=True)]
-        ranks, count = _ranks(left, shared + SCRATCH + (1 + query) * scan.SHARED_BYTES)
+        ranks, count = _ranks(left, shared(SCRATCH) + (1 + query) * scan.SHARED_BYTES)
         for key, rank, counts in zip(keys, ranks, left, strict=True):
             memory.store(lists[query] + Int64(4 * (common + rank)), key, when=counts)
         length = parameters.lengths + Int64(2 * pair + query) * 4
@@ -74,14 +75,14 @@ def _read(p: Attend, token: Int32) -> list[Int32]:
     return [ptx.choose((key >= 0) & (key < p.cache.pages), key, NOWHERE) for key in keys]
 
 
-def _claim(shared: Int32, key: Int32) -> tuple[Int32, Boolean]:
+def _claim(key: Int32) -> tuple[Int32, Boolean]:
     """The offset of `key` in the second list, and whether it is there and was still free."""
     place = Int32(0)
     for bit in reversed(range(UNION_SLOTS.bit_length() - 1)):
-        below = memory.load(shared + SECOND + place + (4 << bit) - 4) < key
+        below = memory.load(shared(SECOND) + place + (4 << bit) - 4) < key
         place += ptx.choose(below, 4 << bit, 0)
-    found = (memory.load(shared + SECOND + place) == key) & (key != NOWHERE)
-    return place, found & (memory.atomic("or.b32", shared + CLAIMS + place, 1, when=found) == 0)
+    found = (memory.load(shared(SECOND) + place) == key) & (key != NOWHERE)
+    return place, found & (memory.atomic("or.b32", shared(CLAIMS) + place, 1, when=found) == 0)
 
 
 def _ranks(flags: list[Boolean], scratch: Int32) -> tuple[list[Int32], Int32]:

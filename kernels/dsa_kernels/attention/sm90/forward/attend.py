@@ -28,7 +28,7 @@ from dsa_kernels.attention.sm90.lists import slot_of
 from dsa_kernels.attention.sm90.parameters import HEAD_GROUP, SCORE_BYTES, TILE, Attend
 from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, current_work, query_of, settled
 from dsa_kernels.sm90 import memory, ptx, softmax, sync, wgmma
-from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES
+from dsa_kernels.sm90.memory import BLOCK_BYTES, ROW_BYTES, shared
 from dsa_kernels.sm90.pipeline import PipelineState, advance
 
 STAGES = 3
@@ -54,36 +54,35 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Attend) -> None:
-        shared = memory.shared_base()
         arrivals = 8 if const_expr(self.fp8) else 8 + 256
-        sync.initialise_each(shared + TILE_READY, STAGES, arrivals=arrivals)
-        sync.initialise_each(shared + P_READY, STAGES, arrivals=1)
+        sync.initialise_each(shared(TILE_READY), STAGES, arrivals=arrivals)
+        sync.initialise_each(shared(P_READY), STAGES, arrivals=1)
         sync.block()
         sync.griddepcontrol_wait()
         warp = ptx.warp()
         if warp < 4:
             sync.set_registers(184, grow=True)
-            self.qk_softmax(p, shared, warp)
+            self.qk_softmax(p, warp)
         else:
             sync.set_registers(160, grow=False)
-            self.produce_and_pv(p, shared, warp - 4)
+            self.produce_and_pv(p, warp - 4)
 
     @cute.jit
-    def qk_softmax(self, p: Attend, shared: Int32, warp: Int32) -> None:
+    def qk_softmax(self, p: Attend, warp: Int32) -> None:
         work = current_work(p, self.queries, window=self.window)
-        q = self.load_queries(p, work, shared, warp)
+        q = self.load_queries(p, work, warp)
         work, leader = settled(work), ptx.thread() == 0
         maxima, sums = [Float32(ptx.NO_MAXIMUM)] * 2, [Float32(0)] * 2
         stage, parity, previous = Int32(0), Int32(0), Int32(0)
         for tile in cutlass.range(work.tiles, unroll=1):
-            sync.wait(shared + TILE_READY + stage * 8, parity)
-            scores = self.start_qk(q, shared, shared + stage * TILE_BYTES)
-            seen = lists.read_mask(shared + MASKS + stage * TILE, warp, self.queries)
+            sync.wait(shared(TILE_READY) + stage * 8, parity)
+            scores = self.start_qk(q, shared(stage * TILE_BYTES))
+            seen = lists.read_mask(shared(MASKS) + stage * TILE, warp, self.queries)
             complete = ptx.ballot(seen != lists.ALL_SEEN) == 0
             sync.fence_proxy_async()
             wgmma.wait_for_groups(1)
             sync.named_barrier_sync(QK_SOFTMAX, 128)  # every warp has read the RoPE block
-            sync.arrive(shared + P_READY + previous * 8, when=leader & (tile > 0))
+            sync.arrive(shared(P_READY) + previous * 8, when=leader & (tile > 0))
             scores = wgmma.wait(scores)
             if const_expr(self.queries > 1):
                 scores = lists.masked(scores, seen, self.queries)
@@ -94,31 +93,29 @@ class Kernel:
                 if p.scores != 0:
                     _store_scores(p, warp, tile, scores)
             maxima, sums, row_scales = _raise_maxima(p, scores, maxima, sums)
-            _store_scales(shared + ROW_SCALES + stage * (TILE * 4), warp, row_scales)
-            sums = _write_p(p, scores, maxima, sums, shared + stage * TILE_BYTES, warp)
+            _store_scales(shared(ROW_SCALES) + stage * (TILE * 4), warp, row_scales)
+            sums = _write_p(p, scores, maxima, sums, shared(stage * TILE_BYTES), warp)
             previous = stage
             stage, parity = advance(PipelineState(stage, parity), STAGES)
         sync.fence_proxy_async()
         sync.named_barrier_sync(QK_SOFTMAX, 128)
-        sync.arrive(shared + P_READY + previous * 8, when=leader & (work.tiles > 0))
+        sync.arrive(shared(P_READY) + previous * 8, when=leader & (work.tiles > 0))
         shares = epilogue.write_lse(p, work, self.queries, warp, maxima, sums)
-        _store_scales(shared + FINAL_SCALES, warp, shares)
+        _store_scales(shared(FINAL_SCALES), warp, shares)
         sync.named_barrier_arrive(FINISHED, self.threads)
         self.prefetch_successor(p)
 
-    def load_queries(
-        self, p: Attend, work: WorkTile, shared: Int32, warp: Int32
-    ) -> list[list[Int32]]:
+    def load_queries(self, p: Attend, work: WorkTile, warp: Int32) -> list[list[Int32]]:
         """The warp's 16 rows of latent queries, as matrix fragments."""
         lane = ptx.lane()
         for part in range(4):
             row = 16 * warp + 4 * part + (lane >> 3)
             token, head, real = query_of(p, work, self.queries, row)
             size, column = ptx.choose(real, 16, 0), Int64((lane & 7) * 16)
-            target = shared + memory.swizzled(row, lane & 7)
+            target = shared(memory.swizzled(row, lane & 7))
             source = p.q_latent.at(token, head)
             memory.copy_row(target + QUERY_TILE, source + column, size, LATENT_BLOCKS)
-            tail = shared + QUERY_TAIL + ((lane & 1) * TILE + row) * 16
+            tail = shared(QUERY_TAIL) + ((lane & 1) * TILE + row) * 16
             last = source + column + (LATENT_BLOCKS - 1) * ROW_BYTES
             memory.copy_or_clear_chunk(tail, last, size, when=lane & 7 >= 6)
             if self.rope:
@@ -126,7 +123,7 @@ class Kernel:
         memory.finish_copies()
         sync.fence_proxy_async()
         sync.named_barrier_sync(QK_SOFTMAX, 128)
-        first = shared + QUERY_TILE + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
+        first = shared(QUERY_TILE) + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
         fragments = [
             memory.load_matrices((first ^ (step % 4 << 5)) + step // 4 * BLOCK_BYTES)
             for step in range(4 * LATENT_BLOCKS - 1)
@@ -134,13 +131,13 @@ class Kernel:
         sync.named_barrier_arrive(QUERIES_READ, self.threads)
         return fragments
 
-    def start_qk(self, q: list[list[Int32]], shared: Int32, tile: Int32) -> list[Float32]:
+    def start_qk(self, q: list[list[Int32]], tile: Int32) -> list[Float32]:
         wgmma.begin()
         tail = wgmma.descriptor(tile, ROPE_BLOCK - BLOCK_BYTES + 3 * wgmma.STEP_BYTES)
-        scores = wgmma.multiply(TILE, wgmma.narrow_descriptor(shared + QUERY_TAIL), tail)
+        scores = wgmma.multiply(TILE, wgmma.narrow_descriptor(shared(QUERY_TAIL)), tail)
         for step in range(4 * self.rope):
             offset = step * wgmma.STEP_BYTES
-            a = wgmma.descriptor(shared, QUERY_ROPE + offset)
+            a = wgmma.descriptor(shared(), QUERY_ROPE + offset)
             scores = wgmma.multiply(scores, a, wgmma.descriptor(tile, ROPE_BLOCK + offset))
         for step, fragment in enumerate(q):
             if step == len(q) - self.lead:
@@ -164,7 +161,7 @@ class Kernel:
         memory.prefetch(p.indices.at(work.list) + Int64(thread * 128), when=listed)
 
     @cute.jit
-    def produce_and_pv(self, p: Attend, shared: Int32, warp: Int32) -> None:
+    def produce_and_pv(self, p: Attend, warp: Int32) -> None:
         work = current_work(p, self.queries, window=self.window)
         request = rows.table_row(p, work.token, self.window)
         # Indices run two tiles ahead of the copies and pages one, so no lookup is waited for.
@@ -176,74 +173,61 @@ class Kernel:
         work = settled(work)
         for tile in range_constexpr(STAGES):
             if const_expr(tile == STAGES - 1):
-                self.finish_tile(work, shared, warp, 0, 0, 1)
+                self.finish_tile(work, warp, 0, 0, 1)
                 sync.named_barrier_sync(QUERIES_READ, self.threads)
             opening = self.lookup.source(p, located[tile])
-            self.start_tile(p, work, shared, warp, opening, tile, tile)
-        self.finish_tile(work, shared, warp, 1, 1, 1)
+            self.start_tile(p, work, warp, opening, tile, tile)
+        self.finish_tile(work, warp, 1, 1, 1)
 
         row, entry = located[STAGES], entries[STAGES + 1]
         acc_o = [Float32(0)] * 128
         stage, parity = Int32(0), Int32(0)
         for index in cutlass.range(work.tiles, unroll=1):
-            sync.wait(shared + P_READY + stage * 8, parity)
-            row_scales = _load_scales(shared + ROW_SCALES + stage * (TILE * 4), warp)
+            sync.wait(shared(P_READY) + stage * 8, parity)
+            row_scales = _load_scales(shared(ROW_SCALES) + stage * (TILE * 4), warp)
             if ptx.ballot((row_scales[0] != 1.0) | (row_scales[1] != 1.0)) != 0:
                 acc_o = wgmma.rows_scaled(acc_o, row_scales)
-            acc_o = _start_pv(acc_o, shared + stage * TILE_BYTES, warp >> 2)
+            acc_o = _start_pv(acc_o, shared(stage * TILE_BYTES), warp >> 2)
             before = ptx.choose(stage == 0, STAGES - 1, stage - 1)
             source = self.lookup.source(p, row)
             row = self.lookup.row(p, work, slot_of(work, warp, index + STAGES + 1), entry, request)
             entry = self.lookup.entry(p, work, slot_of(work, warp, index + STAGES + 2))
-            self.finish_tile(work, shared, warp, index + STAGES - 1, before, 0)
+            self.finish_tile(work, warp, index + STAGES - 1, before, 0)
             acc_o = wgmma.wait(acc_o)
             sync.named_barrier_sync(PV, 256)
-            self.start_tile(p, work, shared, warp, source, index + STAGES, stage)
+            self.start_tile(p, work, warp, source, index + STAGES, stage)
             stage, parity = advance(PipelineState(stage, parity), STAGES)
         sync.named_barrier_sync(FINISHED, self.threads)
-        shares = _load_scales(shared + FINAL_SCALES, warp)
-        epilogue.write_output(p, work, self.queries, shared, warp, acc_o, shares)
+        shares = _load_scales(shared(FINAL_SCALES), warp)
+        epilogue.write_output(p, work, self.queries, shared(), warp, acc_o, shares)
 
     @cute.jit
     def start_tile(
-        self,
-        p: Attend,
-        work: WorkTile,
-        shared: Int32,
-        warp: Int32,
-        source: Source,
-        tile: Int32,
-        stage: Int32,
+        self, p: Attend, work: WorkTile, warp: Int32, source: Source, tile: Int32, stage: Int32
     ) -> None:
         if tile < work.tiles:
-            lists.store_mask(shared + MASKS + stage * TILE, warp, source.seen)
-            target = shared + stage * TILE_BYTES
+            lists.store_mask(shared(MASKS) + stage * TILE, warp, source.seen)
+            target = shared(stage * TILE_BYTES)
             gather.copy_rows(
                 source, target, warp, p.kv_policy, fp8=self.fp8, rope=self.rope, planar=self.planar
             )
             if const_expr(not self.fp8):
-                sync.arrive_after_copies(shared + TILE_READY + stage * 8)
-                sync.arrive_as_warp(shared + TILE_READY + stage * 8)
+                sync.arrive_after_copies(shared(TILE_READY) + stage * 8)
+                sync.arrive_as_warp(shared(TILE_READY) + stage * 8)
         if const_expr(self.fp8):
             memory.commit_copies()
 
     @cute.jit
     def finish_tile(
-        self,
-        work: WorkTile,
-        shared: Int32,
-        warp: Int32,
-        tile: Int32,
-        stage: Int32,
-        later: cutlass.Constexpr,
+        self, work: WorkTile, warp: Int32, tile: Int32, stage: Int32, later: cutlass.Constexpr
     ) -> None:
         """Dequantise a tile, after which `later` others have been started."""
         if const_expr(self.fp8):
             if tile < work.tiles:
                 memory.wait_for_copies(later)
-                gather.dequantise_rows(shared + stage * TILE_BYTES, warp, self.planar)
+                gather.dequantise_rows(shared(stage * TILE_BYTES), warp, self.planar)
                 sync.fence_proxy_async()
-                sync.arrive_as_warp(shared + TILE_READY + stage * 8)
+                sync.arrive_as_warp(shared(TILE_READY) + stage * 8)
 
 
 def _store_scores(p: Attend, warp: Int32, tile: Int32, scores: list[Float32]) -> None:

@@ -38,6 +38,7 @@ from dsa_kernels.formats import (
     ROPE_DIM,
 )
 from dsa_kernels.sm90 import e4m3, memory, mma, ptx, sync
+from dsa_kernels.sm90.memory import shared
 
 WARPS, STAGES = 16, 4
 # Each pitch keeps the rows of one access in different banks.
@@ -74,7 +75,7 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Attend) -> None:
-        shared, warp, ahead = memory.shared_base(), ptx.warp(), STAGES - 1
+        warp, ahead = ptx.warp(), STAGES - 1
         work = decode_work(p, 1)[0]
         transposed.prefetch_lookups(p, work)
         sync.griddepcontrol_wait()
@@ -83,33 +84,33 @@ class Kernel:
         # Each of a row's eight lanes looks it up for one tile, so eight tiles is the limit.
         slot = (work.first_tile + (ptx.thread() & 7)) * TILE + (ptx.thread() >> 3)
         entry = self.lookup.entry(p, work, slot)
-        self.copy_queries(p, work, shared, warp)
+        self.copy_queries(p, work, warp)
         row = self.lookup.row(p, work, slot, entry, request)
         work, sources = settled(work), self.lookup.source(p, row)
         for tile in range_constexpr(ahead):
-            self.start_tile(p, work, shared, sources, tile)
+            self.start_tile(p, work, sources, tile)
         memory.wait_for_copies(ahead)
         sync.block()
-        q = self.query_fragments(shared, warp)
+        q = self.query_fragments(warp)
 
         state = State(Float32(ptx.NO_MAXIMUM), Float32(0), [Float32(0)] * self.heads)
         for index in cutlass.range(work.tiles, unroll=1):
             stage = index & (STAGES - 1)
             memory.wait_for_copies(ahead - 1)
             sync.block()
-            self.start_tile(p, work, shared, sources, index + ahead)
-            self.qk(shared, warp, shared + stage * TILE_BYTES, q)
+            self.start_tile(p, work, sources, index + ahead)
+            self.qk(warp, shared(stage * TILE_BYTES), q)
             sync.block()
             if warp < self.heads:
-                state = _softmax(p, shared, warp, stage, state)
+                state = _softmax(p, warp, stage, state)
             sync.block()
-            total = self.pv(shared, warp, shared + stage * TILE_BYTES, state.total)
+            total = self.pv(warp, shared(stage * TILE_BYTES), state.total)
             state = State(state.maximum, state.sum, total)
-        self.write_results(p, work, shared, warp, state)
+        self.epilogue(p, work, warp, state)
 
-    def copy_queries(self, p: Attend, work: WorkTile, shared: Int32, warp: Int32) -> None:
+    def copy_queries(self, p: Attend, work: WorkTile, warp: Int32) -> None:
         (token, head, real), offset = query_of(p, work, 1, warp), ptx.lane() * 16
-        target, size = shared + QUERIES + warp * QUERY_PITCH + offset, ptx.choose(real, 16, 0)
+        target, size = shared(QUERIES) + warp * QUERY_PITCH + offset, ptx.choose(real, 16, 0)
         source = p.q_latent.at(token, head) + Int64(offset)
         for at in (0, LATENT_DIM):
             memory.copy_or_clear_chunk(target + at, source + at, size)
@@ -119,19 +120,17 @@ class Kernel:
         memory.commit_copies()
 
     @cute.jit
-    def start_tile(
-        self, p: Attend, work: WorkTile, shared: Int32, sources: Source, tile: Int32
-    ) -> None:
+    def start_tile(self, p: Attend, work: WorkTile, sources: Source, tile: Int32) -> None:
         if tile < work.tiles:
-            self.copy_row(p, shared, sources, tile)
+            self.copy_row(p, sources, tile)
         memory.commit_copies()
 
-    def copy_row(self, p: Attend, shared: Int32, sources: Source, tile: Int32) -> None:
+    def copy_row(self, p: Attend, sources: Source, tile: Int32) -> None:
         """Eight lanes take a row, one cache line at a time. A missing row becomes zeros."""
         lane, key, stage = ptx.lane(), ptx.thread() >> 3, tile & (STAGES - 1)
-        owner, row = lane & 24 | tile, shared + stage * TILE_BYTES + key * PITCH
+        owner, row = lane & 24 | tile, shared(stage * TILE_BYTES) + key * PITCH
         start, seen = ptx.shuffle_address(sources.address, owner), ptx.shuffle(sources.seen, owner)
-        memory.store(shared + SEEN + (stage * TILE + key) * 4, seen)
+        memory.store(shared(SEEN) + (stage * TILE + key) * 4, seen)
         offset = (lane & 7) * 16 - (Int32(start) & 127)
         source, target = start + Int64(offset), _opaque(row + offset)
         for line in range(0, self.row_bytes + 112, 128):
@@ -145,9 +144,9 @@ class Kernel:
             scales = start + Int64(ptx.shuffle(sources.scales_at, owner))
             memory.copy_or_clear_pair(row + self.row_bytes, scales, seen * 8, when=lane & 7 == 0)
 
-    def query_fragments(self, shared: Int32, warp: Int32) -> list[list[list[Int32]]]:
+    def query_fragments(self, warp: Int32) -> list[list[list[Int32]]]:
         """[group of heads, step]: the same four adjacent channels as the lane's word of a key."""
-        first = shared + QUERIES + (ptx.lane() >> 2) * QUERY_PITCH
+        first = shared(QUERIES) + (ptx.lane() >> 2) * QUERY_PITCH
         boost = ptx.pack_bf16(REMAINDER, REMAINDER)
         channel, fragments = _first_channel(warp), []
         coded = channel < PLANAR_CODES if self.planar else None
@@ -169,7 +168,7 @@ class Kernel:
         factor = gather.planar_scale(word, channel >> 6) * BOOST
         return ptx.choose(channel < PLANAR_CODES, factor, 1 / REMAINDER)
 
-    def qk(self, shared: Int32, warp: Int32, tile: Int32, q: list[list[list[Int32]]]) -> None:
+    def qk(self, warp: Int32, tile: Int32, q: list[list[list[Int32]]]) -> None:
         """A product's rows r and r + 8 are keys 2r and 2r + 1."""
         lane, channel = ptx.lane(), _first_channel(warp)
         key = 16 * (warp & 3) + 2 * (lane >> 2)
@@ -179,7 +178,7 @@ class Kernel:
             for row in own
         ]
         factors = [self.factor(row, channel) for row in own]
-        table = shared + FACTORS + (channel >> 6) * FACTOR_BYTES
+        table = shared(FACTORS) + (channel >> 6) * FACTOR_BYTES
         memory.store(transposed.factor_at(table, key), ptx.pack_bf16(*factors))
         both = [ptx.pack_bf16(factor, factor) for factor in factors]
         steps = [
@@ -194,13 +193,13 @@ class Kernel:
         dots = [[Float32(0)] * 4] * self.groups
         for step, fragment in enumerate(steps):
             dots = [mma.multiply(dots[g], fragment, q[g][step]) for g in range(self.groups)]
-        target = shared + DOTS + ((warp >> 2) * WARPS + 2 * (lane & 3)) * DOT_PITCH + key * 4
+        target = shared(DOTS) + ((warp >> 2) * WARPS + 2 * (lane & 3)) * DOT_PITCH + key * 4
         for head in (8 * group + i for group in range(self.groups) for i in (0, 1)):
             memory.store(target + head * DOT_PITCH, *dots[head // 8][head % 8 :: 2])
 
     @cute.jit
-    def pv(self, shared: Int32, warp: Int32, tile: Int32, total: list[Float32]) -> list[Float32]:
-        weights, total = self.read_p(shared, warp), self.heads_scaled(shared, total)
+    def pv(self, warp: Int32, tile: Int32, total: list[Float32]) -> list[Float32]:
+        weights, total = self.read_p(warp), self.heads_scaled(total)
         if const_expr(not self.planar):
             total = _accumulated(total, _coded_values(tile, warp), weights)
         elif warp < PLANAR_CODES // 32:
@@ -209,31 +208,29 @@ class Kernel:
             total = _accumulated(total, _plain_values(tile, warp), weights)
         return total
 
-    def read_p(self, shared: Int32, warp: Int32) -> list[list[Int32]]:
+    def read_p(self, warp: Int32) -> list[list[Int32]]:
         """For each group of heads, eight pairs of probabilities times their keys' factors."""
         lane = ptx.lane()
-        factors = transposed.load_factors(shared + FACTORS + (warp >> 1) * FACTOR_BYTES)
-        first = shared + P + (lane & 7) * P_PITCH + (lane >> 3) * 16
+        factors = transposed.load_factors(shared(FACTORS) + (warp >> 1) * FACTOR_BYTES)
+        first = shared(P) + (lane & 7) * P_PITCH + (lane >> 3) * 16
         heads = [first + 8 * group * P_PITCH for group in range(self.groups)]
         words = [memory.load_matrices(at) + memory.load_matrices(at + 64) for at in heads]
         return [list(map(ptx.multiply_bf16x2, own, factors)) for own in words]
 
-    def heads_scaled(self, shared: Int32, total: list[Float32]) -> list[Float32]:
-        first = shared + HEAD_SCALES + (ptx.lane() & 3) * 8
+    def heads_scaled(self, total: list[Float32]) -> list[Float32]:
+        first = shared(HEAD_SCALES) + (ptx.lane() & 3) * 8
         scales = [x for g in range(self.groups) for x in memory.load_vector(first + 32 * g, "ff")]
         return transposed.columns_scaled(total, scales)
 
     @cute.jit
-    def write_results(
-        self, p: Attend, work: WorkTile, shared: Int32, warp: Int32, state: State
-    ) -> None:
+    def epilogue(self, p: Attend, work: WorkTile, warp: Int32, state: State) -> None:
         whole = ptx.across_lanes(add, state.sum, ptx.WARP)
         query = query_of(p, work, 1, warp)
         share = epilogue.finish_row(p, work, query, state.maximum, whole, ptx.lane() == 0)
         sync.block()  # the last PV has read the table
-        memory.store(shared + HEAD_SCALES + warp * 4, share * REMAINDER)
+        memory.store(shared(HEAD_SCALES) + warp * 4, share * REMAINDER)
         sync.block()
-        total = self.heads_scaled(shared, state.total)
+        total = self.heads_scaled(state.total)
         if p.partial_out == 0:
             self.store_outputs(p, work, warp, total, True)
         else:
@@ -265,9 +262,9 @@ def _plain_offset(warp: Int32) -> Int32:
     return (warp >> 2) * 32 + (ptx.lane() & 3) * 8
 
 
-def _softmax(p: Attend, shared: Int32, head: Int32, stage: Int32, state: State) -> State:
+def _softmax(p: Attend, head: Int32, stage: Int32, state: State) -> State:
     """A lane takes two keys."""
-    own = shared + ptx.lane() * 8
+    own = shared(ptx.lane() * 8)
     parts = [
         memory.load_vector(own + DOTS + (i * WARPS + head) * DOT_PITCH, "ff") for i in range(4)
     ]
@@ -278,8 +275,8 @@ def _softmax(p: Attend, shared: Int32, head: Int32, stage: Int32, state: State) 
     ]
     maximum = _warp_maximum(ptx.largest([state.maximum, *scores]))
     weights, decay = [ptx.exp2(s - maximum) for s in scores], ptx.exp2(state.maximum - maximum)
-    memory.store(shared + P + head * P_PITCH + ptx.lane() * 4, ptx.pack_bf16(*weights))
-    memory.store(shared + HEAD_SCALES + head * 4, decay)
+    memory.store(shared(P) + head * P_PITCH + ptx.lane() * 4, ptx.pack_bf16(*weights))
+    memory.store(shared(HEAD_SCALES) + head * 4, decay)
     return State(maximum, ptx.fma(state.sum, decay, weights[0] + weights[1]), state.total)
 
 

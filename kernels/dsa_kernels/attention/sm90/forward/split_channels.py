@@ -26,6 +26,7 @@ from dsa_kernels.attention.sm90.parameters import (
 from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, query_of, with_length
 from dsa_kernels.formats import FP8_SCALES_OFFSET, GROUP_SIZE, LATENT_DIM
 from dsa_kernels.sm90 import e4m3, memory, mma, ptx, softmax, sync, wgmma
+from dsa_kernels.sm90.memory import shared
 
 THREADS = 512
 PASS_TILES = 32  # two for each warp
@@ -49,28 +50,28 @@ class Kernel:
 
     @cute.kernel
     def run(self, p: Attend) -> None:
-        shared, warp, work = memory.shared_base(), ptx.warp(), _current_work(p)
+        warp, work = ptx.warp(), _current_work(p)
         maximum = Float32(ptx.NO_MAXIMUM)  # of head `lane % 16`
         sums, total = [Float32(0)] * 2, [Float32(0)] * 4
         for first in cutlass.range(0, ptx.imax(work.tiles, 1), PASS_TILES, unroll=1):
             # Safe already: `attend.py` waited for the lists and rows before this started.
-            self.gather_values(p, work, shared, first)
+            self.gather_values(p, work, first)
             sync.griddepcontrol_wait()
-            scores = _read_scores(p, work, shared, first, warp)
+            scores = _read_scores(p, work, first, warp)
             sync.block()
             if warp < 2:
-                maximum = _running_maxima(shared, maximum)
+                maximum = _running_maxima(maximum)
             sync.block()
-            _store_p(p, shared, warp, scores)
+            _store_p(p, warp, scores)
             sync.block()
             if warp < 2:
                 for tile in cutlass.range(ptx.imin(work.tiles - first, PASS_TILES), unroll=4):
-                    sums, total = _add_tile(shared, warp, tile, sums, total)
+                    sums, total = _add_tile(warp, tile, sums, total)
             sync.block()
         if warp < 2:
-            _write_results(p, work, warp, maximum, sums, total)
+            _epilogue(p, work, warp, maximum, sums, total)
 
-    def gather_values(self, p: Attend, work: WorkTile, shared: Int32, first: Int32) -> None:
+    def gather_values(self, p: Attend, work: WorkTile, first: Int32) -> None:
         """FP8 codes and their scales land where their BF16 values then go."""
         keys = [ptx.thread() + at for at in range(0, PASS_TILES * TILE, THREADS)]
         slots, request = [first * TILE + key for key in keys], rows.table_row(p, work.token)
@@ -86,17 +87,17 @@ class Kernel:
             start = rows.address_of(p.cache, row)
             size = ptx.choose(rows.exists(p.cache, row), 16, 0)
             for chunk, at in enumerate(offsets):
-                memory.copy_or_clear_chunk(_chunk_at(shared, key, chunk), start + Int64(at), size)
+                memory.copy_or_clear_chunk(_chunk_at(key, chunk), start + Int64(at), size)
         memory.finish_copies()
         for key in keys * self.fp8:
-            words = memory.load_vector(_chunk_at(shared, key, 0), "rrrr")
-            scale = memory.load(_chunk_at(shared, key, 1) + group * 4, "f")
+            words = memory.load_vector(_chunk_at(key, 0), "rrrr")
+            scale = memory.load(_chunk_at(key, 1) + group * 4, "f")
             factor, rest = gather.dequantising_factors(scale)
             pairs = gather.scaled(
                 [x for word in words for x in e4m3.dequantise(word, factor)], rest
             )
             for chunk in range(2):
-                memory.store(_chunk_at(shared, key, chunk), *pairs[4 * chunk :][:4])
+                memory.store(_chunk_at(key, chunk), *pairs[4 * chunk :][:4])
 
 
 def _current_work(p: Attend) -> WorkTile:
@@ -104,8 +105,8 @@ def _current_work(p: Attend) -> WorkTile:
     return with_length(p, WorkTile(token, token, group * HEAD_GROUP))
 
 
-def _chunk_at(shared: Int32, key: Int32, chunk: Int32) -> Int32:
-    return shared + VALUES + key * SLICE_BYTES + ((key >> 2 & 1 ^ chunk) << 4)
+def _chunk_at(key: Int32, chunk: Int32) -> Int32:
+    return shared(VALUES) + key * SLICE_BYTES + ((key >> 2 & 1 ^ chunk) << 4)
 
 
 def _cell(table: Int32, tile: Int32, half: int) -> Int32:
@@ -113,9 +114,7 @@ def _cell(table: Int32, tile: Int32, half: int) -> Int32:
     return table + (tile * HEAD_GROUP + 8 * half + (ptx.lane() >> 2)) * 4
 
 
-def _read_scores(
-    p: Attend, work: WorkTile, shared: Int32, first: Int32, warp: Int32
-) -> list[list[Float32]]:
+def _read_scores(p: Attend, work: WorkTile, first: Int32, warp: Int32) -> list[list[Float32]]:
     """Those of the warp's two tiles. Stores their tops."""
     groups = (p.heads + (TILE - 1)) // TILE * (TILE // HEAD_GROUP)
     own = (work.token * groups + work.head // HEAD_GROUP) * p.split_tiles + first
@@ -129,13 +128,13 @@ def _read_scores(
         scores.append([score for vector in vectors for score in vector])
     for index, tile_scores in enumerate(scores):
         for half, top in enumerate(online_softmax.own_tops(tile_scores, p.scale_log2)):
-            cell, top = _cell(shared + TOPS, 2 * warp + index, half), softmax.row_top(top)
+            cell, top = _cell(shared(TOPS), 2 * warp + index, half), softmax.row_top(top)
             memory.store(cell, top, when=ptx.lane() & 3 == 0)
     return scores
 
 
-def _running_maxima(shared: Int32, maximum: Float32) -> Float32:
-    own, maxima = shared + (ptx.lane() & (HEAD_GROUP - 1)) * 4, [maximum]
+def _running_maxima(maximum: Float32) -> Float32:
+    own, maxima = shared((ptx.lane() & (HEAD_GROUP - 1)) * 4), [maximum]
     for tile in range(PASS_TILES):
         top = memory.load(own + TOPS + tile * HEAD_GROUP * 4, "f")
         maxima.append(online_softmax.raised(maxima[-1], top))
@@ -144,12 +143,12 @@ def _running_maxima(shared: Int32, maximum: Float32) -> Float32:
     return maxima[-1]
 
 
-def _store_p(p: Attend, shared: Int32, warp: Int32, scores: list[list[Float32]]) -> None:
-    own = shared + ptx.lane() * 16
+def _store_p(p: Attend, warp: Int32, scores: list[list[Float32]]) -> None:
+    own = shared(ptx.lane() * 16)
     for index, tile_scores in enumerate(scores):
         tile = 2 * warp + index
         before, maxima = (
-            [memory.load(_cell(shared + MAXIMA, at, half), "f") for half in range(2)]
+            [memory.load(_cell(shared(MAXIMA), at, half), "f") for half in range(2)]
             for at in (tile, tile + 1)
         )
         fragments, sums = online_softmax.probabilities(tile_scores, p.scale_log2, maxima)
@@ -160,10 +159,10 @@ def _store_p(p: Attend, shared: Int32, warp: Int32, scores: list[list[Float32]])
 
 
 def _add_tile(
-    shared: Int32, warp: Int32, tile: Int32, sums: list[Float32], total: list[Float32]
+    warp: Int32, tile: Int32, sums: list[Float32], total: list[Float32]
 ) -> tuple[list[Float32], list[Float32]]:
     """A warp has 8 of the channels."""
-    own, first = shared + ptx.lane() * 16, _chunk_at(shared, ptx.lane(), warp)
+    own, first = shared(ptx.lane() * 16), _chunk_at(ptx.lane(), warp)
     update = memory.load_vector(own + UPDATES + tile * 512, "ffff")
     halves = [first + (tile * TILE + key) * SLICE_BYTES for key in (0, 32)]
     values = [word for at in halves for word in memory.load_matrices(at, transpose=True)]
@@ -174,7 +173,7 @@ def _add_tile(
     return [ptx.multiply(sums[half], update[2 + half]) + update[half] for half in range(2)], total
 
 
-def _write_results(
+def _epilogue(
     p: Attend,
     work: WorkTile,
     warp: Int32,

@@ -24,7 +24,8 @@ from dsa_kernels.attention.sm90.forward.swap_ab.pv import Pv
 from dsa_kernels.attention.sm90.forward.swap_ab.qk_softmax import QkSoftmax
 from dsa_kernels.attention.sm90.parameters import Attend
 from dsa_kernels.attention.sm90.tile_scheduler import decode_work, with_split_length
-from dsa_kernels.sm90 import memory, ptx, sync
+from dsa_kernels.sm90 import ptx, sync
+from dsa_kernels.sm90.memory import shared
 
 
 class Kernel(Producer, QkSoftmax, Pv):
@@ -32,11 +33,11 @@ class Kernel(Producer, QkSoftmax, Pv):
 
     @cute.kernel
     def run(self, p: Attend) -> None:
-        shared, warp = memory.shared_base(), ptx.warp()
-        sync.initialise_each(shared + self.full_at, 2 * STAGES, arrivals=4)
-        sync.initialise_each(shared + self.empty_at, STAGES + 2, arrivals=PV_WARPS)
+        warp = ptx.warp()
+        sync.initialise_each(shared(self.full_at), 2 * STAGES, arrivals=4)
+        sync.initialise_each(shared(self.empty_at), STAGES + 2, arrivals=PV_WARPS)
         if const_expr(self.cluster > 1):
-            sync.initialise_each(shared + self.got_lses_at, 2, arrivals=1)
+            sync.initialise_each(shared(self.got_lses_at), 2, arrivals=1)
             sync.publish_barriers()
         work, count = decode_work(p, self.queries, self.cluster)
         transposed.prefetch_lookups(p, work)
@@ -45,12 +46,12 @@ class Kernel(Producer, QkSoftmax, Pv):
         if warp >= PV_WARPS + QK_WARPS:
             sync.set_registers(40, grow=False)
             sync.griddepcontrol_wait()
-            self.produce(p, with_split_length(p, work), shared, warp & 3)
+            self.produce(p, with_split_length(p, work), warp & 3)
             self.wait_for_cluster()
         elif warp >= PV_WARPS:
             sync.griddepcontrol_wait()
-            self.score(p, with_split_length(p, work), count, shared, warp - PV_WARPS)
+            self.qk_softmax(p, with_split_length(p, work), count, warp - PV_WARPS)
         else:
             sync.set_registers(120, grow=True)
             sync.griddepcontrol_wait()
-            self.accumulate(p, with_split_length(p, work), count, shared, warp)
+            self.accumulate(p, with_split_length(p, work), count, warp)

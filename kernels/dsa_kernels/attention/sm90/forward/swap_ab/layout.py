@@ -9,7 +9,7 @@ from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.tile_scheduler import Query, WorkTile
 from dsa_kernels.formats import FP8_LATENT_BYTES
 from dsa_kernels.sm90 import memory, ptx, sync, wgmma
-from dsa_kernels.sm90.memory import ROW_BYTES
+from dsa_kernels.sm90.memory import ROW_BYTES, shared
 
 STAGES = 4
 PV_WARPS, QK_WARPS = 8, 8
@@ -54,11 +54,11 @@ class Layout:
         token = work.token + ptx.choose(real, query, 0)
         return Query(Int64(token), Int64(ptx.choose(real, head, 0)), real)
 
-    def tile_at(self, shared: Int32, tile: Int32) -> Int32:
-        return shared + self.tiles_at + (tile & (STAGES - 1)) * TILE_BYTES
+    def tile_at(self, tile: Int32) -> Int32:
+        return shared(self.tiles_at) + (tile & (STAGES - 1)) * TILE_BYTES
 
-    def factors_of(self, shared: Int32, tile: Int32, scale: Int32) -> Int32:
-        return shared + self.factors_at + ((tile & 1) * 4 + scale) * FACTOR_BYTES
+    def factors_of(self, tile: Int32, scale: Int32) -> Int32:
+        return shared(self.factors_at) + ((tile & 1) * 4 + scale) * FACTOR_BYTES
 
     def cells(self, table: Int32, part: Int32, size: int) -> list[Int32]:
         """In a part of a table with `size` bytes a column, those of the thread's columns."""
@@ -68,9 +68,9 @@ class Layout:
     def read_columns(self, table: Int32, part: Int32) -> list[Float32]:
         return [x for at in self.cells(table, part, 4)[::2] for x in memory.load_vector(at, "ff")]
 
-    def rose(self, shared: Int32, tile: Int32) -> Boolean:
+    def rose(self, tile: Int32) -> Boolean:
         """Whether the tile raised the maxima."""
-        flag = memory.load(shared + self.rose_at + (tile & 1) * 4, when=tile >= 0)
+        flag = memory.load(shared(self.rose_at) + (tile & 1) * 4, when=tile >= 0)
         return ptx.shuffle(flag, 0) != 0
 
     def wait_for_cluster(self) -> None:

@@ -10,11 +10,12 @@ from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.tile_scheduler import WorkTile, settled
 from dsa_kernels.formats import FP8_ROPE_OFFSET
 from dsa_kernels.sm90 import memory, ptx, sync
+from dsa_kernels.sm90.memory import shared
 
 
 class Producer(Layout):
     @cute.jit
-    def produce(self, p: Attend, work: WorkTile, shared: Int32, warp: Int32) -> None:
+    def produce(self, p: Attend, work: WorkTile, warp: Int32) -> None:
         """Indices run ahead of pages, and pages of copies, so no lookup is waited for."""
         request, lane = rows.table_row(p, work.token), ptx.lane()
         indices = [lists.Lookup().entry(p, work, _slot(work, pair)) for pair in range(3)]
@@ -31,30 +32,28 @@ class Producer(Layout):
             )
             index = lists.Lookup().entry(p, work, _slot(work, pair + 3))
             for tile in cutlass.range(2 * pair, ptx.imin(2 * pair + 2, work.tiles), unroll=1):
-                self.fill(p, shared, warp, tile, source, exists & (lane >> 4 == tile & 1))
+                self.fill(p, warp, tile, source, exists & (lane >> 4 == tile & 1))
         if const_expr(self.queries > 1):
-            sync.wait(shared + self.united_at, 0)
-            size = ptx.shuffle(block_union.size(shared + self.union_at), 0)
+            sync.wait(shared(self.united_at), 0)
+            size = ptx.shuffle(block_union.size(shared(self.union_at)), 0)
             for tile in cutlass.range(work.tiles, (size + (TILE - 1)) >> 6, 1, unroll=1):
                 slot = tile * TILE + 16 * warp + lane
                 entry = memory.load(
-                    shared + self.union_at + slot * 4, when=(lane < 16) & (slot < size)
+                    shared(self.union_at) + slot * 4, when=(lane < 16) & (slot < size)
                 )
                 added = rows.address_of(p.cache, block_union.row_of(p, entry))
-                self.fill(p, shared, warp, tile, added, entry != 0)
+                self.fill(p, warp, tile, added, entry != 0)
 
-    def fill(
-        self, p: Attend, shared: Int32, warp: Int32, tile: Int32, source: Int64, own: Boolean
-    ) -> None:
+    def fill(self, p: Attend, warp: Int32, tile: Int32, source: Int64, own: Boolean) -> None:
         """Start copying the warp's 16 rows of a tile, which either half of its lanes may `own`."""
         lane, stage, owners = ptx.lane(), tile & (STAGES - 1), ptx.ballot(own)
         size = PITCH if self.rope else FP8_ROPE_OFFSET
-        full, present = shared + self.full_at + stage * 8, (owners | owners >> 16) & 0xFFFF
-        wait_for(shared + self.empty_at, tile - STAGES)
-        memory.store(shared + self.present_at + stage * 16 + warp * 4, present, when=lane == 0)
+        full, present = shared(self.full_at) + stage * 8, (owners | owners >> 16) & 0xFFFF
+        wait_for(shared(self.empty_at), tile - STAGES)
+        memory.store(shared(self.present_at) + stage * 16 + warp * 4, present, when=lane == 0)
         sync.arrive_expecting(full, ptx.count_bits(present) * size, when=lane == 0)
         sync.warp()
-        target = self.tile_at(shared, tile) + (16 * warp + (lane & 15)) * PITCH
+        target = self.tile_at(tile) + (16 * warp + (lane & 15)) * PITCH
         memory.copy_bulk(target, source, size, full, policy=p.kv_policy, when=own)
 
 

@@ -16,17 +16,15 @@ from dsa_kernels.attention.sm90.parameters import TILE, Attend
 from dsa_kernels.attention.sm90.tile_scheduler import Query, WorkTile
 from dsa_kernels.formats import FP8_ROPE_OFFSET, FP8_SCALES_OFFSET, GROUP_SIZE, LATENT_DIM
 from dsa_kernels.sm90 import e4m3, memory, ptx, sync, wgmma
-from dsa_kernels.sm90.memory import ROW_BYTES
+from dsa_kernels.sm90.memory import ROW_BYTES, shared
 
 
 class Qk(Layout):
-    def copy_queries(
-        self, p: Attend, work: WorkTile, count: Int32, shared: Int32, warp: Int32
-    ) -> None:
+    def copy_queries(self, p: Attend, work: WorkTile, count: Int32, warp: Int32) -> None:
         columns = [warp + first for first in range(0, self.columns, QK_WARPS)]
         queries = [self.read_queries(p, self.query_in(p, work, count, at)) for at in columns]
         for column, words in zip(columns, queries, strict=True):
-            self.store_queries(shared, column, words)
+            self.store_queries(column, words)
         sync.fence_proxy_async()
         sync.named_barrier_sync(QK, 32 * QK_WARPS)
 
@@ -40,21 +38,21 @@ class Qk(Layout):
             words += memory.load_vector(source + Int64(lane * 16), "rrrr", when=real & (lane < 8))
         return words
 
-    def store_queries(self, shared: Int32, column: Int32, words: list[Int32]) -> None:
+    def store_queries(self, column: Int32, words: list[Int32]) -> None:
         """A lane finds four adjacent channels of a key in one word; the queries follow suit."""
         lane, boost = ptx.lane(), ptx.pack_bf16(REMAINDER, REMAINDER)
         boosted = [ptx.multiply_bf16x2(word, boost) for word in words[:8]]
         for half in range(2):
-            target = shared + (lane >> 2) * self.block_bytes
+            target = shared((lane >> 2) * self.block_bytes)
             target += memory.swizzled(column, (lane & 3) * 2 + half)
             memory.store(target, *boosted[half::2])
         if self.rope:
-            target = shared + LATENT_BLOCKS * self.block_bytes + memory.swizzled(column, lane & 7)
+            target = shared(LATENT_BLOCKS * self.block_bytes) + memory.swizzled(column, lane & 7)
             memory.store(target, *words[8:], when=lane < 8)
 
-    def qk(self, shared: Int32, warp: Int32, tile: Int32) -> list[Float32]:
+    def qk(self, warp: Int32, tile: Int32) -> list[Float32]:
         """Start the dot products of the thread's two keys."""
-        lane, first = ptx.lane(), self.tile_at(shared, tile)
+        lane, first = ptx.lane(), self.tile_at(tile)
         row = first + (16 * (warp & 3) + (lane & 15)) * PITCH + (lane >> 4) * 16
         scales = [memory.load_vector(scales_of(first, key), "ffff") for key in _keys(warp)]
         factors = [[ptx.pack_bf16(s * BOOST, s * BOOST) for s in own] for own in scales]
@@ -72,22 +70,22 @@ class Qk(Layout):
                 ]
                 for i in (0, 2)
             ]
-            dots = start_product(dots, fragments, shared, at // 64 * self.block_bytes + at % 64 * 2)
+            dots = start_product(
+                dots, fragments, shared(), at // 64 * self.block_bytes + at % 64 * 2
+            )
         for at in range(0, ROW_BYTES * self.rope, 64):
             fragments = [memory.load_matrices(row + (FP8_ROPE_OFFSET + at + i)) for i in (0, 32)]
-            dots = start_product(dots, fragments, shared, LATENT_BLOCKS * self.block_bytes + at)
+            dots = start_product(dots, fragments, shared(), LATENT_BLOCKS * self.block_bytes + at)
         assert not isinstance(dots, int)
         return list(dots)
 
-    def masked(self, shared: Int32, warp: Int32, tile: Int32, dots: list[Float32]) -> list[Float32]:
+    def masked(self, warp: Int32, tile: Int32, dots: list[Float32]) -> list[Float32]:
         """-inf for unseen keys. Rows that are not present hold stale bytes."""
-        present = memory.load(
-            shared + self.present_at + (tile & (STAGES - 1)) * 16 + (warp & 3) * 4
-        )
+        present = memory.load(shared(self.present_at) + (tile & (STAGES - 1)) * 16 + (warp & 3) * 4)
         seen = [present >> (key & 15) & 1 for key in _keys(warp)]
         if self.queries > 1:
-            sync.wait(shared + self.masked_at, 0)
-            entries = shared + self.union_at + tile * (TILE * 4)
+            sync.wait(shared(self.masked_at), 0)
+            entries = shared(self.union_at) + tile * (TILE * 4)
             masks = [memory.load(entries + key * 4) for key in _keys(warp)]
             seen = [mask & -there for mask, there in zip(masks, seen, strict=True)]
         return [
