@@ -3,11 +3,9 @@
 import argparse
 import os
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 from dsa_backend.convert.options import Options
-from dsa_backend.offline.option_fields import add_flags, given_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,12 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder of text files, or JSON Lines with a text field",
     )
     add("--output", required=True, type=Path, metavar="DIR", help="a new folder for the result")
-    add_flags(parser, [f for f in fields(Options) if f.name not in ("queries", "learning_rate")])
+    Options.add_flags(parser, without=("queries", "learning_rate"))
     add("--no-progress", action="store_true", help="show no progress")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = Options(**given_flags(arguments, Options))
+    options = Options(**Options.given_in(arguments))
     # Bars for loading a checkpoint would bury our own messages in a log file.
     if arguments.no_progress or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -21,7 +21,7 @@ from dsa_backend.models.converted.attention import SparsePass
 from dsa_backend.models.layout import one_sequence
 from dsa_backend.offline.embedded.loading import reading
 from dsa_backend.offline.errors import InputError
-from dsa_backend.offline.option_fields import at_least, check
+from dsa_backend.offline.options import at_least, check
 
 _CHUNK_LOGITS = 1 << 26
 

@@ -4,21 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsa_backend.offline.errors import InputError
-from dsa_backend.offline.option_fields import (
-    POSITIVE,
-    at_least,
-    at_most,
-    check,
-    check_fields,
-    option,
-)
+from dsa_backend.offline.options import POSITIVE, Declared, at_least, at_most, check, option
 
 MIN_LENGTH = 128  # leaves text around a needle and its question
 MAX_TOP_K = 2048  # vLLM's limit
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Declared):
     top_k: int = option(2048, "keys that a query attends to", at_least(1), at_most(MAX_TOP_K))
     length: int | None = option(
         None,
@@ -35,9 +28,6 @@ class Options:
     learning_rate: float = option(0.4, "in units that suit every model; see optimizer.py", POSITIVE)
     needles: int = option(32, "needles in the report", at_least(0))
     seed: int = option(0, "seed of the initial weights and the sampling", at_least(0))
-
-    def __post_init__(self) -> None:
-        check_fields(self)
 
 
 def choose_length(asked: int | None, config: Any) -> int:

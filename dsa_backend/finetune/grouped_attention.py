@@ -9,16 +9,14 @@ import dsa_kernels
 from dsa_backend.finetune.layout import Layout
 from dsa_backend.finetune.step import Layer
 from dsa_backend.models.converted.attention import with_cached
-from dsa_backend.models.projections import Angles
+from dsa_backend.models.projections import Angles, model_angles
 from dsa_backend.models.selection import IndexInputs
 
 
 class GroupedLayer(Layer):
     @staticmethod
     def rotary_angles(decoder: Any, layout: Layout) -> list[Angles]:
-        # The first argument only sets the type and device of the result.
-        cos, sin = decoder.rotary_emb(layout.positions[:0].float(), layout.positions[None])
-        return [(cos[0], sin[0])] * len(decoder.layers)
+        return [model_angles(decoder, layout.positions)] * len(decoder.layers)
 
     def run(self) -> Tensor:
         cos, sin = self._angles

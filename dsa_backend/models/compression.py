@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
-from dsa_backend.models.projections import Angles, head_weights
+from dsa_backend.models.projections import Angles, head_weights, model_angles
 from dsa_kernels.formats import INDEX_DIM, LATENT_DIM
 
 
@@ -23,7 +23,7 @@ def find_indexer(attention: Any) -> Any:
 def rotary_angles(decoder: Any, positions: Tensor) -> dict[str, Angles]:
     """The tokens' angles, by each attention's `rope_layer_type`."""
     kinds = {layer.self_attn.rope_layer_type for layer in decoder.layers}
-    return {kind: _angles(decoder, positions, kind) for kind in kinds}
+    return {kind: model_angles(decoder, positions, kind) for kind in kinds}
 
 
 def query_residual(attention: Any, hidden: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ def compress(compressor: Any, terms: Tensor, positions: Tensor) -> Tensor:
         gates = torch.stack([earlier, gates[:, 1, :, width:]], 1)
         values = torch.stack([values[:, 0, :, :width], values[:, 1, :, width:]], 1)
     pooled = (values.flatten(1, 2) * gates.flatten(1, 2).softmax(1)).sum(1)
-    angles = _angles(compressor, positions, "compress")
+    angles = model_angles(compressor, positions, "compress")
     return _rotate_end(compressor.kv_norm(pooled)[:, None], angles)[:, 0].to(terms.dtype)
 
 
@@ -92,13 +92,9 @@ def output(attention: Any, out: Tensor, angles: Angles) -> Tensor:
     return attention.o_b_proj(attention.o_a_proj(groups).flatten(1))
 
 
-def _angles(owner: Any, positions: Tensor, kind: str) -> Angles:
-    """Their layout differs between releases, so only the model's own rotation reads them."""
-    # The first argument only sets the type and device of the result.
-    cos, sin = owner.rotary_emb(positions[:0].float(), positions[None], kind)
-    return cos[0], sin[0]
-
-
 def _rotate_end(values: Tensor, angles: Angles) -> Tensor:
-    """RoPE on the last channels of [T, heads, width], in FP32."""
+    """RoPE on the last channels of [T, heads, width], in FP32.
+
+    The angles' layout differs between releases, so only the model's own rotation reads them.
+    """
     return apply_rotary_pos_emb(values, *angles, unsqueeze_dim=1)

@@ -16,10 +16,16 @@ from dsa_kernels.formats import INDEX_DIM, LATENT_DIM, ROPE_DIM
 Angles = tuple[Tensor, Tensor]  # cosines and sines, a row for each token
 
 
-def rotary_angles(owner: Any, positions: Tensor) -> Angles:
+def model_angles(owner: Any, positions: Tensor, *kind: str) -> Angles:
+    """In FP32, and laid out as the model's own `rotary_emb` has them."""
     # The first argument only sets the type and device of the result.
-    cos, sin = owner.rotary_emb(positions[:0].float(), positions[None])
-    return cos[0, :, None, : ROPE_DIM // 2], sin[0, :, None, : ROPE_DIM // 2]
+    cos, sin = owner.rotary_emb(positions[:0].float(), positions[None], *kind)
+    return cos[0], sin[0]
+
+
+def rotary_angles(owner: Any, positions: Tensor) -> Angles:
+    cos, sin = model_angles(owner, positions)
+    return cos[:, None, : ROPE_DIM // 2], sin[:, None, : ROPE_DIM // 2]
 
 
 def latent_keys(attention: Any, hidden: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:

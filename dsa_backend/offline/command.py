@@ -7,14 +7,12 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, TextIO
 
 from dsa_backend.offline.engine import Sampling
 from dsa_backend.offline.errors import naming
 from dsa_backend.offline.generator import ENGINES, Generator, choose_engine, engine_class
-from dsa_backend.offline.option_fields import add_flags, given_flags
 from dsa_backend.offline.prompt_files import FORMATS
 
 _SOME_FAILED, _MOST_SHOWN = 3, 10
@@ -63,8 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="JSON Lines; an interrupted run resumes from it (default: standard output)",
     )
     add("--no-progress", action="store_true", help="draw no progress bar")
-    group = parser.add_argument_group("sampling", "for the lines that do not set them")
-    add_flags(group, fields(Sampling))
+    Sampling.add_flags(parser.add_argument_group("sampling", "for the lines that do not set them"))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -79,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
         with Generator(arguments.model, engine=arguments.engine, **options) as generator:
             results = generator.generate(
                 arguments.prompts,
-                given_flags(arguments, Sampling),
+                Sampling.given_in(arguments),
                 output=stdout if to_stdout else arguments.output,
                 progress=progress,
                 prompt_format=arguments.prompt_format,

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from dsa_backend.offline import chat
 from dsa_backend.offline.errors import InputError
-from dsa_backend.offline.option_fields import (
+from dsa_backend.offline.options import (
     COUNT,
     POSITIVE,
     SWITCH,
+    Declared,
     Rule,
     at_least,
     at_most,
-    check_fields,
     is_finite,
     number,
     option,
@@ -46,7 +46,7 @@ _TOKENS = _list("a list of token ids", lambda v: type(v) is int and 0 <= v < 2**
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class Sampling(Declared):
     """A request's options, under vLLM's names and with its meanings."""
 
     max_tokens: int = option(64, "new tokens a sample", COUNT, _INT64)
@@ -90,7 +90,7 @@ class Sampling:
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", (self.stop,))
-        check_fields(self)
+        super().__post_init__()
         for name in ("stop", "stop_token_ids"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
         chat.standard_tools(self.tools)

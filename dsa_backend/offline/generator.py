@@ -12,7 +12,7 @@ from dsa_backend.offline import lora
 from dsa_backend.offline.engine import Engine, Request, Sampling
 from dsa_backend.offline.errors import InputError
 from dsa_backend.offline.job import Job
-from dsa_backend.offline.option_fields import check, one_of
+from dsa_backend.offline.options import check, one_of
 from dsa_backend.offline.prompts import as_prompts, read_prompts
 from dsa_backend.offline.results import Results, open_results
 from dsa_backend.offline.samples import Sample
@@ -46,7 +46,7 @@ def choose_engine(asked: str) -> tuple[EngineName, str]:
     return "vllm", "there is a GPU and vLLM is installed"
 
 
-def engine_class(name: EngineName) -> Any:
+def engine_class(name: EngineName) -> type[Engine]:
     """Importing an `Engine` takes seconds, so only the one that is needed is imported."""
     if name == "vllm":
         from dsa_backend.offline.vllm_engine import VllmEngine

@@ -73,7 +73,7 @@ class Job:
         if prompt.url is None:
             if sample.finish_reason == "refused":
                 raise InputError(f"{prompt.origin}: {sample.text}")
-            results.add(completion_of(prompt, sample, self.settings[index]))
+            results.add(index, completion_of(prompt, sample, self.settings[index]))
             sample.selections = None  # they are large, and may now be in a file
         elif index in self.errors:
             pass
@@ -83,12 +83,12 @@ class Job:
             self._lines[index].unfinished -= 1
             if self._lines[index].unfinished == 0:
                 body = self._lines.pop(index).response(self._id(index), self._model)
-                results.add_row(index, self._row(index, 200, body))
+                results.add(index, self._row(index, 200, body))
 
     def add_errors(self, results: Results) -> None:
         """They come last, where the next run can take them off and try their lines again."""
         for index, row in sorted(self.errors.items()):
-            results.add_row(index, row)
+            results.add(index, row)
 
     def _own_samples(self, engine: Engine, results: Results) -> list[Sample]:
         samples, problems = [], list[str]()

@@ -81,43 +81,42 @@ class BatchResult:
     response: dict[str, Any]  # status_code, request_id and body
     error: dict[str, str] | None  # code and message
     settings: Settings = field(compare=False, repr=False)
+    sample = selections = None  # no fields: a row holds all of its line's samples
 
 
-Finished = dict[tuple[int, int], Completion | BatchResult]  # by index and sample
+Result = Completion | BatchResult
 
 
 class Results:
-    """The results so far, and the stream that new ones go to."""
+    """The results so far, and the stream that new ones go to. Only a regular file has a `path`."""
 
-    def __init__(self, stream: TextIO | None, finished: Finished, path: Path | None = None) -> None:
+    def __init__(self, stream: TextIO | None, path: Path | None = None) -> None:
         self._stream, self._path = stream, path
-        self.finished = finished
+        self.finished: dict[tuple[int, int], Result] = {}  # by index and sample
 
     def check(self, sampling: Sampling) -> None:
         if sampling.selections and self._stream is not None and self._path is None:
             raise InputError("selections are stored beside the results, so --output must be a file")
 
-    def add(self, result: Completion) -> None:
-        key = (result.index, result.sample or 0)
+    def add(self, index: int, result: Result) -> None:
         if self._path is not None and not isinstance(result.selections, str | None):
-            name = selection_files.save(result.selections, self._path, *key)
+            name = selection_files.save(result.selections, self._path, index, result.sample or 0)
             result = replace(result, selections=name)
-        self.finished[key] = _located(result, self._path)
-        self._write({name: value for name, value in _record(result).items() if value is not None})
-
-    def add_row(self, index: int, row: BatchResult) -> None:
-        self.finished[index, 0] = row
-        self._write(_record(row))
-
-    def _write(self, record: dict[str, Any]) -> None:
+        self.keep(index, result)
+        record = {f.name: getattr(result, f.name) for f in fields(result)}
+        if isinstance(result, Completion):
+            record = {name: value for name, value in record.items() if value is not None}
         if self._stream is not None:
             with naming(getattr(self._stream, "name", None)):
                 self._stream.write(json.dumps(record, ensure_ascii=False) + "\n")
                 self._stream.flush()
 
-
-def _record(result: Completion | BatchResult) -> dict[str, Any]:
-    return {f.name: getattr(result, f.name) for f in fields(result)}
+    def keep(self, index: int, result: Result) -> None:
+        """Take a result as its line has it, without writing."""
+        if self._path is not None and result.selections is not None:
+            path = selection_files.locate(result.selections, self._path)
+            result = replace(result, selections=path)
+        self.finished[index, result.sample or 0] = result
 
 
 @contextlib.contextmanager
@@ -126,7 +125,7 @@ def open_results(
 ) -> Iterator[Results]:
     """Continue an output file, or write to a stream. Any other file is refused and left alone."""
     if not isinstance(output, str | Path):
-        yield Results(output, {})
+        yield Results(output)
         return
     path = Path(output)
     try:
@@ -135,8 +134,8 @@ def open_results(
         raise InputError(f"cannot write results to {path}: {error.strerror}") from error
     try:
         with naming(str(path)):
-            finished = _resume(path, stream, prompts, settings) if path.is_file() else {}
-        yield Results(stream, finished, path if path.is_file() else None)
+            resumed = _resume(path, stream, prompts, settings) if path.is_file() else None
+        yield resumed or Results(stream)
     finally:
         with naming(str(path)):
             stream.close()
@@ -144,7 +143,7 @@ def open_results(
 
 def _resume(
     path: Path, stream: TextIO, prompts: Sequence[Prompt], settings: Sequence[Settings]
-) -> Finished:
+) -> Results:
     try:
         fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError as error:
@@ -159,48 +158,41 @@ def _resume(
     while lines and getattr(_parse(lines[-1]), "error", None):
         lines.pop()  # its line is tried again
 
-    finished: Finished = {}
+    results = Results(stream, path)
     indices = {prompt.id: index for index, prompt in enumerate(prompts) if prompt.url is not None}
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
-            key, result = _match(_parse(line), prompts, indices, settings)
+            index, result = _match(_parse(line), prompts, indices, settings)
         except InputError as error:
             raise InputError(f"{path}, line {number} {error}; choose another output file") from None
-        finished[key] = _located(result, path) if isinstance(result, Completion) else result
+        results.keep(index, result)
 
-    if any(result.settings is None for result in finished.values()):
+    if any(result.settings is None for result in results.finished.values()):
         logger.warning("%s has results that do not record their model and options", path)
     if (size := sum(len(line) + 1 for line in lines)) > len(data):
         stream.write("\n")
     elif size < len(data):
         stream.truncate(size)
-    return finished
-
-
-def _located(result: Completion, path: Path | None) -> Completion:
-    if path is None or result.selections is None:
-        return result
-    return replace(result, selections=selection_files.locate(result.selections, path))
+    return results
 
 
 def _match(
-    result: Completion | BatchResult | None,
+    result: Result | None,
     prompts: Sequence[Prompt],
     indices: dict[str, int],
     settings: Sequence[Settings],
-) -> tuple[tuple[int, int], Completion | BatchResult]:
-    """Find the line and sample that a result answers."""
+) -> tuple[int, Result]:
+    """Find the line that a result answers."""
     if result is None:
         raise InputError("is not a result of this command")
     if isinstance(result, BatchResult):
         if result.custom_id not in indices:
             raise InputError(f"answers {result.custom_id!r}, which is no request's custom_id")
-        index, sample = indices[result.custom_id], 0
+        index = indices[result.custom_id]
     else:
-        index, sample = result.index, result.sample or 0
-        if not 0 <= index < len(prompts):
+        if not 0 <= (index := result.index) < len(prompts):
             raise InputError(f"has index {index}, but there are {len(prompts)} prompts")
         prompt = prompts[index]
         if result.prompt != prompt.content or result.id not in (None, prompt.id):
@@ -211,10 +203,10 @@ def _match(
         raise InputError(f"is a lone sample, but n is {count}")
     if result.settings is not None and (changes := differences(result.settings, settings[index])):
         raise InputError(f"was made with other settings: {'; '.join(changes)}")
-    return (index, sample), result
+    return index, result
 
 
-def _parse(line: bytes) -> Completion | BatchResult | None:
+def _parse(line: bytes) -> Result | None:
     try:
         record = json.loads(line)
         kind = BatchResult if "custom_id" in record else Completion

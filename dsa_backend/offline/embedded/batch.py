@@ -1,5 +1,6 @@
 """One step's tokens as the tensors that the cache and the operators take."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -30,49 +31,38 @@ class Batch:
 
 def build_batch(chunks: Sequence[Chunk], cache: Cache, record: Record = None) -> Batch:
     device = cache.device
-    decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1]
-    prefills = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
-    token_ids: list[int] = []
-    rows: dict[int, range] = {}
-    positions, slots, segments = [], [], []
-    for group, tokens_per_request in ((decodes, 1), (prefills, None)):
-        if not group:
-            continue
-        first_row, first_chunk = len(token_ids), len(rows)
-        for sequence, start, stop in group:
-            rows[sequence.id] = range(len(token_ids), len(token_ids) + stop - start)
-            token_ids += sequence.token_ids[start:stop]
+    chunks = sorted(chunks, key=lambda chunk: chunk.stop - chunk.start > 1)
+    ids, counts = [c.sequence.id for c in chunks], [c.stop - c.start for c in chunks]
+    bounds, decodes = [0, *itertools.accumulate(counts)], counts.count(1)
+    owners, table = torch.repeat_interleave(torch.tensor(counts)), cache.block_table(ids)
+    positions = torch.cat([torch.arange(start, stop) for _, start, stop in chunks])
+    token_ids = [token for own, start, stop in chunks for token in own.token_ids[start:stop]]
 
-        counts = torch.tensor([chunk.stop - chunk.start for chunk in group])
-        requests = torch.repeat_interleave(counts)
-        positions.append(torch.cat([torch.arange(chunk.start, chunk.stop) for chunk in group]))
-        max_keys = max(chunk.stop for chunk in group)
-        table = cache.block_table([chunk.sequence.id for chunk in group])
-        table = table[:, : -(-max_keys // cache.page_size)]
-        slots.append(slot_mapping(table, requests, positions[-1], cache.page_size))
-        ends = (positions[-1] + 1).to(device, torch.int32)
-        segments.append(
-            Segment(
-                rows=slice(first_row, len(token_ids)),
-                table_window=(slice(first_chunk, len(rows)), slice(table.shape[1])),
-                block_table=table.to(device),
-                requests=requests.to(device, torch.int32),
-                ends=ends,
-                lengths=ends,
-                max_keys=max_keys,
-                tokens_per_request=tokens_per_request,
-            )
+    def segment(first: int, stop: int, tokens_per_request: int | None) -> Segment:
+        rows, max_keys = slice(bounds[first], bounds[stop]), max(c.stop for c in chunks[first:stop])
+        window = (slice(first, stop), slice(-(-max_keys // cache.page_size)))
+        ends = (positions[rows] + 1).to(device, torch.int32)
+        return Segment(
+            rows=rows,
+            table_window=window,
+            block_table=table[window].to(device),
+            requests=(owners[rows] - first).to(device, torch.int32),
+            ends=ends,
+            lengths=ends,
+            max_keys=max_keys,
+            tokens_per_request=tokens_per_request,
         )
-    bounds = torch.tensor([0, *(own.stop for own in rows.values())])
+
+    groups = ((0, decodes, 1), (decodes, len(chunks), None))
     return Batch(
-        chunks=decodes + prefills,
-        bounds=bounds.to(device),
-        state_slots=cache.states.slots(list(rows), device),
-        owners=torch.repeat_interleave(bounds.diff()).to(device),
+        chunks=chunks,
+        bounds=torch.tensor(bounds, device=device),
+        state_slots=cache.states.slots(ids, device),
+        owners=owners.to(device),
         token_ids=torch.tensor(token_ids, device=device),
-        positions=torch.cat(positions).to(device),
-        slots=torch.cat(slots).to(device),
-        segments=segments,
-        rows=rows,
+        positions=positions.to(device),
+        slots=slot_mapping(table, owners, positions, cache.page_size).to(device),
+        segments=[segment(first, stop, tokens) for first, stop, tokens in groups if first < stop],
+        rows=dict(zip(ids, map(range, bounds, bounds[1:]), strict=True)),
         record=record,
     )

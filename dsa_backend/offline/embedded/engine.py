@@ -20,8 +20,6 @@ logger = logging.getLogger(__name__)
 
 
 class EmbeddedEngine:
-    parse_flags = staticmethod(parse_flags)
-
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self._name = model
         self._options = Options.of(options)
@@ -46,6 +44,10 @@ class EmbeddedEngine:
         ends = self.sampling_defaults.get("eos_token_id", [])
         self._end_tokens = {ends} if isinstance(ends, int) else set(ends)
         self._end_tokens.add(getattr(self.tokenizer, "eos_token_id", -1))
+
+    @staticmethod
+    def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
+        return parse_flags(flags)
 
     def start(self) -> None:
         if self._model is not None:

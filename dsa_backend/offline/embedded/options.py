@@ -2,24 +2,15 @@
 
 import argparse
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from dsa_backend.offline.errors import InputError
-from dsa_backend.offline.option_fields import (
-    COUNT,
-    SWITCH,
-    add_flags,
-    at_most,
-    check_fields,
-    flag_of,
-    one_of,
-    option,
-)
+from dsa_backend.offline.options import COUNT, SWITCH, Declared, at_most, one_of, option
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Declared):
     dtype: str = option("auto", "of the weights", one_of("auto", "bfloat16", "float32"))
     kv_cache_dtype: str = option("auto", "of rows", one_of("auto", "bfloat16", "fp8", "fp8_ds_mla"))
     kv_cache_memory_bytes: int | None = option(None, "the most that the pages take", COUNT)
@@ -35,7 +26,7 @@ class Options:
     tensor_parallel_size: int = option(1, "only 1", COUNT)
 
     def __post_init__(self) -> None:
-        check_fields(self)
+        super().__post_init__()
         if self.tensor_parallel_size != 1:
             raise InputError("tensor_parallel_size above 1 needs vLLM and GPUs")
         if (self.dtype, self.kv_cache_dtype) == ("float32", "bfloat16"):
@@ -49,10 +40,10 @@ class Options:
 
 def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
     parser = argparse.ArgumentParser("dsa-backend generate", "%(prog)s --help", allow_abbrev=False)
-    add_flags(parser, fields(Options))
+    Options.add_flags(parser)
     parser.add_argument("-tp", dest="tensor_parallel_size", type=int, default=argparse.SUPPRESS)
     given, unknown = parser.parse_known_args(flags)
-    _refuse(unknown, map(flag_of, fields(Options)))
+    _refuse(unknown, [f"--{name.replace('_', '-')}" for name in Options.__annotations__])
     Options(**vars(given))  # a run that has nothing left to do opens no engine
     return vars(given)
 

@@ -231,13 +231,17 @@ def test_a_gpu_converts_on_the_kernels(tmp_path, caplog):
     assert "slow PyTorch reference" not in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["lacks 1 of the model's weights", "the loss is not finite"])
+@pytest.mark.parametrize(
+    "fault", ["lacks 1 of the model's weights", "wrong shape for 1 of", "the loss is not finite"]
+)
 def test_faulty_weights_give_no_model(dense, tmp_path, fault):
     source = shutil.copytree(dense, tmp_path / "dense")
     weights = load_file(dense / "model.safetensors")
     weight = weights.pop(name := "model.layers.0.mlp.up_proj.weight")
     if "finite" in fault:
         weights[name] = weight * math.nan
+    elif "shape" in fault:
+        weights[name] = weight[1:].clone()
     save_file(weights, source / "model.safetensors", metadata={"format": "pt"})
     with pytest.raises(InputError, match=fault):
         convert(source, TEXTS, tmp_path / "out", **SMALL)

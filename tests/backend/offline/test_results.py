@@ -24,7 +24,7 @@ def complete(path):
         found = len(results.finished)
         for completion in COMPLETIONS:
             if (completion.index, 0) not in results.finished:
-                results.add(completion)
+                results.add(completion.index, completion)
         assert list(results.finished.values()) == COMPLETIONS
     return found
 
@@ -41,7 +41,7 @@ def test_a_file_cut_at_any_byte_resumes_to_the_same_file(tmp_path):
 
 def test_each_result_is_on_disk_at_once(tmp_path):
     with open_results(tmp_path / "out.jsonl", PROMPTS, 2 * [SETTINGS]) as results:
-        results.add(COMPLETIONS[0])
+        results.add(1, COMPLETIONS[0])
         assert (tmp_path / "out.jsonl").read_text(encoding="utf-8") == (
             '{"index": 1, "prompt": [1], "text": "🙂", "token_ids": [3], "finish_reason": "stop", '
             '"settings": {"model": "m", "checkpoint": "0f", "seed": 0}}\n'
@@ -90,7 +90,7 @@ def test_any_results_survive_a_cut(path, pairs, share):
     path.unlink(missing_ok=True)
     with open_results(path, prompts, 3 * [SETTINGS]) as results:
         for completion in written:
-            results.add(completion)
+            results.add(completion.index, completion)
     whole = path.read_bytes()
     size = int(share * len(whole))
     path.write_bytes(whole[:size])

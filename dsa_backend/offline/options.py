@@ -1,8 +1,8 @@
 """An option is declared once, as a dataclass's field. Its check and its flag follow from that."""
 
 import argparse
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import Field, field, fields
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
@@ -62,30 +62,30 @@ def check(name: str, value: Any, *rules: Rule) -> None:
             raise InputError(f"{name} must be {words}, not {value!r:.80}")
 
 
-def check_fields(options: Any) -> None:
-    for declared in fields(options):
-        if (value := getattr(options, declared.name)) is not declared.default:
-            check(declared.name, value, *declared.metadata["rules"])
+@dataclass(frozen=True)
+class Declared:
+    """The base of a dataclass whose fields all come from `option`."""
 
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            if (value := getattr(self, declared.name)) is not declared.default:
+                check(declared.name, value, *declared.metadata["rules"])
 
-def flag_of(declared: Field[Any]) -> str:
-    return f"--{declared.name.replace('_', '-')}"
+    @classmethod
+    def add_flags(cls, parser: Any, without: Container[str] = ()) -> None:
+        for declared in (f for f in fields(cls) if f.name not in without):
+            summary, default = declared.metadata["summary"], declared.default
+            parser.add_argument(
+                f"--{declared.name.replace('_', '-')}",
+                help=summary if default in (None, ()) else f"{summary} (default: {default})",
+                default=argparse.SUPPRESS,
+                **_FLAGS.get(declared.type, {"type": _json, "metavar": "JSON"}),
+            )
 
-
-def add_flags(parser: Any, options: Iterable[Field[Any]]) -> None:
-    """A flag that is not given stays out of the parsed arguments."""
-    for declared in options:
-        summary, default = declared.metadata["summary"], declared.default
-        parser.add_argument(
-            flag_of(declared),
-            help=summary if default in (None, ()) else f"{summary} (default: {default})",
-            default=argparse.SUPPRESS,
-            **_FLAGS.get(declared.type, {"type": _json, "metavar": "JSON"}),
-        )
-
-
-def given_flags(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:
-    return {f.name: getattr(arguments, f.name) for f in fields(kind) if f.name in arguments}
+    @classmethod
+    def given_in(cls, arguments: argparse.Namespace) -> dict[str, Any]:
+        """The options whose flags were on the command line."""
+        return {f.name: getattr(arguments, f.name) for f in fields(cls) if f.name in arguments}
 
 
 def _json(text: str) -> Any:
