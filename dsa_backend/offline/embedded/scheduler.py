@@ -1,7 +1,8 @@
 """Which tokens run in the next step.
 
 A request is admitted, first come first served, once there is a state slot, and pages for its prompt
-and its whole output. Nothing is ever preempted, and an admitted request always finishes.
+and its whole output. Nothing is ever preempted: once a request has run, it runs in every step until
+it finishes.
 """
 
 from collections import deque

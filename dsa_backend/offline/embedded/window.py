@@ -21,34 +21,29 @@ class WindowStep(NamedTuple):
 
 
 class WindowAllocator:
-    """The same page numbers serve every layer. Pages belong to a state slot and a page's place."""
+    """The same page numbers serve every layer. A page belongs to a request and a place in it."""
 
     def __init__(self, cache: Cache, size: int) -> None:
-        self._cache, self._size = cache, size
+        self._size = size
         # A request's rows may straddle a page at either end.
         per_request = -(-size // PAGE_SIZE) + 2
         self.num_pages = per_request * cache.states.num_slots + cache.max_step_tokens // PAGE_SIZE
         self._allocator = PageAllocator(self.num_pages, PAGE_SIZE)
         self._held: set[tuple[int, int]] = set()
-        self._stops: dict[int, int] = {}  # of each state slot's latest chunk
 
     def advance(self, batch: Batch) -> WindowStep:
-        ids = [chunk.sequence.id for chunk in batch.chunks]
-        states = self._cache.states.slots(ids, "cpu").tolist()
-        places = {state: self._places(stop, stop) for state, stop in self._stops.items()}
-        for state, (_, start, stop) in zip(states, batch.chunks, strict=True):
-            places[state], self._stops[state] = self._places(start, stop), stop
-        needed = {(state, place) for state, own in places.items() for place in own}
+        """A request that is not in the batch has ended, since none skips a step."""
+        places = {sequence.id: self._places(start, stop) for sequence, start, stop in batch.chunks}
+        needed = {(id, place) for id, own in places.items() for place in own}
         for page in self._held - needed:
             self._allocator.release(page)
         for page in needed - self._held:
             self._allocator.reserve(page, PAGE_SIZE)
         self._held = needed
 
-        tables = [
-            self._allocator.block_table([(s, n) for n in places[s]], "cpu")[:, 0] for s in states
-        ]
-        firsts = [places[state].start * PAGE_SIZE for state in states]
+        pages = ([(id, place) for place in own] for id, own in places.items())
+        tables = [self._allocator.block_table(own, "cpu")[:, 0] for own in pages]
+        firsts = [own.start * PAGE_SIZE for own in places.values()]
         device = batch.positions.device
         table = torch.nn.utils.rnn.pad_sequence(tables, True, -1).to(device)
         positions = batch.positions - torch.tensor(firsts, device=device)[batch.owners]

@@ -27,6 +27,8 @@ def test_every_token_runs_once_within_the_limits(lengths, pages, max_sequences, 
     ran = {sequence.id: [] for sequence in sequences}
     while chunks := scheduler.next_chunks():
         assert len(chunks) <= max_sequences
+        under_way = {s.id for s in sequences if s.cached and len(s.token_ids) < s.max_length}
+        assert under_way == {chunk.sequence.id for chunk in chunks}
         assert sum(stop - start for _, start, stop in chunks) <= max_tokens
         for sequence, start, stop in chunks:
             assert stop <= 8 * allocator.block_table([sequence.id]).shape[1]
