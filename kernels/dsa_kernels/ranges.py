@@ -27,10 +27,8 @@ def causal_ranges(
             and decode must pass it.
     """
     device = cu_seqlens_q.device
-    checks.tensor("cu_seqlens_q", cu_seqlens_q, (None,), checks.INTEGERS, device)
+    sequences = checks.totals("cu_seqlens_q", cu_seqlens_q, checks.INTEGERS, device)
     checks.tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, checks.INTEGERS, device)
-    sequences = cu_seqlens_q.shape[0] - 1
-    checks.at_least("the length of cu_seqlens_q", sequences + 1, 1)
     checks.at_least("total_queries", total_queries, 0)
     checks.at_least("ratio", ratio, 1)
 

@@ -162,7 +162,8 @@ def test_calls_that_hopper_declines_fall_to_portable_and_then_the_reference(monk
     gpu = torch.device("cuda", 0)
 
     def chosen(call):
-        return ops._choose(call, None), ops._choose_backward(call, None)
+        forward = ops._KERNELS.choose(gpu, None, call).__name__.split(".")[2]
+        return forward, ops._choose_backward(call, None)
 
     tuned = contiguous_call(crowded_lists(1, 16, 8))
     fp8 = replace(tuned, kv=torch.empty(9, 656, dtype=torch.uint8))

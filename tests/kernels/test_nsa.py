@@ -8,6 +8,7 @@ import torch
 from dsa_kernels import gqa_sparse_attention, native_sparse_attention
 from dsa_kernels.gqa import nsa
 from dsa_kernels.gqa.blocks import choose_blocks
+from dsa_kernels.gqa.call import GqaCall
 from dsa_kernels.gqa.selected import attend_to_blocks
 from dsa_kernels.runtime import workspace
 from tests.kernels.compare import assert_same, assert_within
@@ -168,7 +169,8 @@ def test_the_backward_pass_by_block(target, monkeypatch, heads, block):
     expected = torch.autograd.grad(out, exact, dout.double())
     q[0] = dout[0] = k[20] = v[20] = torch.nan
     tensors = [x.requires_grad_() for x in (q, k, v)]
-    out, _ = target.call(attend_to_blocks, *tensors, chosen, ends, 0.125, block)
+    call = GqaCall(q, k[:, None], v[:, None], chosen, 0.125, block=block, ends=ends)
+    out = target.call(attend_to_blocks, call)
     found = torch.autograd.grad(out, tensors, dout)
     for name, spoilt, gradient, wanted in zip("qkv", (1, 5, 5), found, expected, strict=True):
         assert gradient[:spoilt].isnan().all(), name

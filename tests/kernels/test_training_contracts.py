@@ -171,5 +171,13 @@ def losses_with_half_of_the_heads():
     return dist.get_rank()
 
 
+def test_a_second_derivative_is_refused():
+    q, kv = torch.randn(2, 4, 512, requires_grad=True), torch.randn(3, 512)
+    out, _ = sparse_attention(q, kv, int32([[0, 1], [1, 2]]), 0.1)
+    (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        dq.sum().backward()
+
+
 def test_heads_are_summed_over_two_ranks(tmp_path):
     assert run_ranks(losses_with_half_of_the_heads, tmp_path) == [0, 1]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
+
 
 class Window(NamedTuple):
     """A second paged cache, of which query t sees positions `[ends[t] - size, ends[t])`."""
@@ -34,3 +36,8 @@ class AttentionCall:
     window: Window | None = None  # only with paged rows
     tokens_per_request: int | None = None  # a hint for speed
     batch_invariant: bool = False
+
+    @property
+    def width(self) -> int:
+        """The channels of a whole query."""
+        return LATENT_DIM if self.q_rope is None else LATENT_DIM + ROPE_DIM

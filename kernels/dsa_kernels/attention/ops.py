@@ -1,22 +1,20 @@
 """The public attention operators: check the arguments, then run an implementation."""
 
-import functools
-import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from dsa_kernels.attention.call import AttentionCall, Window
-from dsa_kernels.attention.sm90 import launch as sm90
 from dsa_kernels.formats import FP8_LATENT_BYTES, LATENT_DIM, PLANAR_LATENT_BYTES, ROPE_DIM
 from dsa_kernels.runtime import checks, dispatch
-from dsa_kernels.runtime.library import Operator
+from dsa_kernels.runtime.dispatch import LAUNCHERS, Implementations
+from dsa_kernels.runtime.library import Attention, Operator, attend_to_nothing
 from dsa_kernels.runtime.precision import without_autocast
 
 Queries = Tensor | tuple[Tensor, Tensor]
 
-_module = functools.partial(dispatch.module, "attention")
+_KERNELS = Implementations("sparse_attention", "attention", **LAUNCHERS)
 
 
 def sparse_attention(
@@ -50,18 +48,11 @@ def sparse_attention(
         implementation: "sm90", "portable" or "reference"; by default DSA_IMPLEMENTATION or the
             device decides.
     """
-    latent, rope = split_queries(q)
-    _check_rows("kv", kv, (None,), latent, rope)
-    _check_lists(latent, indices, scale, lengths, sink)
-    inputs = (latent, rope, kv, indices, float(scale), lengths, sink)
+    inputs = (*split_queries(q), kv, indices, checks.real("scale", scale), lengths, sink)
     call = AttentionCall(*inputs, batch_invariant=bool(batch_invariant))
-    if checks.needs_gradient(latent, rope, kv, sink):
-        if out is not None or lse is not None:
-            raise ValueError("out and lse cannot be given when an input requires a gradient")
-        return _differentiable_op(call, implementation)
-    out, lse = checks.out_and_lse(latent, out, lse)
-    _attend_op(call, out, lse, implementation)
-    return out, lse
+    _check_rows("kv", kv, (None,), call)
+    _check_lists(call)
+    return attention(call, out, lse, implementation)
 
 
 def paged_sparse_attention(
@@ -96,18 +87,11 @@ def paged_sparse_attention(
         tokens_per_request: for decode, how many adjacent rows each request has. They then share
             the rows that they gather. A wrong value costs only time.
     """
-    latent, rope = split_queries(q)
-    lists = (indices, scale, lengths, sink)
-    check_paged(latent, rope, pages, *lists, block_table, requests, tokens_per_request)
-    if window is not None:
-        _check_window(window, pages, latent, rope)
-    if checks.needs_gradient(latent, rope, pages, sink, None if window is None else window.pages):
-        raise ValueError("paged_sparse_attention has no gradient; call it under torch.no_grad()")
-    out, lse = checks.out_and_lse(latent, out, lse)
-    inputs = (latent, rope, pages, indices, float(scale), lengths, sink, block_table, requests)
-    call = AttentionCall(*inputs, window, tokens_per_request, bool(batch_invariant))
-    _attend_op(call, out, lse, implementation)
-    return out, lse
+    inputs = (*split_queries(q), pages, indices, checks.real("scale", scale), lengths, sink)
+    paging = (block_table, requests, window, tokens_per_request)
+    call = AttentionCall(*inputs, *paging, bool(batch_invariant))
+    check_paged("paged_sparse_attention", call)
+    return attention.infer(call, out, lse, implementation)
 
 
 def split_queries(q: Queries) -> tuple[Tensor, Tensor | None]:
@@ -128,65 +112,52 @@ def split_queries(q: Queries) -> tuple[Tensor, Tensor | None]:
     return latent, rope
 
 
-def check_paged(
-    latent: Tensor,
-    rope: Tensor | None,
-    pages: Tensor,
-    indices: Tensor,
-    scale: float,
-    lengths: Tensor | None,
-    sink: Tensor | None,
-    block_table: Tensor,
-    requests: Tensor,
-    tokens_per_request: int | None,
-) -> None:
-    _check_pages("pages", pages, latent, rope)
-    _check_lists(latent, indices, scale, lengths, sink)
-    checks.page_table(block_table, requests, latent.shape[0], latent.device)
-    if tokens_per_request is not None:
-        checks.at_least("tokens_per_request", tokens_per_request, 1)
+def check_paged(operator: str, call: AttentionCall) -> None:
+    _check_pages("pages", call.kv, call)
+    _check_lists(call)
+    checks.page_table(call.block_table, call.requests, call.q_latent)
+    if call.tokens_per_request is not None:
+        checks.at_least("tokens_per_request", call.tokens_per_request, 1)
+    if call.window is not None:
+        _check_window(call.window, call)
+    window_pages = None if call.window is None else call.window.pages
+    checks.no_gradient(operator, call.q_latent, call.q_rope, call.kv, call.sink, window_pages)
 
 
-def _check_rows(
-    name: str, rows: Tensor, axes: tuple[None, ...], latent: Tensor, rope: Tensor | None
-) -> None:
-    width = LATENT_DIM if rope is None else LATENT_DIM + ROPE_DIM
-    if isinstance(rows, Tensor) and rows.dtype == torch.uint8:
-        width = FP8_LATENT_BYTES
-    checks.tensor(name, rows, (*axes, width), (latent.dtype, torch.uint8), latent.device)
+def _check_rows(name: str, rows: Tensor, axes: tuple[None, ...], call: AttentionCall) -> None:
+    is_fp8, q = isinstance(rows, Tensor) and rows.dtype == torch.uint8, call.q_latent
+    width = FP8_LATENT_BYTES if is_fp8 else call.width
+    checks.tensor(name, rows, (*axes, width), (q.dtype, torch.uint8), q.device)
 
 
-def _check_pages(name: str, pages: Tensor, latent: Tensor, rope: Tensor | None) -> None:
+def _check_pages(name: str, pages: Tensor, call: AttentionCall) -> None:
     if not (isinstance(pages, Tensor) and pages.shape[-1:] == (PLANAR_LATENT_BYTES,)):
-        return _check_rows(name, pages, (None, None), latent, rope)
-    checks.tensor(name, pages, (None, None, PLANAR_LATENT_BYTES), (torch.uint8,), latent.device)
-    if rope is not None:
+        return _check_rows(name, pages, (None, None), call)
+    checks.tensor(name, pages, (None, None, None), (torch.uint8,), call.q_latent.device)
+    if call.q_rope is not None:
         raise ValueError(f"{name} are planar, so q must be 512 wide, with RoPE in its last 64")
     if not pages[:1].is_contiguous():
         raise ValueError(f"each planar page of {name} must be contiguous, not {pages.stride()}")
 
 
-def _check_window(window: Window, pages: Tensor, latent: Tensor, rope: Tensor | None) -> None:
+def _check_window(window: Window, call: AttentionCall) -> None:
     if not isinstance(window, Window):
         raise TypeError(f"window must be a Window, not {type(window).__name__}")
-    device = latent.device
+    pages, device = call.kv, call.q_latent.device
     checks.tensor("window.pages", window.pages, (None, None, pages.shape[2]), [pages.dtype], device)
-    _check_pages("window.pages", window.pages, latent, rope)
+    _check_pages("window.pages", window.pages, call)
     checks.tensor("window.block_table", window.block_table, (None, None), checks.INT32, device)
-    checks.tensor("window.ends", window.ends, latent.shape[:1], checks.INT32, device)
+    checks.tensor("window.ends", window.ends, call.q_latent.shape[:1], checks.INT32, device)
     checks.at_least("window.size", window.size, 0)
 
 
-def _check_lists(
-    latent: Tensor, indices: Tensor, scale: float, lengths: Tensor | None, sink: Tensor | None
-) -> None:
-    (queries, heads, _), device = latent.shape, latent.device
-    checks.tensor("indices", indices, (queries, None), checks.INT32, device)
-    checks.real("scale", scale)
-    if lengths is not None:
-        checks.tensor("lengths", lengths, (queries,), checks.INT32, device)
-    if sink is not None:
-        checks.tensor("sink", sink, (heads,), checks.FLOATS, device)
+def _check_lists(call: AttentionCall) -> None:
+    (queries, heads, _), device = call.q_latent.shape, call.q_latent.device
+    checks.tensor("indices", call.indices, (queries, None), checks.INT32, device)
+    if call.lengths is not None:
+        checks.tensor("lengths", call.lengths, (queries,), checks.INT32, device)
+    if call.sink is not None:
+        checks.tensor("sink", call.sink, (heads,), checks.FLOATS, device)
 
 
 def _attend(call: AttentionCall, out: Tensor, lse: Tensor, implementation: str | None) -> None:
@@ -202,39 +173,23 @@ def _attend(call: AttentionCall, out: Tensor, lse: Tensor, implementation: str |
     no_keys = call.indices.numel() == 0 or call.kv.numel() == 0
     no_keys = no_keys or (table is not None and table.numel() == 0)
     if out.numel() == 0 or (no_keys and window is None):
-        out.zero_()
-        lse.fill_(-math.inf)
-        return
+        return attend_to_nothing(out, lse)
     if no_keys and window is not None:  # so that implementations never see an empty cache
         no_list = call.indices[:, :0]
         call = replace(call, kv=window.pages, block_table=window.block_table, indices=no_list)
-    _module(_choose(call, implementation)).attend(call, out, lse)
-
-
-def _choose(call: AttentionCall, implementation: str | None) -> str:
-    return dispatch.choose(
-        "sparse_attention",
-        call.q_latent.device,
-        implementation,
-        sm90=lambda: sm90.can_implement(call),
-        portable=lambda: _module("portable").can_implement(call),
-    )
+    _KERNELS.choose(out.device, implementation, call).attend(call, out, lse)
 
 
 def _choose_backward(call: AttentionCall, implementation: str | None) -> str:
     """The forward pass's implementation if it can, else the next: it is too late to refuse."""
-    if (forward := _choose(call, implementation)) == "reference":
+    device = call.q_latent.device
+    forward = dispatch.choose("sparse_attention", device, implementation, call, **_KERNELS.verdicts)
+    if forward == "reference":
         return forward
-    kernels = {"portable": lambda: _module("portable").can_implement_backward(call)}
+    kernels = {"portable": lambda: _KERNELS["portable"].can_implement_backward(call)}
     if forward == "sm90":
-        kernels = {"sm90": lambda: sm90.can_implement_backward(call)} | kernels
-    return dispatch.first_able("sparse_attention's backward", call.q_latent.device, **kernels)
-
-
-def _attend_anew(call: AttentionCall, implementation: str | None) -> tuple[Tensor, Tensor]:
-    out, lse = checks.out_and_lse(call.q_latent)
-    _attend(call, out, lse, implementation)
-    return out, lse
+        kernels = {"sm90": lambda: _KERNELS["sm90"].can_implement_backward(call)} | kernels
+    return dispatch.first_able("sparse_attention's backward", device, **kernels)
 
 
 def _gradients(
@@ -249,14 +204,14 @@ def _gradients(
     has_work = call.indices.numel() > 0 and call.kv.numel() > 0 and out.numel() > 0
     chosen = _choose_backward(call, implementation) if has_work else "reference"
     with without_autocast(out.device):
-        dq, dkv, dsink = _module(chosen).backward(call, out, lse, dout, dlse)
+        dq, dkv, dsink = _KERNELS[chosen].backward(call, out, lse, dout, dlse)
     return dq, dkv.to(out.dtype), dsink
 
 
 def _fake_gradients(call: AttentionCall, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    q, width = call.q_latent, LATENT_DIM if call.q_rope is None else LATENT_DIM + ROPE_DIM
+    q = call.q_latent
     return (
-        q.new_empty((*q.shape[:2], width)),
+        q.new_empty((*q.shape[:2], call.width)),
         q.new_empty((0,) if call.kv.dtype == torch.uint8 else call.kv.shape),
         q.new_empty(q.shape[1], dtype=checks.statistics_dtype(q)),
     )
@@ -274,11 +229,6 @@ def _assign(
     )
 
 
-_attend_op = Operator("dsa::sparse_attention", _attend, mutates=("out", "lse"))
 _backward_op = Operator("dsa::sparse_attention_backward", _gradients, fake=_fake_gradients)
-_differentiable_op = Operator(
-    "dsa::differentiable_sparse_attention",
-    _attend_anew,
-    fake=lambda call, _: checks.out_and_lse(call.q_latent),
-)
-_differentiable_op.register_autograd(_backward_op, _assign)
+_TRAINABLE = ("q_latent", "q_rope", "kv", "sink")
+attention = Attention("sparse_attention", _attend, _backward_op, _TRAINABLE, _assign)

@@ -46,7 +46,7 @@ def backward(
     dtype = checks.statistics_dtype(call.q_latent)
     queries, heads, _ = call.q_latent.shape
     quantised = call.kv.dtype == torch.uint8
-    dq = call.q_latent.new_zeros((queries, heads, _width(call)))
+    dq = call.q_latent.new_zeros((queries, heads, call.width))
     dkv = call.kv.new_zeros((0,) if quantised else call.kv.shape, dtype=dtype)
     dsink = call.kv.new_zeros(heads, dtype=dtype)
     if call.kv.numel() == 0:
@@ -75,10 +75,6 @@ def backward(
     return dq, dkv, dsink
 
 
-def _width(call: AttentionCall) -> int:
-    return LATENT_DIM + (0 if call.q_rope is None else call.q_rope.shape[2])
-
-
 def _share_of_keys(call: AttentionCall, lse: Tensor) -> Tensor:
     """The part of the softmax's mass that the sink leaves to the keys."""
     return torch.ones_like(lse) if call.sink is None else (lse - call.sink[:, None]).sigmoid()
@@ -86,7 +82,7 @@ def _share_of_keys(call: AttentionCall, lse: Tensor) -> Tensor:
 
 def _query_tiles(call: AttentionCall, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     queries, heads, _ = call.q_latent.shape
-    step = max(1, _TILE_BYTES // (8 * _width(call) * (2 * _SLOT_TILE + 4 * heads)))
+    step = max(1, _TILE_BYTES // (8 * call.width * (2 * _SLOT_TILE + 4 * heads)))
     parts = [call.q_latent] if call.q_rope is None else [call.q_latent, call.q_rope]
     for first in range(0, queries, step):
         rows = slice(first, first + step)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -10,9 +9,12 @@ from torch import Tensor
 from dsa_kernels.dynamic_mask.call import MaskCall, check_heads, scale_and_softcap
 from dsa_kernels.dynamic_mask.dropout import draw_seed
 from dsa_kernels.runtime import checks, dispatch
-from dsa_kernels.runtime.library import Operator
+from dsa_kernels.runtime.library import Attention, Operator, attend_to_nothing
 from dsa_kernels.runtime.precision import without_autocast
-from dsa_kernels.verdict import Verdict
+
+_KERNELS = dispatch.Implementations(
+    "dynamic_mask_attention", "dynamic_mask", portable="portable.launch"
+)
 
 
 def dynamic_mask_attention(
@@ -57,15 +59,14 @@ def dynamic_mask_attention(
     check_heads(q, k)
     checks.tensor("importance", importance, k.shape[:2], checks.FLOATS, device)
     checks.at_least("keep", keep, 1)
-    checks.tensor("cu_seqlens", cu_seqlens, (None,), checks.INTEGERS, device)
-    checks.at_least("the length of cu_seqlens", cu_seqlens.shape[0], 1)
+    checks.totals("cu_seqlens", cu_seqlens, checks.INTEGERS, device)
     options = (keep, bool(causal), *scale_and_softcap(q, scale, softcap), float(dropout))
     bias = importance.T.contiguous().to(checks.statistics_dtype(q))
     bias = bias.nan_to_num(-math.inf, math.inf, -math.inf)
     call = MaskCall(q, k, v, bias, cu_seqlens, draw_seed(dropout, device), *options)
     if not dispatch.is_traced(q):  # the operator sees only its copy, the bias
         checks.disjoint({"out": out, "lse": lse}, importance=importance)
-    return _run(call, out, lse, implementation)
+    return _attention(call, out, lse, implementation)
 
 
 def dense_dynamic_mask_attention(
@@ -109,16 +110,8 @@ def dense_dynamic_mask_attention(
     bias = zoh.where(active, -math.inf).permute(1, 0, 3, 2).contiguous().flatten(1, 2)
     seed = draw_seed(dropout, device)
     call = MaskCall(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), bias, None, seed, *options)
-    out, lse = _run(call, None, None, implementation)
+    out, lse = _attention(call, None, None, implementation)
     return out.view(q.shape), lse.view(q.shape[:3]).mT.contiguous()
-
-
-def choose(operator: str, q: Tensor, implementation: str | None) -> ModuleType:
-    def can_implement() -> Verdict:
-        return dispatch.module("dynamic_mask", "portable").can_implement(q)
-
-    chosen = dispatch.choose(operator, q.device, implementation, portable=can_implement)
-    return dispatch.module("dynamic_mask", chosen)
 
 
 def _check_pairs(
@@ -131,18 +124,6 @@ def _check_pairs(
     checks.tensor(name, value, (None, None, None, shape[3]), dtypes, device)
     if any(size not in (1, wanted) for size, wanted in zip(value.shape, shape, strict=True)):
         raise ValueError(f"{name} must broadcast to {list(shape)}, but is {list(value.shape)}")
-
-
-def _run(
-    call: MaskCall, out: Tensor | None, lse: Tensor | None, implementation: str | None
-) -> tuple[Tensor, Tensor]:
-    if checks.needs_gradient(call.q, call.k, call.v, call.bias):
-        if out is not None or lse is not None:
-            raise ValueError("out and lse cannot be given when an input requires a gradient")
-        return _differentiable_op(call, implementation)
-    out, lse = checks.out_and_lse(call.q, out, lse)
-    _attend_op(call, out, lse, implementation)
-    return out, lse
 
 
 def _prepared(call: MaskCall) -> MaskCall:
@@ -164,46 +145,22 @@ def _attend(call: MaskCall, out: Tensor, lse: Tensor, implementation: str | None
     checks.disjoint({"out": out, "lse": lse}, q=call.q, k=call.k, v=call.v, cu_seqlens=call.bounds)
     call = _prepared(call)
     if call.bias.numel() == 0:
-        out.zero_()
-        lse.fill_(-math.inf)
-        return
+        return attend_to_nothing(out, lse)
     with without_autocast(out.device):
-        choose("dynamic_mask_attention", call.q, implementation).attend(call, out, lse)
-
-
-def _attend_anew(call: MaskCall, implementation: str | None) -> tuple[Tensor, Tensor]:
-    out, lse = checks.out_and_lse(call.q)
-    _attend(call, out, lse, implementation)
-    return out, lse
+        _KERNELS.choose(out.device, implementation, call.q).attend(call, out, lse)
 
 
 def _gradients(
-    call: MaskCall,
-    implementation: str | None,
-    out: Tensor,
-    lse: Tensor,
-    out_grad: Tensor,
-    lse_grad: Tensor,
+    call: MaskCall, implementation: str | None, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if call.bias.numel() == 0:
-        return _zero_gradients(call)
-    with without_autocast(out.device):
-        module = choose("dynamic_mask_attention", call.q, implementation)
-        return module.backward(_prepared(call), out, lse, out_grad, lse_grad)
+        dq, dk, dv, dbias = (x.new_zeros(x.shape) for x in (call.q, call.k, call.v, call.bias))
+    else:
+        module = _KERNELS.choose(out.device, implementation, call.q)
+        with without_autocast(out.device):
+            dq, dk, dv, dbias = module.backward(_prepared(call), out, lse, dout, dlse)
+    return dq, dk, dv, dbias.to(call.bias.dtype)
 
 
-def _zero_gradients(call: MaskCall, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    q, k, v = (x.new_zeros(x.shape) for x in (call.q, call.k, call.v))
-    return q, k, v, q.new_zeros(call.bias.shape, dtype=checks.statistics_dtype(q))
-
-
-_attend_op = Operator("dsa::dynamic_mask_attention", _attend, mutates=("out", "lse"))
-_differentiable_op = Operator(
-    "dsa::differentiable_dynamic_mask_attention",
-    _attend_anew,
-    fake=lambda call, _: checks.out_and_lse(call.q),
-)
-_differentiable_op.register_autograd(
-    Operator("dsa::dynamic_mask_attention_backward", _gradients, fake=_zero_gradients),
-    lambda call, dq, dk, dv, bias_grad: (dq, dk, dv, bias_grad.to(call.bias.dtype)),
-)
+_backward_op = Operator("dsa::dynamic_mask_attention_backward", _gradients)
+_attention = Attention("dynamic_mask_attention", _attend, _backward_op, ("q", "k", "v", "bias"))

@@ -1,18 +1,19 @@
 """Dynamic mask attention for decoding: select with `top_k`, then read the kept keys in place."""
 
-import math
 from dataclasses import replace
 
 from torch import Tensor
 
 from dsa_kernels.dynamic_mask.call import PagedCall, check_heads, scale_and_softcap
-from dsa_kernels.dynamic_mask.ops import choose
 from dsa_kernels.indexer.ops import top_k
-from dsa_kernels.runtime import checks
-from dsa_kernels.runtime.library import Operator
+from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime.library import Operator, attend_to_nothing
 from dsa_kernels.runtime.precision import without_autocast
 
 _SCORE_BYTES = 128 << 20  # of gathered importances at a time
+_KERNELS = dispatch.Implementations(
+    "paged_dynamic_mask_attention", "dynamic_mask", portable="portable.launch"
+)
 
 
 def paged_dynamic_mask_attention(
@@ -51,12 +52,9 @@ def paged_dynamic_mask_attention(
         raise ValueError("the last axis of k_pages and v_pages must be contiguous")
     checks.tensor("importance_pages", importance_pages, k_pages.shape[:3], checks.FLOATS, device)
     checks.at_least("keep", keep, 1)
-    checks.page_table(block_table, requests, q.shape[0], device)
+    checks.page_table(block_table, requests, q)
     checks.tensor("ends", ends, q.shape[:1], checks.INT32, device)
-    if checks.needs_gradient(q, k_pages, v_pages, importance_pages):
-        raise ValueError(
-            "paged_dynamic_mask_attention has no gradient; call it under torch.no_grad()"
-        )
+    checks.no_gradient("paged_dynamic_mask_attention", q, k_pages, v_pages, importance_pages)
     out, lse = checks.out_and_lse(q, out, lse)
     inputs = (q, k_pages, v_pages, importance_pages, block_table, requests, ends)
     call = PagedCall(*inputs, *scale_and_softcap(q, scale, softcap))
@@ -72,10 +70,8 @@ def _attend(
     lists = {"block_table": table, "requests": requests, "ends": ends}
     checks.disjoint({"out": out, "lse": lse}, q=q, **pages, **lists)
     if 0 in (q.numel(), k.numel(), table.numel()):
-        out.zero_()
-        lse.fill_(-math.inf)
-        return
-    module, key_heads = choose("paged_dynamic_mask_attention", q, implementation), k.shape[2]
+        return attend_to_nothing(out, lse)
+    module, key_heads = _KERNELS.choose(q.device, implementation, q), k.shape[2]
     keep = min(keep, call.capacity)
     step = max(1, _SCORE_BYTES // (4 * key_heads * call.capacity))
     for first in range(0, q.shape[0], step):

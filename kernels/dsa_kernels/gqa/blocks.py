@@ -41,7 +41,8 @@ def choose_blocks(
     fits = blocks <= _MOST_BLOCKS and q.shape[1] <= _MOST_HEADS * keys.shape[1]
     verdict = fits or Unsupported("a KV head may have up to 128 blocks and 128 query heads")
     if runs_in_triton(q, implementation, verdict):
-        dispatch.portable("gqa").choose_blocks(q, keys, lse, starts, counts, scale, out)
+        kernels = dispatch.module("gqa", "portable.blocks")
+        kernels.choose_blocks(q, keys, lse, starts, counts, scale, out)
     elif q.numel():
         _reference(q, keys, lse, starts, counts, scale, out)
     return out

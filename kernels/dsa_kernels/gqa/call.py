@@ -10,7 +10,7 @@ WIDTHS = (64, 128, 256)
 
 @dataclass(frozen=True, slots=True)
 class GqaCall:
-    """Contiguous rows are pages of one row, without a table. No tensor here is empty."""
+    """Contiguous rows are pages of one row, without a table. No kernel gets an empty tensor."""
 
     q: Tensor  # [T, heads, width]
     k: Tensor  # [P, page, KV heads, width], of the queries' type or E4M3

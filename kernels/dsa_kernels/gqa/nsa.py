@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dsa_kernels.gqa.blocks import choose_blocks
+from dsa_kernels.gqa.call import GqaCall
 from dsa_kernels.gqa.gates import gated_sum
 from dsa_kernels.gqa.ops import gqa_sparse_attention
 from dsa_kernels.gqa.selected import attend_to_blocks
@@ -67,11 +68,10 @@ def native_sparse_attention(
     checks.tensor("k", k, (tokens, None, width), (q.dtype,), device)
     checks.tensor("v", v, k.shape, (q.dtype,), device)
     checks.tensor("gates", gates, (tokens, heads, 3), checks.FLOATS, device)
-    checks.tensor("cu_seqlens", cu_seqlens, (None,), checks.INT32, device)
-    checks.at_least("the length of cu_seqlens", len(cu_seqlens), 1)
+    checks.totals("cu_seqlens", cu_seqlens, checks.INT32, device)
     for name, value, least in (("block", block, 1), ("blocks", blocks, 3), ("window", window, 0)):
         checks.at_least(name, value, least)
-    scale = width**-0.5 if scale is None else scale
+    scale = width**-0.5 if scale is None else checks.real("scale", scale)
     attend = functools.partial(gqa_sparse_attention, q, scale=scale, implementation=implementation)
 
     bounds = functional.pad(cu_seqlens[1:], (1, 0)).clamp(0, tokens).cummax(0).values
@@ -93,8 +93,9 @@ def native_sparse_attention(
     scored = q.detach(), k_short.detach(), lse.detach(), first_run * _RUN
     chosen = choose_blocks(*scored, (seen + block - 1) // block, scale, blocks, implementation)
     chosen = torch.where(chosen < 0, -1, chosen + rows.first[:, None, None])
-    whole = k_blocks.flatten(0, 1), v_blocks.flatten(0, 1)
-    selected, _ = attend_to_blocks(q, *whole, chosen, rows.places + 1, scale, block, implementation)
+    k_whole, v_whole = (x.view(rows.runs * block, 1, *k.shape[1:]) for x in (k_blocks, v_blocks))
+    call = GqaCall(q, k_whole, v_whole, chosen, scale, block=block, ends=rows.places + 1)
+    selected = attend_to_blocks(call, implementation)
 
     latest = _count(tokens, device)[:, None] - _count(min(window, tokens), device)
     recent, _ = attend(k, v, latest, lengths=seen.clamp(max=window))

@@ -1,20 +1,19 @@
 """The public grouped-query operators: check the arguments, then run an implementation."""
 
-import math
-from types import ModuleType
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from dsa_kernels.gqa import reference
 from dsa_kernels.gqa.call import WIDTHS, GqaCall
-from dsa_kernels.gqa.sm90 import describe
-from dsa_kernels.gqa.sm90 import launch as sm90
-from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime import checks
+from dsa_kernels.runtime.dispatch import LAUNCHERS, Implementations
+from dsa_kernels.runtime.library import Attention, Operator, attend_to_nothing
 from dsa_kernels.runtime.precision import without_autocast
 
 _MOST_SLOTS = 1 << 30
+# An implementation that takes a contiguous call also has its backward pass.
+_KERNELS = Implementations("gqa_sparse_attention", "gqa", **LAUNCHERS)
 
 
 def gqa_sparse_attention(
@@ -51,16 +50,10 @@ def gqa_sparse_attention(
     """
     _check_queries(q)
     _check_rows(("k", "v"), k, v, (None,), (q.dtype,), q)
-    indices, lengths = _checked_lists(q, k.shape[1], indices, scale, lengths, block, ends)
-    inputs = (q, k[:, None], v[:, None], indices, float(scale), lengths, block, ends)
-    if checks.needs_gradient(q, k, v):
-        if out is not None or lse is not None:
-            raise ValueError("out and lse cannot be given when an input requires a gradient")
-        return _differentiable_op(*inputs, bool(batch_invariant), implementation)
-    out, lse = _outputs(q, out, lse)
-    run = _attend_op if dispatch.is_traced(q) else _attend
-    run(*inputs, None, None, None, None, out, lse, bool(batch_invariant), implementation)
-    return out, lse
+    indices, lengths = _checked_lists(q, k.shape[1], indices, lengths, block, ends)
+    inputs = (q, k[:, None], v[:, None], indices, checks.real("scale", scale), lengths, block, ends)
+    call = GqaCall(*inputs, batch_invariant=bool(batch_invariant))
+    return _attention(call, out, lse, implementation)
 
 
 def paged_gqa_sparse_attention(
@@ -97,21 +90,17 @@ def paged_gqa_sparse_attention(
     _check_queries(q)
     dtypes = (q.dtype, torch.float8_e4m3fn)
     _check_rows(("k_pages", "v_pages"), k_pages, v_pages, (None, None), dtypes, q)
-    indices, lengths = _checked_lists(q, k_pages.shape[2], indices, scale, lengths, block, ends)
-    checks.page_table(block_table, requests, q.shape[0], q.device)
+    indices, lengths = _checked_lists(q, k_pages.shape[2], indices, lengths, block, ends)
+    checks.page_table(block_table, requests, q)
     if (k_scale is None) != (v_scale is None):
         raise ValueError("give both k_scale and v_scale, or neither")
     if k_scale is not None and v_scale is not None:
         k_scale = _checked_scale("k_scale", k_scale, k_pages)
         v_scale = _checked_scale("v_scale", v_scale, v_pages)
-    if checks.needs_gradient(q, k_pages, v_pages):
-        raise ValueError("paged_gqa_sparse_attention has no gradient; use torch.no_grad()")
-    out, lse = _outputs(q, out, lse)
-    inputs = (q, k_pages, v_pages, indices, float(scale), lengths, block, ends)
-    run = _attend_op if dispatch.is_traced(q) else _attend
-    paging = (block_table, requests, k_scale, v_scale)
-    run(*inputs, *paging, out, lse, bool(batch_invariant), implementation)
-    return out, lse
+    checks.no_gradient("paged_gqa_sparse_attention", q, k_pages, v_pages)
+    inputs = (q, k_pages, v_pages, indices, checks.real("scale", scale), lengths, block, ends)
+    call = GqaCall(*inputs, block_table, requests, k_scale, v_scale, bool(batch_invariant))
+    return _attention.infer(call, out, lse, implementation)
 
 
 def _check_queries(q: Tensor) -> None:
@@ -138,7 +127,6 @@ def _checked_lists(
     q: Tensor,
     kv_heads: int,
     indices: Tensor,
-    scale: float,
     lengths: Tensor | None,
     block: int,
     ends: Tensor | None,
@@ -150,7 +138,6 @@ def _checked_lists(
     else:
         checks.tensor("indices", indices, (queries, None), checks.INT32, device)
         indices = indices.unsqueeze(1)
-    checks.real("scale", scale)
     checks.at_least("block", block, 1)
     if indices.shape[2] * block > _MOST_SLOTS:
         raise ValueError(f"with block={block}, a list of indices names over {_MOST_SLOTS} rows")
@@ -173,130 +160,34 @@ def _checked_scale(name: str, scale: Tensor, pages: Tensor) -> Tensor:
     return scale
 
 
-def _outputs(q: Tensor, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    return (
-        checks.output("out", out, q.shape, q.dtype, q.device),
-        checks.output("lse", lse, q.shape[:2], checks.statistics_dtype(q), q.device),
-    )
+def attend(call: GqaCall, out: Tensor, lse: Tensor, implementation: str | None) -> None:
+    rows = {"k": call.k, "v": call.v, "k_scale": call.k_scale, "v_scale": call.v_scale}
+    lists = {"indices": call.indices, "lengths": call.lengths, "ends": call.ends}
+    paging = {"block_table": call.block_table, "requests": call.requests}
+    checks.disjoint({"out": out, "lse": lse}, q=call.q, **rows, **lists, **paging)
+    if _is_empty(call):
+        return attend_to_nothing(out, lse)
+    _KERNELS.choose(out.device, implementation, call).attend(call, out, lse)
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    indices: Tensor,
-    scale: float,
-    lengths: Tensor | None,
-    block: int,
-    ends: Tensor | None,
-    block_table: Tensor | None,
-    requests: Tensor | None,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    batch_invariant: bool,
-    implementation: str | None,
-) -> None:
-    rows = {"k": k, "v": v, "k_scale": k_scale, "v_scale": v_scale, "block_table": block_table}
-    lists = {"indices": indices, "lengths": lengths, "ends": ends, "requests": requests}
-    checks.disjoint({"out": out, "lse": lse}, q=q, **rows, **lists)
-    if _any_empty(q, k, indices, block_table):
-        out.zero_()
-        lse.fill_(-math.inf)
-        return
-    paging = (block_table, requests, k_scale, v_scale)
-    call = GqaCall(q, k, v, indices, scale, lengths, block, ends, *paging, batch_invariant)
-    _choose(call, implementation).attend(call, out, lse)
-
-
-def _any_empty(*tensors: Tensor | None) -> bool:
-    return any(tensor is not None and tensor.numel() == 0 for tensor in tensors)
-
-
-def _choose(call: GqaCall, implementation: str | None) -> ModuleType:
-    """An implementation that takes a contiguous call also has its backward pass."""
-    chosen = dispatch.choose(
-        "gqa_sparse_attention",
-        call.q.device,
-        implementation,
-        sm90=lambda: describe.can_implement(call),
-        portable=lambda: dispatch.portable("gqa").can_implement(call),
-    )
-    if chosen == "portable":
-        return dispatch.portable("gqa")
-    return sm90 if chosen == "sm90" else reference
-
-
-_attend_op = torch.library.custom_op(
-    "dsa::gqa_sparse_attention", _attend, mutates_args=["out", "lse"]
-)
-
-
-@torch.library.custom_op("dsa::differentiable_gqa_sparse_attention", mutates_args=())
-def _differentiable_op(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    indices: Tensor,
-    scale: float,
-    lengths: Tensor | None,
-    block: int,
-    ends: Tensor | None,
-    batch_invariant: bool,
-    implementation: str | None,
-) -> tuple[Tensor, Tensor]:
-    out, lse = _outputs(q, None, None)
-    inputs = (q, k, v, indices, scale, lengths, block, ends)
-    _attend(*inputs, None, None, None, None, out, lse, batch_invariant, implementation)
-    return out, lse
-
-
-@torch.library.custom_op("dsa::gqa_sparse_attention_backward", mutates_args=())
-def backward_op(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    indices: Tensor,
-    lengths: Tensor | None,
-    ends: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    out_grad: Tensor,
-    lse_grad: Tensor,
-    scale: float,
-    block: int,
-    implementation: str | None,
+def gradients(
+    call: GqaCall, implementation: str | None, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if _any_empty(q, k, indices):
+    q, k, v = call.q, call.k, call.v
+    if _is_empty(call):
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-    call = GqaCall(q, k, v, indices, scale, lengths, block, ends)
+    if call.batch_invariant:  # a promise of the forward pass alone
+        call = replace(call, batch_invariant=False)
+    module = _KERNELS.choose(q.device, implementation, call)
     with without_autocast(q.device):
-        q_grad, k_grad, v_grad = _choose(call, implementation).backward(
-            call, out, lse, out_grad, lse_grad
-        )
-    return q_grad, k_grad.to(k.dtype).view(k.shape), v_grad.to(v.dtype).view(v.shape)
+        dq, dk, dv = module.backward(call, out, lse, dout, dlse)
+    return dq, dk.to(k.dtype).view(k.shape), dv.to(v.dtype).view(v.shape)
 
 
-@_differentiable_op.register_fake
-def _fake_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _outputs(q, None, None)
+def _is_empty(call: GqaCall) -> bool:
+    has_no_pages = call.block_table is not None and call.block_table.numel() == 0
+    return has_no_pages or 0 in (call.q.numel(), call.k.numel(), call.indices.numel())
 
 
-@backward_op.register_fake
-def _fake_gradients(*inputs: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in inputs[:3])
-
-
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, indices, scale, lengths, block, ends, _, implementation = inputs
-    ctx.options = scale, block, implementation
-    ctx.save_for_backward(q, k, v, indices, lengths, ends, *output)
-
-
-def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
-    grads = backward_op(*ctx.saved_tensors, out_grad, lse_grad, *ctx.options)
-    return (*grads, *[None] * 7)
-
-
-_differentiable_op.register_autograd(_backward, setup_context=_save_for_backward)
+_backward_op = Operator("dsa::gqa_sparse_attention_backward", gradients)
+_attention = Attention("gqa_sparse_attention", attend, _backward_op, ("q", "k", "v"))

@@ -1,6 +1,5 @@
 """The public selection operators: check the arguments, then run an implementation."""
 
-import functools
 import math
 
 import torch
@@ -8,15 +7,17 @@ from torch import Tensor
 
 from dsa_kernels.formats import FP8_INDEX_BYTES, INDEX_DIM
 from dsa_kernels.indexer.call import IndexerCall, Selection
-from dsa_kernels.indexer.sm90 import launch as sm90
 from dsa_kernels.mxfp8 import BLOCK, SCALE_DTYPES
-from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime import checks
+from dsa_kernels.runtime.dispatch import LAUNCHERS, Implementations
 from dsa_kernels.runtime.library import Operator
 
 _QUERY_DTYPES = (torch.float8_e4m3fn, *checks.FLOATS)
 _SELECTION_NAMES = [f"out.{field}" for field in Selection._fields]
 
-_module = functools.partial(dispatch.module, "indexer")
+_TOP_K = Implementations("top_k", "indexer", "can_implement_top_k", **LAUNCHERS)
+_SELECT = Implementations("indexer_topk", "indexer", **LAUNCHERS)
+_SCORE = Implementations("indexer_scores", "indexer", portable="portable.launch")
 
 
 def top_k(
@@ -160,7 +161,7 @@ def paged_indexer_topk(
             raise ValueError(f"each FP8 page must be contiguous, but strides are {pages.stride()}")
     else:
         checks.tensor("pages", pages, (None, None, INDEX_DIM), (q.dtype,), device)
-    checks.page_table(block_table, requests, q.shape[0], device)
+    checks.page_table(block_table, requests, q)
     if tokens_per_request is not None:
         checks.at_least("tokens_per_request", tokens_per_request, 1)
     capacity = block_table.shape[1] * pages.shape[1]
@@ -249,14 +250,7 @@ def _top_k(scores: Tensor, lengths: Tensor, out: Tensor, implementation: str | N
     if scores.numel() == 0:
         out.fill_(-1)
         return
-    chosen = dispatch.choose(
-        "top_k",
-        scores.device,
-        implementation,
-        sm90=lambda: sm90.can_implement_top_k(scores, out.shape[1]),
-        portable=lambda: _module("portable").can_implement_top_k(scores),
-    )
-    _module(chosen).top_k(scores, lengths, out)
+    _TOP_K.choose(out.device, implementation, scores, out.shape[1]).top_k(scores, lengths, out)
 
 
 def _select(call: IndexerCall, out: Selection, implementation: str | None) -> None:
@@ -267,14 +261,7 @@ def _select(call: IndexerCall, out: Selection, implementation: str | None) -> No
             if buffer is not None:
                 buffer.fill_(padding)
         return
-    chosen = dispatch.choose(
-        "indexer_topk",
-        call.q.device,
-        implementation,
-        sm90=lambda: sm90.can_implement(call, out.indices.shape[1]),
-        portable=lambda: _module("portable").can_implement(call),
-    )
-    _module(chosen).select(call, out)
+    _SELECT.choose(call.q.device, implementation, call, out.indices.shape[1]).select(call, out)
 
 
 def _score_all(call: IndexerCall, out: Tensor, lse: Tensor, implementation: str | None) -> None:
@@ -283,13 +270,7 @@ def _score_all(call: IndexerCall, out: Tensor, lse: Tensor, implementation: str 
     if out.numel() == 0 or call.keys.numel() == 0:
         lse.fill_(-math.inf)
         return
-    chosen = dispatch.choose(
-        "indexer_scores",
-        out.device,
-        implementation,
-        portable=lambda: _module("portable").can_implement(call),
-    )
-    _module(chosen).score_all(call, out, lse)
+    _SCORE.choose(out.device, implementation, call).score_all(call, out, lse)
 
 
 def _check_overlap(call: IndexerCall, outputs: dict[str, Tensor | None]) -> None:

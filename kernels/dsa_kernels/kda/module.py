@@ -39,40 +39,22 @@ class KimiDeltaAttention(nn.Module):
             self.register_parameter(name, nn.Parameter(zeros) if options.get("safe_gate") else None)
 
     def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        gate: Tensor,
-        beta: Tensor,
-        cu_seqlens: Tensor,
-        *,
-        initial_state: Tensor | None = None,
-        output_final_state: bool = True,
+        self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, *more: Tensor, **options: Any
     ) -> tuple[Tensor, Tensor | None]:
-        options = self._options_for(gate)
-        options |= {"initial_state": initial_state, "output_final_state": output_final_state}
-        return kda(q, k, v, gate, beta, cu_seqlens, **options)
+        """Takes those arguments of `kda` that the module does not hold."""
+        return kda(q, k, v, gate, *more, **self._options_for(gate, options))
 
     @torch.no_grad()
     def decode(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        gate: Tensor,
-        beta: Tensor,
-        states: Tensor,
-        slots: Tensor,
-        *,
-        out: Tensor | None = None,
+        self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, *more: Tensor, **options: Any
     ) -> Tensor:
-        return kda_decode(q, k, v, gate, beta, states, slots, out=out, **self._options_for(gate))
+        """Likewise for `kda_decode`."""
+        return kda_decode(q, k, v, gate, *more, **self._options_for(gate, options))
 
     def extra_repr(self) -> str:
         chosen = (f"{name}={value!r}" for name, value in self._options.items() if value)
         return ", ".join([f"heads={self.heads}", f"key_dim={self.key_dim}", *chosen])
 
-    def _options_for(self, gate: Tensor) -> dict[str, Any]:
+    def _options_for(self, gate: Tensor, given: dict[str, Any]) -> dict[str, Any]:
         checks.leading("gate", gate, (None, self.heads, self.key_dim), checks.FLOATS)
-        return self._options | {"a_log": self.a_log, "dt_bias": self.dt_bias}
+        return dict(**self._options, a_log=self.a_log, dt_bias=self.dt_bias, **given)

@@ -1,7 +1,6 @@
 """The public KDA operators: check the arguments, then run an implementation."""
 
 import dataclasses
-import functools
 from typing import Unpack
 
 import torch
@@ -10,10 +9,12 @@ from torch import Tensor
 from dsa_kernels.kda import reference
 from dsa_kernels.kda.call import KdaCall, Recipe, RecipeOptions, make_recipe
 from dsa_kernels.kda.sm90 import launch as sm90
-from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime import checks
+from dsa_kernels.runtime.dispatch import Implementations
 from dsa_kernels.runtime.library import Operator
 
-_portable = functools.partial(dispatch.portable, "kda")
+_SCAN = Implementations("kda", "kda", sm90="sm90.launch", portable="portable.chunked")
+_DECODE = Implementations("kda_decode", "kda", portable="portable.step")
 
 
 def kda(
@@ -60,9 +61,7 @@ def kda(
             device decides.
     """
     call = _checked_call(q, k, v, gate, beta, a_log, dt_bias, scale, make_recipe(**options))
-    checks.tensor("cu_seqlens", cu_seqlens, (None,), checks.INTEGERS, q.device)
-    sequences = cu_seqlens.shape[0] - 1
-    checks.at_least("the length of cu_seqlens", sequences + 1, 1)
+    sequences = checks.totals("cu_seqlens", cu_seqlens, checks.INTEGERS, q.device)
     if initial_state is not None:
         shape = (None, *call.state_shape)
         checks.tensor("initial_state", initial_state, shape, checks.FLOATS, q.device)
@@ -115,8 +114,7 @@ def kda_decode(
     if not states[0].is_contiguous():
         raise ValueError(f"each state must be contiguous, but states has strides {states.stride()}")
     checks.tensor("slots", slots, (q.shape[0],), checks.INTEGERS, q.device)
-    if checks.needs_gradient(*call.tensors):
-        raise ValueError("kda_decode has no gradient; call it under torch.no_grad()")
+    checks.no_gradient("kda_decode", *call.tensors)
     out = checks.output("out", out, call.out_shape, q.dtype, q.device)
     _decode_op(call, states, slots, out, implementation)
     return out
@@ -164,19 +162,13 @@ def _scan(
 ) -> tuple[Tensor, Tensor | None]:
     if out is not None:
         _check_overlap(call, {"out": out}, initial_state=initial_state)
-    choice = dispatch.choose(
-        "kda",
-        call.q.device,
-        implementation,
-        sm90=lambda: sm90.can_implement(call, initial_state),
-        portable=lambda: _portable().can_implement_scan(call),
-    )
-    if choice == "sm90" and call.q.shape[0] > 0:
-        return sm90.scan(call, cu_seqlens, initial_state, output_final_state, out)
-    if choice == "portable" and call.q.shape[0] > 0:
-        result, state = _portable().scan(call, cu_seqlens, initial_state, output_final_state)
-    else:
+    module = _SCAN.choose(call.q.device, implementation, call, initial_state)
+    if module is reference or call.q.shape[0] == 0:
         result, state = reference.scan(call, cu_seqlens, initial_state)
+    elif module is sm90:
+        return sm90.scan(call, cu_seqlens, initial_state, output_final_state, out)
+    else:
+        result, state = module.scan(call, cu_seqlens, initial_state, output_final_state)
     return result if out is None else out.copy_(result), state if output_final_state else None
 
 
@@ -184,15 +176,8 @@ def _decode(
     call: KdaCall, states: Tensor, slots: Tensor, out: Tensor, implementation: str | None
 ) -> None:
     _check_overlap(call, {"out": out, "states": states}, slots=slots)
-    if out.numel() == 0:
-        return
-    choice = dispatch.choose(
-        "kda_decode",
-        out.device,
-        implementation,
-        portable=lambda: _portable().can_implement_decode(call, states),
-    )
-    (_portable() if choice == "portable" else reference).decode(call, states, slots, out)
+    if out.numel():
+        _DECODE.choose(out.device, implementation, call, states).decode(call, states, slots, out)
 
 
 def _check_overlap(call: KdaCall, outputs: dict[str, Tensor | None], **more: Tensor | None) -> None:

@@ -11,7 +11,7 @@ def exists(pool: Tensor, slots: Tensor) -> Tensor:
 def read(pool: Tensor, slots: Tensor) -> Tensor:
     """A slot outside the pool reads as zeros."""
     found = exists(pool, slots)
-    return pool[slots.where(found, 0)].masked_fill_(~_per_row(found, pool), 0)
+    return pool[slots.where(found, 0)].masked_fill_(~found.view(-1, *[1] * (pool.ndim - 1)), 0)
 
 
 def write(pool: Tensor, rows: Tensor, slots: Tensor) -> None:
@@ -23,7 +23,3 @@ def write(pool: Tensor, rows: Tensor, slots: Tensor) -> None:
     sources = torch.arange(slots.shape[0], device=slots.device).where(found, found.int().argmax())
     values = rows[sources].to(pool.dtype).where(found.any(), pool[:1])
     pool[slots[sources].where(found.any(), 0)] = values
-
-
-def _per_row(flags: Tensor, pool: Tensor) -> Tensor:
-    return flags.view(-1, *[1] * (pool.ndim - 1))

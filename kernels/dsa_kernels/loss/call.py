@@ -35,12 +35,12 @@ class Support:
         parts = (self.indices, self.starts, self.ends)
         return Support(self.keys, *(None if part is None else part[rows] for part in parts))
 
-    def named(self, rows: slice) -> Tensor:
+    def named(self, rows: slice, columns: slice = slice(None)) -> Tensor:
         """These queries' key in each column; -1 outside a range."""
         if self.indices is not None:
-            return self.indices[rows]
+            return self.indices[rows, columns]
         assert self.starts is not None and self.ends is not None
-        keys = torch.arange(self.keys, device=self.ends.device)
+        keys = torch.arange(*columns.indices(self.keys), device=self.ends.device)
         return keys.where((keys >= self.starts[rows, None]) & (keys < self.ends[rows, None]), -1)
 
 

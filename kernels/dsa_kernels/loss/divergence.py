@@ -4,7 +4,6 @@ The sparse loss keeps the gradient of its [T, K] scores for the backward pass. T
 have to keep [T, N] values, so it keeps attention's LSE and computes both distributions again.
 """
 
-import functools
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -14,32 +13,26 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dsa_kernels.loss.call import Student, Support, Teacher
-from dsa_kernels.loss.sm90 import launch as sm90
-from dsa_kernels.runtime import checks, dispatch
+from dsa_kernels.runtime import checks
+from dsa_kernels.runtime.dispatch import LAUNCHERS, Implementations
 from dsa_kernels.runtime.precision import without_autocast
-from dsa_kernels.verdict import Verdict
 
 _CPU_CHUNK_SCORES = 1 << 20
 _GPU_CHUNK_SCORES = 1 << 23
 
-_module = functools.partial(dispatch.module, "loss")
+_STEPS = Implementations("indexer_loss", "loss", **LAUNCHERS)
+# Triton's kernels are the fastest that Hopper has for a grouped-query teacher.
+_IN_TRITON = dict.fromkeys(LAUNCHERS, "portable.launch")
+_GROUPED_STEPS = Implementations("indexer_loss", "loss", **_IN_TRITON)
 
 
 def choose_steps(
     student: Student, teacher: Teacher | None, support: Support, implementation: str | None
 ) -> ModuleType:
     if support.is_empty:  # the kernels need a key to address
-        return _module("reference")
-
-    def portable() -> Verdict:
-        return _module("portable").can_implement(student, teacher)
-
-    # Triton's kernels are the fastest that Hopper has for a grouped-query teacher.
-    is_grouped = teacher is not None and teacher.is_grouped
-    hopper = portable if is_grouped else lambda: sm90.can_implement(student, teacher)
-    device = student.q.device
-    chosen = dispatch.choose("indexer_loss", device, implementation, sm90=hopper, portable=portable)
-    return _module("portable" if chosen == "sm90" and is_grouped else chosen)
+        return _STEPS["reference"]
+    steps = _GROUPED_STEPS if teacher is not None and teacher.is_grouped else _STEPS
+    return steps.choose(student.q.device, implementation, student, teacher)
 
 
 def outputs(index_q: Tensor, heads: int, indices: Tensor | None) -> tuple[Tensor, Tensor]:

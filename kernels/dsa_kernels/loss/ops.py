@@ -57,7 +57,6 @@ def indexer_loss(
     checks.tensor("weights", weights, (queries, index_heads), checks.FLOATS, device)
 
     q, rope = _check_teacher(q, kv, queries, index_keys.shape[0], device)
-    checks.real("scale", scale)
     if lse is not None:
         checks.tensor("lse", lse, q.shape[:2], (checks.statistics_dtype(q),), device)
     support = Support(index_keys.shape[0], indices, starts, ends)
@@ -66,7 +65,7 @@ def indexer_loss(
         raise TypeError(f"group must be a ProcessGroup, not {type(group).__name__}")
 
     student = Student(index_q, index_keys, weights)
-    teacher = Teacher(q.detach(), _detached(rope), kv.detach(), float(scale))
+    teacher = Teacher(q.detach(), _detached(rope), kv.detach(), checks.real("scale", scale))
     # An operator's schema cannot hold a process group, so it goes by name.
     options = (None if group is None else group.group_name, implementation)
     return _loss_op(student, teacher, support, *options, _detached(lse), _detached(softmax))[0]
@@ -80,7 +79,8 @@ def _check_teacher(
     q: Queries, kv: Tensor, queries: int, keys: int, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
     """Return the queries, with the RoPE part of latent ones apart."""
-    if isinstance(q, Tensor) and isinstance(kv, Tensor) and _is_grouped(q, kv):
+    is_grouped = isinstance(kv, Tensor) and kv.ndim == 3
+    if isinstance(q, Tensor) and (is_grouped or (q.ndim == 3 and q.shape[2] in WIDTHS)):
         rope = None
         checks.tensor("q", q, (queries, None, None), checks.FLOATS, device)
         _, heads, width = q.shape
@@ -97,10 +97,6 @@ def _check_teacher(
         checks.tensor("kv", kv, (keys, width), (q.dtype,), device)
     checks.at_least("the number of attention heads", q.shape[1], 1)
     return q, rope
-
-
-def _is_grouped(q: Tensor, kv: Tensor) -> bool:
-    return kv.ndim == 3 or (q.ndim == 3 and q.shape[2] in WIDTHS)
 
 
 def _check_support(index_q: Tensor, support: Support, softmax: Tensor | None) -> None:
@@ -124,10 +120,6 @@ def _fake_results(student: Student, teacher: Teacher, support: Support, *_: Any)
     return divergence.outputs(student.q, teacher.q.shape[1], support.indices)
 
 
-def _fake_gradients(student: Student, *_: Any) -> Any:
-    return tuple(x.new_empty(x.shape) for x in (student.q, student.keys, student.weights))
-
-
 def _keep(ctx: Any, student: Student, teacher: Teacher, support: Support, *rest: Any) -> Any:
     group, implementation, *_, kept = rest
     ctx.mark_non_differentiable(kept)
@@ -137,5 +129,5 @@ def _keep(ctx: Any, student: Student, teacher: Teacher, support: Support, *rest:
 
 
 _loss_op = Operator("dsa::indexer_loss", divergence.forward, fake=_fake_results)
-_backward_op = Operator("dsa::indexer_loss_backward", divergence.backward, fake=_fake_gradients)
-_loss_op.register_autograd(_backward_op, lambda _, *grads: grads, _keep)
+_backward_op = Operator("dsa::indexer_loss_backward", divergence.backward)
+_loss_op.register_autograd(_backward_op, keep=_keep)

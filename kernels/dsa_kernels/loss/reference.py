@@ -143,19 +143,10 @@ def _tiles(
         q = torch.cat([part[rows] for part in q_parts], 2).to(dtype).mul_(scale)
         for first in range(0, support.columns, span):
             columns = slice(first, min(first + span, support.columns))
-            positions, hidden = _locate(support, rows, columns)
+            named = support.named(rows, columns).long()
+            hidden = (named < 0) | (named >= support.keys)
             if hidden.is_cpu and hidden.all():
                 continue
+            positions = None if support.indices is None else named.clamp(0, support.keys - 1)
             read = keys[columns if positions is None else positions].to(dtype)
             yield _Tile(rows, columns, positions, q, read, hidden[:, None])
-
-
-def _locate(support: Support, rows: slice, columns: slice) -> tuple[Tensor | None, Tensor]:
-    """Return a list's entries, moved inside the keys, and which columns do not count."""
-    if support.indices is not None:
-        listed = support.indices[rows, columns].long()
-        positions = listed.clamp(0, support.keys - 1)
-        return positions, positions != listed
-    assert support.starts is not None and support.ends is not None
-    keys = torch.arange(columns.start, columns.stop, device=support.ends.device)
-    return None, (keys < support.starts[rows, None]) | (keys >= support.ends[rows, None])

@@ -1,4 +1,4 @@
-"""The arguments and results of the operators that fill caches."""
+"""The arguments and results of the operators that rotate and that fill caches."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,14 @@ from torch import Tensor
 from dsa_kernels.formats import INDEX_DIM
 
 NORM_EPSILON = 1e-6
+
+
+class Rotation(NamedTuple):
+    positions: Tensor  # [T], each token's row of `angles`
+    angles: Tensor  # [positions, R]: R / 2 cosines, then their sines
+    interleaved: bool
+    start: int  # the first channel that turns
+    backwards: bool
 
 
 class IndexInputs(NamedTuple):

@@ -1,12 +1,10 @@
 """A latent attention layer's decode step, on either side of the selection."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from dsa_kernels.attention.call import AttentionCall
-from dsa_kernels.attention.ops import Queries, check_paged, paged_sparse_attention, split_queries
+from dsa_kernels.attention.ops import Queries, attention, check_paged, split_queries
 from dsa_kernels.formats import FP8_INDEX_BYTES, FP8_LATENT_BYTES, INDEX_DIM, LATENT_DIM, ROPE_DIM
 from dsa_kernels.projection import latent_reference
 from dsa_kernels.projection.call import Destination, IndexQueries, LatentQueries
@@ -17,8 +15,6 @@ from dsa_kernels.runtime.layout import strides
 from dsa_kernels.runtime.precision import without_autocast
 
 MOST_TOKENS = 128  # with more, GEMMs that keep the tokens on the M axis are faster
-
-_INTEGERS = (torch.int64, torch.int32)
 
 
 def project_latent(
@@ -48,18 +44,18 @@ def project_latent(
     weights.check(x.dtype, device)
     tokens, heads = len(x), len(weights.key)
     checks.tensor("x", x, (tokens, weights.down.weight.shape[1]), (x.dtype,), device)
-    checks.tensor("positions", positions, (tokens,), _INTEGERS, device)
+    checks.tensor("positions", positions, (tokens,), checks.INTEGERS, device)
     is_fp8 = isinstance(pages, Tensor) and pages.dtype == torch.uint8
     width = FP8_LATENT_BYTES if is_fp8 else LATENT_DIM + ROPE_DIM
     checks.tensor("pages", pages, (None, None, width), (x.dtype, torch.uint8), device)
-    checks.tensor("slots", slots, (tokens,), _INTEGERS, device)
+    checks.tensor("slots", slots, (tokens,), checks.INTEGERS, device)
     index = keys = None
     if weights.indexer is not None:
         if index_pages is None or index_slots is None:
             raise ValueError("the weights have an indexer, so give index_pages and index_slots")
         shape = (None, None, FP8_INDEX_BYTES)
         checks.tensor("index_pages", index_pages, shape, (torch.uint8,), device)
-        checks.tensor("index_slots", index_slots, (tokens,), _INTEGERS, device)
+        checks.tensor("index_slots", index_slots, (tokens,), checks.INTEGERS, device)
         if not index_pages[:1].is_contiguous():
             raise ValueError(f"each of index_pages must be contiguous, not {index_pages.stride()}")
         keys, index_heads = Destination(index_pages, index_slots), weights.indexer.heads
@@ -72,7 +68,7 @@ def project_latent(
         checks.disjoint({"index_pages": index_pages}, x=x)
     else:
         checks.disjoint({"pages": pages, "index_pages": index_pages}, x=x)
-    _refuse_gradient("project_latent", x)
+    checks.no_gradient("project_latent", x)
     q = x.new_empty((tokens, heads, LATENT_DIM)), x.new_empty((tokens, heads, ROPE_DIM))
     rows, out = Destination(pages, slots), LatentQueries(q, index)
     if tokens:
@@ -105,21 +101,18 @@ def attend_and_project(
 
     Under tensor parallelism, the result is this rank's term of the sum.
     """
-    latent, rope = split_queries(q)
-    lists, tables = (indices, scale, lengths, None), (block_table, requests)
-    check_paged(latent, rope, pages, *lists, *tables, tokens_per_request)
+    inputs = (*split_queries(q), pages, indices, checks.real("scale", scale), lengths, None)
+    call = AttentionCall(*inputs, block_table, requests, tokens_per_request=tokens_per_request)
+    check_paged("attend_and_project", call)
+    latent = call.q_latent
     weights.check(latent.dtype, device := latent.device)
     checks.tensor("q", latent, (None, len(weights.key), None), (latent.dtype,), device)
-    _refuse_gradient("attend_and_project", latent, rope, pages)
-    options: dict[str, Any] = {"tokens_per_request": tokens_per_request}
-    call = AttentionCall(latent, rope, pages, *lists, *tables, **options)
     chosen = dispatch.choose(
         "attend_and_project", device, implementation, sm90=lambda: sm90.can_attend(call, weights)
     )
     if chosen == "sm90" and all(x.numel() for x in (indices, pages, block_table)):
         return sm90.attend_and_project(call, weights)
-    options |= {"lengths": lengths, "implementation": implementation}
-    attended, _ = paged_sparse_attention(q, pages, indices, scale, *tables, **options)
+    attended, _ = attention.infer(call, None, None, implementation)
     with torch.no_grad(), without_autocast(device):
         return latent_reference.project_output(attended, weights)
 
@@ -132,8 +125,3 @@ def is_tuned(weights: LatentWeights, tokens: int) -> bool:
         and dispatch.explain(device).implementation == "sm90"
         and bool(sm90.can_implement(weights))
     )
-
-
-def _refuse_gradient(operator: str, *inputs: Tensor | None) -> None:
-    if checks.needs_gradient(*inputs):
-        raise ValueError(f"{operator} has no gradient; call it under torch.no_grad()")

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from dsa_kernels.formats import FP8_INDEX_BYTES, INDEX_DIM, ROPE_DIM
-from dsa_kernels.projection import reference
 from dsa_kernels.projection.call import (
     IndexInputs,
     IndexQueries,
@@ -13,7 +12,7 @@ from dsa_kernels.projection.call import (
 from dsa_kernels.runtime import checks, dispatch
 
 _FLOATS = (torch.bfloat16, torch.float32)
-_INTEGERS = (torch.int64, torch.int32)
+_KERNELS = dispatch.Implementations("write_caches", "projection", portable="portable.launch")
 
 
 def write_caches(
@@ -49,9 +48,7 @@ def write_caches(
             torch.empty(shape[:2], dtype=torch.float32, device=device),
         )
     if tokens:
-        chosen = dispatch.choose("write_caches", device, implementation, portable=lambda: True)
-        module = dispatch.portable("projection") if chosen == "portable" else reference
-        module.write_caches(index, kv, out)
+        _KERNELS.choose(device, implementation).write_caches(index, kv, out)
     return out
 
 
@@ -64,8 +61,8 @@ def _check_index(index: IndexInputs, tokens: int, device: torch.device) -> None:
     checks.tensor("angles", angles, (None, None), _FLOATS, device)
     if angles.numel() == 0 or angles.shape[1] % ROPE_DIM:
         raise ValueError(f"angles must have rows of a multiple of 64, not {list(angles.shape)}")
-    checks.tensor("positions", index.positions, (tokens,), _INTEGERS, device)
-    checks.tensor("index slots", index.slots, (tokens,), _INTEGERS, device)
+    checks.tensor("positions", index.positions, (tokens,), checks.INTEGERS, device)
+    checks.tensor("index slots", index.slots, (tokens,), checks.INTEGERS, device)
     checks.tensor("index pages", pages, (None, None, FP8_INDEX_BYTES), (torch.uint8,), device)
     if not pages[:1].is_contiguous() or (pages.stride(0) | pages.storage_offset()) % 4:
         raise ValueError("each index page must be contiguous, and aligned to 4 bytes")
@@ -80,7 +77,7 @@ def _check_key_values(kv: KeyValues, tokens: int, device: torch.device) -> None:
     checks.tensor("v_pages", v_pages, k_pages.shape, (k_pages.dtype,), device)
     if k_pages.stride(3) != 1 or k_pages.stride() != v_pages.stride():
         raise ValueError("k_pages and v_pages must have the same strides, of which the last is 1")
-    checks.tensor("slots", kv.slots, (tokens,), _INTEGERS, device)
+    checks.tensor("slots", kv.slots, (tokens,), checks.INTEGERS, device)
     for name, scale in (("k_scale", kv.k_scale), ("v_scale", kv.v_scale)):
         if (scale is None) != (k_pages.dtype == k.dtype):
             raise ValueError(f"{name} must be given for E4M3 pages, and only for them")

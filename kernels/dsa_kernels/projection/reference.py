@@ -11,6 +11,7 @@ from dsa_kernels.projection.call import (
     IndexInputs,
     IndexQueries,
     KeyValues,
+    Rotation,
 )
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -45,15 +46,8 @@ def _write_index(index: IndexInputs, out: IndexQueries) -> None:
         scatter(plane, field, index.slots)
 
 
-def rotary_embedding(
-    x: Tensor,
-    positions: Tensor,
-    angles: Tensor,
-    interleaved: bool,
-    start: int,
-    backwards: bool,
-    out: Tensor,
-) -> None:
+def rotary_embedding(x: Tensor, rotation: Rotation, out: Tensor) -> None:
+    positions, angles, interleaved, start, backwards = rotation
     angles = angles[positions.clamp(0, len(angles) - 1), None]
     if backwards:
         angles.chunk(2, -1)[1].neg_()

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from dsa_kernels.projection import reference
+from dsa_kernels.projection.call import Rotation
 from dsa_kernels.runtime import checks, dispatch
-from dsa_kernels.verdict import Unsupported
+from dsa_kernels.runtime.library import Operator
+
+_KERNELS = dispatch.Implementations("rotary_embedding", "projection", portable="portable.rotary")
 
 
 def rotary_embedding(
@@ -30,7 +31,7 @@ def rotary_embedding(
         implementation: "portable" or "reference"; by default the device decides.
     """
     device = checks.leading("x", x, (None, None, None), checks.FLOATS)
-    checks.tensor("positions", positions, x.shape[:1], (torch.int64, torch.int32), device)
+    checks.tensor("positions", positions, x.shape[:1], checks.INTEGERS, device)
     checks.tensor("angles", angles, (None, None), checks.FLOATS, device)
     checks.at_least("start", start, 0)
     if angles.numel() == 0 or angles.shape[1] % 2 or start + angles.shape[1] > x.shape[2]:
@@ -41,43 +42,20 @@ def rotary_embedding(
     if checks.needs_gradient(angles):
         raise ValueError("rotary_embedding gives no gradient to angles")
     run = _rotate_op if checks.needs_gradient(x) or dispatch.is_traced(x) else _rotate
-    return run(x, positions, angles, bool(interleaved), start, False, implementation)
+    return run(Rotation(positions, angles, bool(interleaved), start, False), implementation, x)
 
 
-def _rotate(
-    x: Tensor,
-    positions: Tensor,
-    angles: Tensor,
-    interleaved: bool,
-    start: int,
-    backwards: bool,
-    implementation: str | None,
-) -> Tensor:
-    out = x.new_empty(x.shape)
-    chosen = dispatch.choose(
-        "rotary_embedding",
-        x.device,
-        implementation,
-        portable=lambda: x.dtype != torch.float64 or Unsupported("x is FP64"),
-    )
+def _rotate(rotation: Rotation, implementation: str | None, x: Tensor) -> Tensor:
+    out, module = x.new_empty(x.shape), _KERNELS.choose(x.device, implementation, x)
     if out.numel():
-        module = dispatch.portable("projection") if chosen == "portable" else reference
-        module.rotary_embedding(x, positions, angles, interleaved, start, backwards, out)
+        module.rotary_embedding(x, rotation, out)
     return out
 
 
-_rotate_op = torch.library.custom_op("dsa::rotary_embedding", _rotate, mutates_args=())
-_rotate_op.register_fake(lambda x, *_: x.new_empty(x.shape))
+def _undone(ctx: object, rotation: Rotation, implementation: str | None, *_: Tensor) -> Any:
+    """The gradient is the same operator, turning the other way."""
+    return rotation._replace(backwards=not rotation.backwards), implementation
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, positions, angles, ctx.interleaved, ctx.start, ctx.backwards, ctx.implementation = inputs
-    ctx.save_for_backward(positions, angles)
-
-
-def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    options = ctx.interleaved, ctx.start, not ctx.backwards, ctx.implementation
-    return _rotate_op(dout, *ctx.saved_tensors, *options), *[None] * 6
-
-
-_rotate_op.register_autograd(_backward, setup_context=_save_for_backward)
+_rotate_op = Operator("dsa::rotary_embedding", _rotate, fake=lambda _, __, x: x.new_empty(x.shape))
+_rotate_op.register_autograd(_rotate_op, lambda turn, dx: (*[None] * len(turn), None, dx), _undone)

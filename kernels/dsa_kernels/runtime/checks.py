@@ -13,11 +13,12 @@ INTEGERS = (torch.int32, torch.int64)
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
 _MOST_PADDED = 1 << 20
+_WHOLE, _REALS = (int, torch.SymInt), (float, int, torch.SymFloat)
 
 
 def tensor(
     name: str,
-    value: Tensor,
+    value: Tensor | None,
     shape: Sequence[int | None],
     dtypes: Sequence[torch.dtype],
     device: torch.device,
@@ -44,15 +45,16 @@ def leading(
 
 
 def at_least(name: str, value: int, least: int) -> None:
-    if not isinstance(value, int | torch.SymInt):
+    if not isinstance(value, _WHOLE):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
-def real(name: str, value: float) -> None:
-    if not isinstance(value, float | int | torch.SymFloat):
+def real(name: str, value: float) -> float:
+    if not isinstance(value, _REALS):
         raise TypeError(f"{name} must be a float, not {type(value).__name__}")
+    return float(value)
 
 
 def columns(name: str, value: int, least: int, keys: int) -> None:
@@ -90,10 +92,9 @@ def out_and_lse(
     q: Tensor, out: Tensor | None = None, lse: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """`output` for attention, whose result has the shape of `q`."""
-    return (
-        output("out", out, q.shape, q.dtype, q.device),
-        output("lse", lse, q.shape[:2], statistics_dtype(q), q.device),
-    )
+    shape, device = tuple(q.shape), q.device
+    out = output("out", out, shape, q.dtype, device)
+    return out, output("lse", lse, shape[:2], statistics_dtype(q), device)
 
 
 def disjoint(outputs: dict[str, Tensor | None], **inputs: Tensor | None) -> None:
@@ -118,9 +119,17 @@ def disjoint(outputs: dict[str, Tensor | None], **inputs: Tensor | None) -> None
                 written.append((name, value, start, end))
 
 
-def page_table(block_table: Tensor, requests: Tensor, queries: int, device: torch.device) -> None:
-    tensor("block_table", block_table, (None, None), INT32, device)
-    tensor("requests", requests, (queries,), INT32, device)
+def page_table(table: Tensor | None, requests: Tensor | None, q: Tensor) -> None:
+    tensor("block_table", table, (None, None), INT32, device := q.device)
+    tensor("requests", requests, (q.shape[0],), INT32, device)
+
+
+def totals(name: str, value: Tensor, dtypes: Sequence[torch.dtype], device: torch.device) -> int:
+    """Check running totals like `cu_seqlens`, and return the number of sequences."""
+    tensor(name, value, (None,), dtypes, device)
+    if value.shape[0] == 0:
+        raise ValueError(f"the length of {name} must be at least 1, not 0")
+    return value.shape[0] - 1
 
 
 def statistics_dtype(q: Tensor) -> torch.dtype:
@@ -129,7 +138,15 @@ def statistics_dtype(q: Tensor) -> torch.dtype:
 
 
 def needs_gradient(*inputs: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    for value in inputs:  # as in `_fits`, a generator would be slower
+        if value is not None and value.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
+def no_gradient(operator: str, *inputs: Tensor | None) -> None:
+    if needs_gradient(*inputs):
+        raise ValueError(f"{operator} has no gradient; call it under torch.no_grad()")
 
 
 def _fits(actual: torch.Size, wanted: Sequence[int | None]) -> bool:

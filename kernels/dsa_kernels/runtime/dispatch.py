@@ -18,8 +18,9 @@ __all__ = ["IMPLEMENTATIONS", "Choice", "UnavailableError", "explain"]
 
 IMPLEMENTATIONS = ("reference", "portable", "sm90")
 ENVIRONMENT_VARIABLE = "DSA_IMPLEMENTATION"
+LAUNCHERS = {"sm90": "sm90.launch", "portable": "portable.launch"}  # where most operators have them
 
-CanImplement = Callable[[], Verdict]
+CanImplement = Callable[..., Verdict]
 
 _logger = logging.getLogger("dsa_kernels")
 
@@ -31,6 +32,30 @@ class UnavailableError(RuntimeError):
 class Choice(NamedTuple):
     implementation: str
     reason: str
+
+
+class Implementations:
+    """An operator's `reference.py`, and its modules of kernels by name, the fastest first.
+
+    Each of those has a function called `check`, which says whether it can take a call.
+    """
+
+    def __init__(
+        self, operator: str, folder: str, check: str = "can_implement", **kernels: str
+    ) -> None:
+        self._operator, self._folder, self._check = operator, folder, check
+        self._files = {"reference": "reference", **kernels}
+        self.verdicts = {name: functools.partial(self._ask, file) for name, file in kernels.items()}
+
+    def __getitem__(self, name: str) -> ModuleType:
+        return module(self._folder, self._files[name])
+
+    def choose(self, device: torch.device, implementation: str | None, *call: object) -> ModuleType:
+        name = choose(self._operator, device, implementation, *call, **self.verdicts)
+        return module(self._folder, self._files[name])
+
+    def _ask(self, file: str, *call: object) -> Verdict:
+        return getattr(module(self._folder, file), self._check)(*call)
 
 
 def explain(device: torch.device | str, implementation: str | None = None) -> Choice:
@@ -53,31 +78,35 @@ def explain(device: torch.device | str, implementation: str | None = None) -> Ch
 
 
 def choose(
-    operator: str, device: torch.device, implementation: str | None, **kernels: CanImplement
+    operator: str,
+    device: torch.device,
+    implementation: str | None,
+    *call: object,
+    **kernels: CanImplement,
 ) -> str:
     """Name the implementation to run.
 
     `kernels` has the operator's GPU implementations by name, the fastest first. Each is a function
-    that says whether it can take these arguments, and is called only on a device that suits it.
+    that says whether it can take `call`, and is called only on a device that suits it.
     """
     asked = _asked(implementation)
     if asked == "reference" or (asked is None and device.type != "cuda"):
         return "reference"
     if asked is not None:
-        if (verdict := _can_implement(asked, device, kernels)) is True:
+        if (verdict := _can_implement(asked, device, kernels, call)) is True:
             return asked
         raise UnavailableError(
             f"{_source(implementation)} asks for {asked}, which cannot run {operator}: "
             f"{verdict.reason}"
         )
-    return first_able(operator, device, **kernels)
+    return first_able(operator, device, *call, **kernels)
 
 
-def first_able(operator: str, device: torch.device, **kernels: CanImplement) -> str:
+def first_able(operator: str, device: torch.device, *call: object, **kernels: CanImplement) -> str:
     """Name the first of `kernels` that can run, or else the reference, with a warning."""
     reasons = []
     for name in kernels:
-        if (verdict := _can_implement(name, device, kernels)) is True:
+        if (verdict := _can_implement(name, device, kernels, call)) is True:
             return name
         reasons.append(verdict.reason)
     _warn_of_reference(operator, device, "; ".join(dict.fromkeys(reasons)))
@@ -85,19 +114,12 @@ def first_able(operator: str, device: torch.device, **kernels: CanImplement) -> 
 
 
 @functools.cache
-def module(operator: str, implementation: str) -> ModuleType:
-    """Where an operator's implementation has its entry points, imported on first use."""
-    file = "reference" if implementation == "reference" else f"{implementation}.launch"
-    return importlib.import_module(f"dsa_kernels.{operator}.{file}")
+def module(folder: str, file: str) -> ModuleType:
+    """Imported on first use, as Triton is slow to import and exists only on Linux."""
+    return importlib.import_module(f"dsa_kernels.{folder}.{file}")
 
 
-@functools.cache
-def portable(operator: str) -> ModuleType:
-    """Triton kernels with several launchers. Triton is slow to import, and exists only on Linux."""
-    return importlib.import_module(f"dsa_kernels.{operator}.portable")
-
-
-def is_traced(tensor: Tensor) -> bool:
+def is_traced(tensor: Tensor | None) -> bool:
     """Whether to go through `torch.library`, which costs an eager call tens of microseconds."""
     return torch.compiler.is_compiling() or type(tensor) is not Tensor
 
@@ -107,11 +129,13 @@ def _warn_of_reference(operator: str, device: torch.device, reason: str) -> None
     _logger.warning("%s runs its slow PyTorch reference on %s: %s", operator, device, reason)
 
 
-def _can_implement(name: str, device: torch.device, kernels: dict[str, CanImplement]) -> Verdict:
+def _can_implement(
+    name: str, device: torch.device, kernels: dict[str, CanImplement], call: tuple[object, ...]
+) -> Verdict:
     if name not in kernels:
         return Unsupported("the operator has no such kernels")
     suits = driver.can_implement if name == "sm90" else _triton_can_implement
-    return suits(device) and kernels[name]()
+    return suits(device) and kernels[name](*call)
 
 
 @functools.cache

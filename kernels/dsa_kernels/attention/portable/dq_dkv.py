@@ -10,7 +10,7 @@ import triton.language as tl
 
 from dsa_kernels.attention.portable import rows
 from dsa_kernels.attention.portable.forward import token_and_heads
-from dsa_kernels.attention.portable.rows import LATENT, LATENT_PIECES, PIECE
+from dsa_kernels.attention.portable.rows import LATENT, LATENT_PANELS, PANEL
 from dsa_kernels.portable.jit import kernel
 from dsa_kernels.portable.softmax import LOG2_E, NO_KEYS, share_of_keys
 
@@ -39,18 +39,18 @@ def dsa_backward_dq(
     row_lse = tl.load(lse + result, is_head, NO_KEYS)
     has_keys = row_lse != NO_KEYS
 
-    upstream = rows.load_pieces(dout + result * LATENT, has_keys, LATENT_PIECES)
-    saved = rows.load_pieces(out + result * LATENT, has_keys, LATENT_PIECES)
-    products = tl.zeros([HEADS, PIECE], tl.float32)
-    for piece in tl.static_range(LATENT_PIECES):
-        products += upstream[piece].to(tl.float32) * saved[piece].to(tl.float32)
-    delta = tl.sum(products, 1)
+    upstream = rows.load_panels(dout + result * LATENT, has_keys, LATENT_PANELS)
+    saved = rows.load_panels(out + result * LATENT, has_keys, LATENT_PANELS)
+    dout_out = tl.zeros([HEADS, PANEL], tl.float32)
+    for panel in tl.static_range(LATENT_PANELS):
+        dout_out += upstream[panel].to(tl.float32) * saved[panel].to(tl.float32)
+    delta = tl.sum(dout_out, 1)
     share = share_of_keys(row_lse, sink, tl.minimum(head, heads - 1))
     tl.store(sink_parts + result, (share - 1) * delta, is_head)
     baseline = (share * delta - tl.load(dlse + result, has_keys, 0.0))[:, None]
 
     entries, length = indices + token * indices_stride, rows.list_length(lengths, token, slots)
-    sums = rows.zero_pieces(HEADS, len(q))
+    sums = rows.zero_panels(HEADS, len(q))
     positions = rows.read_list(entries, length, 0, ROWS)
     located = rows.locate_contiguous(positions, kv, kv_count, kv_stride)
     pending = rows.request_keys(located, True, WIDTH, len(q), HAS_FP8)
@@ -72,7 +72,7 @@ def dsa_backward_dq(
             at += tile * ROWS + tl.arange(0, ROWS)[None, :]
             tl.store(at, ds, is_head[:, None])
             tl.store(at + padded, weights * share[:, None], is_head[:, None])
-    rows.store_pieces(dq + result * (len(q) * PIECE), sums, 1.0, is_head)
+    rows.store_panels(dq + result * (len(q) * PANEL), sums, 1.0, is_head)
 
 
 @kernel("indices lengths fixed_scales")
@@ -81,18 +81,18 @@ def dsa_backward_dkv(
     q_rope: tl.tensor, rope_token_stride: tl.int64, rope_head_stride: tl.int64,
     indices: tl.tensor, indices_stride: tl.int64, slots: tl.int32, lengths: tl.tensor,
     first_token: tl.int64, heads: tl.int32, dout: tl.tensor, p_ds: tl.tensor,
-    dkv: tl.tensor, kv_count: tl.int64, fixed_scales: tl.tensor, PIECES: tl.constexpr,
+    dkv: tl.tensor, kv_count: tl.int64, fixed_scales: tl.tensor, PANELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds one piece of a tile of one query's rows: in FP32, or with `fixed_scales` in int64."""
-    piece, tile = tl.program_id(0) % PIECES, tl.program_id(0) // PIECES
+    """Adds one panel of a tile of one query's rows: in FP32, or with `fixed_scales` in int64."""
+    panel, tile = tl.program_id(0) % PANELS, tl.program_id(0) // PANELS
     local_token = tl.program_id(1).to(tl.int64)
     token = first_token + local_token
     length = rows.list_length(lengths, token, slots)
     if tile * SLOT_TILE >= length:
         return
     positions = rows.read_list(indices + token * indices_stride, length, tile, SLOT_TILE)
-    is_value = piece < LATENT_PIECES
-    source = (q_latent + piece * PIECE, latent_token_stride, latent_head_stride)
+    is_value = panel < LATENT_PANELS
+    source = (q_latent + panel * PANEL, latent_token_stride, latent_head_stride)
     if q_rope is not None:
         source = (
             tl.where(is_value, source[0], q_rope),
@@ -101,21 +101,21 @@ def dsa_backward_dkv(
         )
 
     # P and dS past the list's end were never written, and reach only rows that are not added.
-    padded, channel = tl.cdiv(slots, SLOT_TILE) * SLOT_TILE, tl.arange(0, PIECE)[None, :]
+    padded, channel = tl.cdiv(slots, SLOT_TILE) * SLOT_TILE, tl.arange(0, PANEL)[None, :]
     slot = tile * SLOT_TILE + tl.arange(0, SLOT_TILE)[:, None]
-    sums = tl.zeros([SLOT_TILE, PIECE], tl.float32)
+    sums = tl.zeros([SLOT_TILE, PANEL], tl.float32)
     for first in range(0, heads, _HEAD_STEP):
         head = first + tl.arange(0, _HEAD_STEP)
         is_head = head < heads
         at = p_ds + (local_token * heads + head[None, :]) * 2 * padded + slot
-        q = rows.load_pieces(rows.locate_heads(source, token, head), is_head, 1)[0]
+        q = rows.load_panels(rows.locate_heads(source, token, head), is_head, 1)[0]
         sums = tl.dot(tl.load(at, is_head[None, :], 0.0), q, sums)
-        upstream_row = dout + (token * heads + head) * LATENT + piece * PIECE
-        upstream = rows.load_pieces(upstream_row, is_head & is_value, 1)[0]
+        upstream_row = dout + (token * heads + head) * LATENT + panel * PANEL
+        upstream = rows.load_panels(upstream_row, is_head & is_value, 1)[0]
         sums = tl.dot(tl.load(at + padded, (is_head & is_value)[None, :], 0.0), upstream, sums)
 
     exists = (positions >= 0) & (positions < kv_count)
     if fixed_scales is not None:
         sums = (sums * tl.load(fixed_scales + positions, exists, 0.0)[:, None]).to(tl.int64)
-    target = dkv + positions.to(tl.int64)[:, None] * (PIECES * PIECE) + piece * PIECE + channel
+    target = dkv + positions.to(tl.int64)[:, None] * (PANELS * PANEL) + panel * PANEL + channel
     tl.atomic_add(target, sums, exists[:, None], sem="relaxed")

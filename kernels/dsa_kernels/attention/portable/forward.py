@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from dsa_kernels.attention.portable import rows
-from dsa_kernels.attention.portable.rows import LATENT, LATENT_PIECES
+from dsa_kernels.attention.portable.rows import LATENT, LATENT_PANELS
 from dsa_kernels.portable.jit import kernel
 from dsa_kernels.portable.softmax import LN_2, LOG2_E, LOWEST, NO_KEYS, share_of_keys
 
@@ -58,7 +58,7 @@ def dsa_attend(
 
     peak = tl.full([HEADS], LOWEST, tl.float32)
     totals = tl.zeros([HEADS, ROWS], tl.float32)  # summed across warps only once, at the end
-    mixed = rows.zero_pieces(HEADS, LATENT_PIECES)
+    mixed = rows.zero_panels(HEADS, LATENT_PANELS)
     # Rows are requested one tile ahead and indices read two ahead, so the loop waits for neither.
     positions = rows.read_list(entries, length, tl.maximum(first - window_tiles, 0), ROWS)
     located = _locate(positions, first, caches, PAGE, WINDOW_PAGE, WIDTH)
@@ -82,11 +82,11 @@ def dsa_attend(
     result = token * heads + head
     if splits == 1:
         factor *= share_of_keys(row_lse, sink, tl.minimum(head, heads - 1))
-        rows.store_pieces(out + result * LATENT, mixed, factor[:, None], head < heads)
+        rows.store_panels(out + result * LATENT, mixed, factor[:, None], head < heads)
         tl.store(lse + result, row_lse, head < heads)
     else:
         part = result * splits + split
-        rows.store_pieces(partial_out + part * LATENT, mixed, factor[:, None], head < heads)
+        rows.store_panels(partial_out + part * LATENT, mixed, factor[:, None], head < heads)
         tl.store(partial_lse + part, row_lse, head < heads)
 
 

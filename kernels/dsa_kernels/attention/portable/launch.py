@@ -23,7 +23,7 @@ from dsa_kernels.runtime.layout import (
 )
 from dsa_kernels.verdict import Unsupported, Verdict
 
-_PIECE, _SLOT_TILE = rows.PIECE.value, dq_dkv.SLOT_TILE.value
+_PANEL, _SLOT_TILE = rows.PANEL.value, dq_dkv.SLOT_TILE.value
 _GRID_ROWS = 65535
 _LONGEST_WINDOW = 1 << 30  # leaves int32 room to count its tiles
 
@@ -77,9 +77,9 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the whole queries, of contiguous `kv` (empty if FP8) and of the sink."""
     card, (tokens, heads), kv = gpu.describe(out.device), lse.shape, call.kv
-    is_fp8, pieces = kv.dtype == torch.uint8, LATENT_DIM // _PIECE + (call.q_rope is not None)
+    is_fp8, panels = kv.dtype == torch.uint8, LATENT_DIM // _PANEL + (call.q_rope is not None)
     tile, dout, dlse = tiles.BACKWARD, dout.contiguous(), dlse.contiguous()
-    dq, sink_parts = out.new_empty(tokens, heads, pieces * _PIECE), torch.empty_like(lse)
+    dq, sink_parts = out.new_empty(tokens, heads, panels * _PANEL), torch.empty_like(lse)
     fixed_scales = None
     if torch.are_deterministic_algorithms_enabled() and not is_fp8:
         fixed_scales = dkv_scales(call, lse, dout, dlse)
@@ -88,7 +88,7 @@ def backward(
     p_ds = None if is_fp8 else workspace.borrow(out.device).view(torch.bfloat16)
 
     inputs, sink = (*_queries(call), *_lists(call)), _sink(call)
-    row_blocks = pieces * ceil_div(call.indices.shape[1], _SLOT_TILE)
+    row_blocks = panels * ceil_div(call.indices.shape[1], _SLOT_TILE)
     with torch.cuda.device_of(out):
         for first, size in chunks(tokens, min(workspace.BYTES // _p_ds_bytes(call), _GRID_ROWS), 1):
             shared = (*inputs, first, heads, dout, p_ds)
@@ -98,7 +98,7 @@ def backward(
             )  # fmt: skip
             if not is_fp8:
                 add = dq_dkv.dsa_backward_dkv[row_blocks, size]
-                add(*shared, dkv, len(kv), fixed_scales, PIECES=pieces, num_warps=8, num_stages=2)
+                add(*shared, dkv, len(kv), fixed_scales, PANELS=panels, num_warps=8, num_stages=2)
     if fixed_scales is not None:
         dkv = fixed_point.to_float(dkv, fixed_scales)
     return dq, dkv, sink_parts.sum(0)

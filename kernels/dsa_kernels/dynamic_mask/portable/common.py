@@ -1,13 +1,14 @@
-"""The pieces that the forward, backward and decode kernels share. Logits are in base 2.
+"""What the forward, backward and decode kernels share. Logits are in base 2.
 
-Tensors arrive as `(pointer, token stride, head stride)`. `rule` is `(scale, softcap)` and `drop` is
-`(seed, threshold, 1 / (1 - probability))`, with None for a softcap or seed that is not in use.
+`rule` is `(scale, softcap)` and `drop` is `(seed, threshold, 1 / (1 - probability))`, with None for
+a softcap or seed that is not in use.
 """
 
 import triton
 import triton.language as tl
 
 from dsa_kernels.dynamic_mask.dropout import MULTIPLIERS
+from dsa_kernels.portable.rows import Heads
 from dsa_kernels.portable.softmax import LOG2_E
 
 _INF = tl.constexpr(float("inf"))
@@ -16,8 +17,10 @@ _SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
 
 
 @triton.jit
-def locate(tensor: tl.tuple, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return tensor[0] + head.to(tl.int64) * tensor[2] + token.to(tl.int64) * tensor[1]
+def locate(source: Heads, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """`locate_heads` with the head first, so that its offset leaves the loops over tokens."""
+    first = source.data + head.to(tl.int64) * source.head_stride
+    return first + token.to(tl.int64) * source.token_stride
 
 
 @triton.jit

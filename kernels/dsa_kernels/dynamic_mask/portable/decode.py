@@ -9,6 +9,7 @@ import triton.language as tl
 
 from dsa_kernels.dynamic_mask.portable import common
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.rows import Heads
 from dsa_kernels.portable.softmax import LOG2_E, LOWEST, NO_KEYS, normalised, online_softmax
 
 
@@ -37,7 +38,7 @@ def dsa_mask_gather(
 
 @kernel(unaligned="table requests lse")
 def dsa_mask_decode(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, importance: tl.tuple, table: tl.tensor,
+    q: Heads, k: tl.tuple, v: tl.tuple, importance: tl.tuple, table: tl.tensor,
     table_stride: tl.int64, requests: tl.tensor, positions: tl.tensor, keep: tl.int32,
     rule: tl.tuple, out: tl.tensor, lse: tl.tensor,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,

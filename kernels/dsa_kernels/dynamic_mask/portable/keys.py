@@ -8,7 +8,9 @@ is read as zeros, since it also meets keys that it drops.
 import triton.language as tl
 
 from dsa_kernels.dynamic_mask.portable import common
+from dsa_kernels.dynamic_mask.portable.plan import Plan
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.rows import Heads
 from dsa_kernels.portable.softmax import LOG2_E, NO_KEYS
 
 _NEVER = tl.constexpr(2**31 - 1)
@@ -16,10 +18,10 @@ _NEVER = tl.constexpr(2**31 - 1)
 
 @kernel(unaligned="")
 def dsa_mask_backward_dkv(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
+    q: Heads, k: Heads, v: Heads, bias: tl.tensor, plan: Plan,
     keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
     order: tl.tensor, spans: tl.tensor,
-    out_grad: tl.tuple, peaks: tl.tensor, baselines: tl.tensor, tokens: tl.int64,
+    out_grad: Heads, peaks: tl.tensor, baselines: tl.tensor, tokens: tl.int64,
     k_grad: tl.tensor, v_grad: tl.tensor, bias_grad: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
     DENSE: tl.constexpr, SPAN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -32,7 +34,8 @@ def dsa_mask_backward_dkv(
     exists = slot < tl.load(span + 1)
     key = tl.load(order + key_head * keys + slot, exists, 0)
     entry = key_head * keys + key
-    starts, ends = tl.load(plan[3] + entry, exists, 0), tl.load(plan[4] + entry, exists, 0)
+    starts = tl.load(plan.run_starts + entry, exists, 0)
+    ends = tl.load(plan.run_ends + entry, exists, 0)
     is_used = starts < ends
     key_rows = common.load_rows(common.locate(k, key, key_head), is_used, WIDTH, PADDED)
     values = common.load_rows(common.locate(v, key, key_head), is_used, WIDTH, PADDED)

@@ -11,6 +11,7 @@ from dsa_kernels.dynamic_mask.call import MaskCall, PagedCall
 from dsa_kernels.dynamic_mask.portable import decode, keys, queries
 from dsa_kernels.dynamic_mask.portable.plan import SPAN, Plan, keys_by_run, make_plan
 from dsa_kernels.portable import gpu, split_kv
+from dsa_kernels.portable.rows import heads_of
 from dsa_kernels.runtime.layout import ceil_div, dense_rows, dot_size
 from dsa_kernels.verdict import Unsupported, Verdict
 
@@ -71,7 +72,7 @@ def backward(
     statistics = (lse.new_empty((heads, tokens)), lse.new_empty((heads, tokens)), tokens)
     with torch.cuda.device_of(out):
         plan = make_plan(call)
-        operands, upstream = _operands(call, plan), _strided(dense_rows(out_grad))
+        operands, upstream = _operands(call, plan), heads_of(dense_rows(out_grad))
         queries.dsa_mask_backward_dq[_query_blocks(call, plan, tiling.dq)](
             *operands, out.contiguous(), lse.contiguous(), upstream, lse_grad.contiguous(),
             q_grad, *statistics, **_sizes(call), SPAN=SPAN, **tiling.dq._asdict(),
@@ -93,7 +94,7 @@ def gather_importance(call: PagedCall) -> Tensor:
     tile = max(16, _GATHERED_PER_BLOCK // padded_heads)
     with torch.cuda.device_of(scores):
         decode.dsa_mask_gather[(tokens * ceil_div(call.capacity, tile),)](
-            (call.importance, *call.importance.stride()), pages, table, len(table), table.stride(0),
+            _pages(call.importance), pages, table, len(table), table.stride(0),
             call.requests.contiguous(), call.ends.contiguous(), scores, call.capacity,
             KEY_HEADS=key_heads, PADDED_HEADS=padded_heads, PAGE=page, KEYS=tile,
         )  # fmt: skip
@@ -113,8 +114,8 @@ def attend_pages(call: PagedCall, positions: Tensor, out: Tensor, lse: Tensor) -
     table = dense_rows(call.block_table)
     with torch.cuda.device_of(out):
         decode.dsa_mask_decode[blocks, splits](
-            _strided(dense_rows(call.q)), _strided(call.k), _strided(call.v),
-            (call.importance, *call.importance.stride()), table, table.stride(0),
+            heads_of(dense_rows(call.q)), _pages(call.k), _pages(call.v),
+            _pages(call.importance), table, table.stride(0),
             call.requests.contiguous(), positions, keep, (call.scale, call.softcap or None), *parts,
             KEY_HEADS=key_heads, GROUP=group, **widths, PAGE=call.k.shape[1], ROWS=_DECODE_ROWS,
             KEYS=tile, num_stages=4,
@@ -135,9 +136,9 @@ def _query_blocks(call: MaskCall, plan: Plan, tiles: Tiles) -> tuple[int]:
 
 def _operands(call: MaskCall, plan: Plan) -> tuple[Any, ...]:
     return (
-        *(_strided(dense_rows(x)) for x in (call.q, call.k, call.v)),
+        *(heads_of(dense_rows(x)) for x in (call.q, call.k, call.v)),
         call.bias,
-        tuple(plan),
+        plan,
         call.k.shape[0],
         call.bias.shape[2] if call.bounds is None else 0,
         (call.scale, call.softcap or None),
@@ -154,5 +155,5 @@ def _widths(q: Tensor) -> dict[str, int]:
     return {"WIDTH": q.shape[2], "PADDED": dot_size(q.shape[2])}
 
 
-def _strided(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor, *tensor.stride()[:-1]
+def _pages(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor, *tensor.stride()[:3]

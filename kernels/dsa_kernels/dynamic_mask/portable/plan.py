@@ -75,8 +75,8 @@ def keys_by_run(call: MaskCall, plan: Plan) -> tuple[Tensor, Tensor]:
     lengths = plan.run_ends - plan.run_starts
     kinds = lengths.clamp(min=SPAN // 2).float().log2().where(lengths > 0, 0).long()
     places = 32 * torch.searchsorted(starts[1:], keys, right=True) - kinds
-    narrow = places.to(torch.int16 if len(starts) < 2**10 else torch.int64)  # fewer radix passes
-    return narrow.argsort(dim=1, stable=True).int(), spans
+    short = places.to(torch.int16 if len(starts) < 2**10 else torch.int64)  # fewer radix passes
+    return short.argsort(dim=1, stable=True).int(), spans
 
 
 def _spans(starts: Tensor, ends: Tensor, tokens: int) -> Tensor:
@@ -93,8 +93,8 @@ def _spans(starts: Tensor, ends: Tensor, tokens: int) -> Tensor:
 def _best_first(importance: Tensor, sequence: Tensor, sequences: int) -> Tensor:
     """Each sequence's keys by falling importance, then by position. Adding 0 turns -0 into +0."""
     order = (importance + 0.0).argsort(dim=1, descending=True, stable=True)
-    narrow = sequence.to(torch.int16 if sequences < 2**15 else torch.int32)  # fewer radix passes
-    return order.gather(1, narrow[order].argsort(dim=1, stable=True))
+    short = sequence.to(torch.int16 if sequences < 2**15 else torch.int32)  # fewer radix passes
+    return order.gather(1, short[order].argsort(dim=1, stable=True))
 
 
 def _dense_plan(call: MaskCall) -> Plan:

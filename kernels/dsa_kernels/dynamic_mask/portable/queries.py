@@ -12,13 +12,15 @@ import triton
 import triton.language as tl
 
 from dsa_kernels.dynamic_mask.portable import common
+from dsa_kernels.dynamic_mask.portable.plan import Plan
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.rows import Heads
 from dsa_kernels.portable.softmax import LOG2_E, LOWEST, NO_KEYS, normalised, online_softmax
 
 
 @kernel(unaligned="")
 def dsa_mask_attend(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
+    q: Heads, k: Heads, v: Heads, bias: tl.tensor, plan: Plan,
     keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
     out: tl.tensor, lse: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
@@ -54,9 +56,9 @@ def dsa_mask_attend(
 
 @kernel(unaligned="lse_grad")
 def dsa_mask_backward_dq(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, bias: tl.tensor, plan: tl.tuple,
+    q: Heads, k: Heads, v: Heads, bias: tl.tensor, plan: Plan,
     keys: tl.int64, dense_queries: tl.int32, rule: tl.tuple, drop: tl.tuple,
-    out: tl.tensor, lse: tl.tensor, out_grad: tl.tuple, lse_grad: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, out_grad: Heads, lse_grad: tl.tensor,
     q_grad: tl.tensor, peaks: tl.tensor, baselines: tl.tensor, tokens: tl.int64,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
     DENSE: tl.constexpr, SPAN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -100,19 +102,20 @@ def dsa_mask_backward_dq(
 
 @triton.jit
 def _place(
-    plan: tl.tuple, HEADS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    plan: Plan, HEADS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The block's head, queries and walk. Late spans have the longest lists, so they go first."""
     PARTS: tl.constexpr = SPAN // QUERIES
     block = tl.num_programs(0) - 1 - tl.program_id(0)
     head, part, span = block % HEADS, block // HEADS % PARTS, block // (HEADS * PARTS)
-    first, stop = tl.load(plan[0] + 4 * span) + part * QUERIES, tl.load(plan[0] + 4 * span + 1)
-    walk = plan[1] + 3 * (head // GROUP * (tl.num_programs(0) // (HEADS * PARTS)) + span)
+    first = tl.load(plan.spans + 4 * span) + part * QUERIES
+    stop = tl.load(plan.spans + 4 * span + 1)
+    walk = plan.walks + 3 * (head // GROUP * (tl.num_programs(0) // (HEADS * PARTS)) + span)
     length = tl.where(first < stop, tl.load(walk + 2).to(tl.int32), 0)
     unmasked = tl.minimum(tl.load(walk + 1).to(tl.int32), length)
     token = first + tl.arange(0, QUERIES)
-    return head, token, token < stop, (plan[2] + tl.load(walk), unmasked, length)
+    return head, token, token < stop, (plan.lists + tl.load(walk), unmasked, length)
 
 
 @triton.jit
@@ -147,7 +150,8 @@ def _score(
     if DENSE:
         logits = tl.where(offsets == NO_KEYS, NO_KEYS, logits)
     elif MASKED:
-        starts, ends = tl.load(plan[3] + entry, listed, 0), tl.load(plan[4] + entry, listed, 0)
+        starts = tl.load(plan.run_starts + entry, listed, 0)
+        ends = tl.load(plan.run_ends + entry, listed, 0)
         kept = (starts[None, :] <= token[:, None]) & (token[:, None] < ends[None, :])
         logits = tl.where(kept, logits, NO_KEYS)
     return key, key_rows, values, logits, slope

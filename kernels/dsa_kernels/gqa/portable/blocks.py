@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_kernels.portable import jit
+from dsa_kernels.portable.rows import Heads, heads_of, load_rows, locate_heads
 from dsa_kernels.portable.softmax import LOG2_E
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import chunked, chunks
@@ -31,7 +32,7 @@ def choose_blocks(
     for first, size in chunks(tokens, len(scores) // (kv_heads * pitch), 1):
         with torch.cuda.device_of(q):
             dsa_score_blocks[triton.cdiv(size, queries), kv_heads](
-                q[first:], *q.stride()[:2], keys, lse[first:], starts[first:], counts[first:],
+                heads_of(q[first:]), keys, lse[first:], starts[first:], counts[first:],
                 scores, pitch, size, scale, kv_heads, heads // kv_heads, group, width,
                 queries, tile, num_warps=warps, num_stages=stages,
             )  # fmt: skip
@@ -43,7 +44,7 @@ def choose_blocks(
 
 @jit.kernel(unaligned="lse starts counts")
 def dsa_score_blocks(
-    q: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, keys: tl.tensor, lse: tl.tensor,
+    q: Heads, keys: tl.tensor, lse: tl.tensor,
     starts: tl.tensor, counts: tl.tensor, scores: tl.tensor,
     pitch: tl.int32, tokens: tl.int32, scale: tl.float32,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, WIDTH: tl.constexpr,
@@ -54,8 +55,8 @@ def dsa_score_blocks(
     pair, channel = tl.arange(0, PADDED_GROUP * QUERIES), tl.arange(0, WIDTH)[None, :]
     owner, head = first + pair % QUERIES, (kv_head * GROUP + pair // QUERIES).to(tl.int64)
     is_head = pair // QUERIES < GROUP
-    exists, sources = (owner < tokens) & is_head, q + owner * token_stride + head * head_stride
-    rows = tl.load(sources[:, None] + channel, exists[:, None], 0.0)
+    exists = (owner < tokens) & is_head
+    rows = load_rows(locate_heads(q, owner, head), exists, WIDTH)
     offsets = tl.load(lse + owner * (KV_HEADS * GROUP) + head, exists, 0.0) * LOG2_E
 
     token = first + tl.arange(0, QUERIES)[None, :]

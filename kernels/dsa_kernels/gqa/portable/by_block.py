@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_kernels.gqa.call import GqaCall
 from dsa_kernels.portable import gpu, jit
+from dsa_kernels.portable.rows import Heads, heads_of, locate_heads
 from dsa_kernels.portable.softmax import LOG2_E
 from dsa_kernels.runtime.layout import ceil_div, chunked, dot_size
 
@@ -24,21 +26,11 @@ _PREPROCESS_LINES = 16
 _INFINITY = tl.constexpr(float("inf"))
 
 
-def backward_by_block(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    chosen: Tensor,
-    ends: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    out_grad: Tensor,
-    scale: float,
-    block: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    (tokens, heads, width), kv_heads, blocks = q.shape, k.shape[1], len(k) // block
-    q, k, v, out_grad = chunked(q), k.contiguous(), v.contiguous(), chunked(out_grad.contiguous())
-    queries, bounds = _by_block(chosen, blocks)
+def backward(call: GqaCall, out: Tensor, lse: Tensor, out_grad: Tensor) -> tuple[Tensor, ...]:
+    (tokens, heads, width), kv_heads, block = call.q.shape, call.kv_heads, call.block
+    q, k, v = chunked(call.q), call.k.contiguous(), call.v.contiguous()
+    blocks, out_grad = len(k) // block, chunked(out_grad.contiguous())
+    queries, bounds = _by_block(call.indices, blocks)
     deltas, q_sums = torch.empty_like(lse), lse.new_empty(q.shape)
     k_sums, v_sums = lse.new_zeros((2, *k.shape))
     is_hopper = gpu.describe(q.device).capability == 90
@@ -49,8 +41,8 @@ def backward_by_block(
             out, out_grad, deltas, q_sums, tokens * heads, _PREPROCESS_LINES, width
         )
         dsa_by_block_backward[len(bounds) - 1, ceil_div(block, keys)](
-            q, *q.stride()[:2], k, v, queries, bounds, ends, lse, deltas, out_grad,
-            q_sums, k_sums, v_sums, blocks, scale,
+            heads_of(q), k, v, queries, bounds, call.ends, lse, deltas, out_grad,
+            q_sums, k_sums, v_sums, blocks, call.scale,
             kv_heads, group, triton.next_power_of_2(group), width, block, keys, rows,
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
@@ -75,15 +67,14 @@ def dsa_by_block_preprocess(
     """Each head's dO . O, and zeros for its dQ."""
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
     places, exists = line * WIDTH + tl.arange(0, WIDTH)[None, :], line < lines
-    terms = tl.load(out + places, exists).to(tl.float32) * tl.load(out_grad + places, exists)
-    tl.store(deltas + line, tl.sum(terms, 1, keep_dims=True), exists)
+    dout_out = tl.load(out + places, exists).to(tl.float32) * tl.load(out_grad + places, exists)
+    tl.store(deltas + line, tl.sum(dout_out, 1, keep_dims=True), exists)
     tl.store(q_sums + places, 0.0, exists)
 
 
 @jit.kernel(unaligned="ends")
 def dsa_by_block_backward(
-    q: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, k: tl.tensor, v: tl.tensor,
-    queries: tl.tensor, bounds: tl.tensor, ends: tl.tensor,
+    q: Heads, k: tl.tensor, v: tl.tensor, queries: tl.tensor, bounds: tl.tensor, ends: tl.tensor,
     lse: tl.tensor, deltas: tl.tensor, out_grad: tl.tensor,
     q_sums: tl.tensor, k_sums: tl.tensor, v_sums: tl.tensor, blocks: tl.int32, scale: tl.float32,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, WIDTH: tl.constexpr,
@@ -115,7 +106,7 @@ def dsa_by_block_backward(
             # A head that is not finite reads zeros, and its LSE spoils only the keys that it sees.
             row_lse = row_lse * LOG2_E + 0.0 * delta
             is_read = (exists & (tl.abs(row_lse) < _INFINITY))[:, None]
-            q_rows = q + token * token_stride + head.to(tl.int64) * head_stride
+            q_rows = locate_heads(q, token, head)
             q_tile = tl.load(q_rows[:, None] + channel, is_read, 0.0)
             upstream = tl.load(out_grad + line[:, None] * WIDTH + channel, is_read, 0.0)
             sees = key[None, :] < tl.minimum(tl.load(ends + token, exists, 0), stop)[:, None]

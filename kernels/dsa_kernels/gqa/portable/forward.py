@@ -9,7 +9,7 @@ from dsa_kernels.gqa.portable.gather import (
     dequantise,
     listed_slots,
     load_rows,
-    own_work,
+    own_tile,
     positions_of,
 )
 from dsa_kernels.portable.jit import kernel
@@ -35,22 +35,22 @@ def dsa_gqa_attend(
     HEADS: tl.constexpr, ROWS: tl.constexpr, PAGE: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """On a grid of (blocks, splits). With several splits, `out` and `lse` take partial results."""
-    work, split, splits = own_work(KV_HEADS, GROUP, HEADS), tl.program_id(1), tl.num_programs(1)
-    q_units = work.token * q_token_stride + work.heads * q_head_stride
-    q_tile = load_rows(q, q_units, work.is_head, WIDTH)
-    indices += work.token * indices_token_stride + work.kv_head * indices_list_stride
-    count = listed_slots(work, lengths, lengths_token_stride, lengths_list_stride, entries, BLOCK)
+    tile, split, splits = own_tile(KV_HEADS, GROUP, HEADS), tl.program_id(1), tl.num_programs(1)
+    q_units = tile.token * q_token_stride + tile.heads * q_head_stride
+    q_tile = load_rows(q, q_units, tile.is_head, WIDTH)
+    indices += tile.token * indices_token_stride + tile.kv_head * indices_list_stride
+    count = listed_slots(tile, lengths, lengths_token_stride, lengths_list_stride, entries, BLOCK)
     if table is None:
         end = pages
     else:
-        request = tl.load(requests + work.token)
+        request = tl.load(requests + tile.token)
         end = tl.where((request >= 0) & (request < table_rows), table_width * PAGE, 0)
         table += request * table_stride
     if ends is not None:
-        end = tl.minimum(end, tl.load(ends + work.token))
+        end = tl.minimum(end, tl.load(ends + tile.token))
     scale *= LOG2_E
     if k_scale is not None:
-        scale *= tl.load(k_scale + work.kv_head * k_scale_stride)
+        scale *= tl.load(k_scale + tile.kv_head * k_scale_stride)
 
     peak, total = tl.full((HEADS,), LOWEST, tl.float32), tl.zeros((HEADS,), tl.float32)
     mixed = tl.zeros((HEADS, WIDTH), tl.float32)
@@ -62,8 +62,8 @@ def dsa_gqa_attend(
                 tl.int64
             )
             exists = (page >= 0) & (page < pages)
-        k_units = page * k_page_stride + row * k_row_stride + work.kv_head * k_head_stride
-        v_units = page * v_page_stride + row * v_row_stride + work.kv_head * v_head_stride
+        k_units = page * k_page_stride + row * k_row_stride + tile.kv_head * k_head_stride
+        v_units = page * v_page_stride + row * v_row_stride + tile.kv_head * v_head_stride
         k_tile = dequantise(load_rows(k, k_units, exists, WIDTH), q_tile.dtype, HAS_FP8)
         v_tile = dequantise(load_rows(v, v_units, exists, WIDTH), q_tile.dtype, HAS_FP8)
         logits = tl.where(exists[None, :], tl.dot(q_tile, k_tile.T) * scale, NO_KEYS)
@@ -72,8 +72,8 @@ def dsa_gqa_attend(
 
     mixed, row_lse = normalised(mixed, peak, total)
     if v_scale is not None:
-        mixed *= tl.load(v_scale + work.kv_head * v_scale_stride)
-    lines = work.lines * splits + split
+        mixed *= tl.load(v_scale + tile.kv_head * v_scale_stride)
+    lines = tile.lines * splits + split
     places = lines[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    tl.store(out + places, mixed, work.is_head[:, None])
-    tl.store(lse + lines, row_lse, work.is_head)
+    tl.store(out + places, mixed, tile.is_head[:, None])
+    tl.store(lse + lines, row_lse, tile.is_head)

@@ -11,7 +11,7 @@ import triton.language as tl
 from dsa_kernels.portable import fp8
 
 
-class Work(NamedTuple):
+class Tile(NamedTuple):
     token: tl.tensor  # int64
     kv_head: tl.tensor  # int64
     heads: tl.tensor  # int64 [HEADS]
@@ -20,19 +20,19 @@ class Work(NamedTuple):
 
 
 @triton.jit
-def own_work(KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr) -> Work:
+def own_tile(KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr) -> Tile:
     TILES: tl.constexpr = (GROUP + HEADS - 1) // HEADS
     block = tl.program_id(0)
     token = (block // (TILES * KV_HEADS)).to(tl.int64)
     kv_head = (block // TILES % KV_HEADS).to(tl.int64)
     members = block % TILES * HEADS + tl.arange(0, HEADS)
     heads = kv_head * GROUP + members
-    return Work(token, kv_head, heads, members < GROUP, token * (KV_HEADS * GROUP) + heads)
+    return Tile(token, kv_head, heads, members < GROUP, token * (KV_HEADS * GROUP) + heads)
 
 
 @triton.jit
 def listed_slots(
-    work: Work,
+    tile: Tile,
     lengths: tl.tensor | None,
     token_stride: tl.tensor,
     list_stride: tl.tensor,
@@ -40,7 +40,7 @@ def listed_slots(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     if lengths is not None:
-        length = tl.load(lengths + work.token * token_stride + work.kv_head * list_stride)
+        length = tl.load(lengths + tile.token * token_stride + tile.kv_head * list_stride)
         entries = tl.minimum(tl.maximum(length, 0), entries)
     return entries * BLOCK
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dsa_kernels.gqa.bound import kv_grad_scales
 from dsa_kernels.gqa.call import GqaCall
-from dsa_kernels.gqa.portable import forward, gradients
+from dsa_kernels.gqa.portable import dq_dkv, forward
 from dsa_kernels.portable import gpu, split_kv
 from dsa_kernels.runtime import fixed_point, workspace
 from dsa_kernels.runtime.layout import (
@@ -73,7 +73,7 @@ def backward(
     q_grad, sums = torch.empty_like(out), out.new_zeros(2, count, kv_heads, width, dtype=sum_type)
     blocks, sizes = _tiling(call)
     with torch.cuda.device_of(out):
-        gradients.dsa_gqa_backward[(blocks,)](
+        dq_dkv.dsa_gqa_backward[(blocks,)](
             *_inputs(call), out, lse, out_grad.contiguous(), lse_grad.contiguous(),
             q_grad, *sums, fixed_scales, **sizes, ROWS=_TILE_VALUES // width, num_stages=2,
         )  # fmt: skip

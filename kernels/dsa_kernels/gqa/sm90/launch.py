@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dsa_kernels.gqa.bound import kv_grad_scales
 from dsa_kernels.gqa.call import GqaCall
+from dsa_kernels.gqa.sm90.describe import can_implement as can_implement
 from dsa_kernels.gqa.sm90.describe import describe, some_tokens
 from dsa_kernels.gqa.sm90.parameters import (
     COMBINE_THREADS,

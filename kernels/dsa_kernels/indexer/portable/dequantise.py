@@ -6,6 +6,7 @@ import triton.language as tl
 from dsa_kernels.formats import INDEX_DIM
 from dsa_kernels.portable.fp8 import decode_e4m3
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.rows import Heads, locate_heads
 
 DEPTH = tl.constexpr(INDEX_DIM)
 BLOCKS = tl.constexpr(4)  # MXFP8 scales to a row
@@ -28,9 +29,7 @@ def dequantised(codes: tl.tensor, exponents: tl.tensor | None, HAS_FP8: tl.const
 
 @kernel(unaligned="scales")
 def dsa_dequantise_queries(
-    q: tl.tensor,
-    row_stride: tl.tensor,
-    head_stride: tl.tensor,
+    q: Heads,
     scales: tl.tensor | None,
     out: tl.tensor,
     HEADS: tl.constexpr,
@@ -40,9 +39,7 @@ def dsa_dequantise_queries(
     """Once for each query, rather than once for each query and tile of keys."""
     row = tl.program_id(0).to(tl.int64)
     heads, channels = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, DEPTH)[None, :]
-    codes = tl.load(
-        q + row * row_stride + heads.to(tl.int64) * head_stride + channels, heads < HEADS
-    )
+    codes = tl.load(locate_heads(q, row, heads) + channels, heads < HEADS)
     lines = row * HEADS + heads
     exponents = None
     if scales is not None:

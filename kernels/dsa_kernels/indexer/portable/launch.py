@@ -9,6 +9,7 @@ from dsa_kernels.indexer.call import IndexerCall, Selection
 from dsa_kernels.indexer.portable import dequantise, score, selection, summarise
 from dsa_kernels.indexer.portable.ranks import TILE
 from dsa_kernels.portable import gpu
+from dsa_kernels.portable.rows import heads_of
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import (
     ceil_div,
@@ -30,7 +31,7 @@ _PADDING = 4  # of the workspace's rows, for 16-byte loads
 _DEPTH, _TILE = dequantise.DEPTH.value, TILE.value
 
 
-def can_implement_top_k(scores: Tensor) -> Verdict:
+def can_implement_top_k(scores: Tensor, k: int) -> Verdict:
     if scores.dtype not in _FLOATS:
         return Unsupported(f"the scores are {scores.dtype}, not FP32, BF16 or FP16")
     if scores.shape[1] > 1 and scores.stride(1) != 1:
@@ -40,7 +41,7 @@ def can_implement_top_k(scores: Tensor) -> Verdict:
     return True
 
 
-def can_implement(call: IndexerCall) -> Verdict:
+def can_implement(call: IndexerCall, k: int = 0) -> Verdict:
     q, keys = call.q, call.keys
     if q.dtype not in (_FP8, torch.bfloat16, torch.float16):
         return Unsupported(f"the queries are {q.dtype}, not E4M3, BF16 or FP16")
@@ -172,7 +173,7 @@ class _Scorer:
             wide = staged.view(torch.float16 if q_scales is None else torch.bfloat16)
             wide = wide[: q.numel()].view(q.shape)
             dequantise.dsa_dequantise_queries[count,](
-                q.view(torch.uint8), *q.stride()[:2], q_scales, wide, **self.heads, HAS_FP8=has_fp8
+                heads_of(q.view(torch.uint8)), q_scales, wide, **self.heads, HAS_FP8=has_fp8
             )
             q, q_scales = wide, None
         weights = self.weights[part]
@@ -181,7 +182,7 @@ class _Scorer:
         blocks = self.card.multiprocessors * (16 if self.group == 1 else 32)
         splits = min(ceil_div(blocks, groups), ceil_div(self.call.max_keys, score.KEYS.value))
         score.dsa_score[groups, splits](
-            score.Queries(q, q.stride(0), q.stride(1), q_scales, weights, weights.stride(0)),
+            score.Queries(heads_of(q), q_scales, weights, weights.stride(0)),
             self.keys,
             *(from_row(bound, part.start) for bound in (self.starts, self.ends, self.requests)),
             *(count, self.group, self.existing, self.call.max_keys),

@@ -15,15 +15,14 @@ import triton.language as tl
 
 from dsa_kernels.indexer.portable.dequantise import BLOCKS, DEPTH, dequantised
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.rows import Heads, load_rows, locate_heads
 
 KEYS = tl.constexpr(128)  # in a tile
 GROUP = tl.constexpr(64)  # the most rows that share a tile
 
 
 class Queries(NamedTuple):
-    data: tl.tensor
-    row_stride: tl.tensor
-    head_stride: tl.tensor
+    heads: Heads
     block_scales: tl.tensor | None  # contiguous; only if the tensor cores apply them
     weights: tl.tensor
     weights_stride: tl.tensor
@@ -135,8 +134,7 @@ def _query(
 ) -> tl.tuple:
     row, heads = tl.cast(row, tl.int64), tl.arange(0, PADDED_HEADS)
     exists = heads < HEADS
-    lines = queries.data + row * queries.row_stride + heads.to(tl.int64) * queries.head_stride
-    values = tl.load(lines[:, None] + tl.arange(0, DEPTH)[None, :], exists[:, None], 0.0)
+    values = load_rows(locate_heads(queries.heads, row, heads), exists, DEPTH)
     weights = tl.load(queries.weights + row * queries.weights_stride + heads, exists, 0.0)
     exponents: tl.tuple = ()
     if queries.block_scales is not None:
@@ -195,7 +193,7 @@ def _score(tile: tl.tuple, query: tl.tuple, HEADS: tl.constexpr) -> tl.tensor:
         zeros = tl.where(weights == weights, 0.0, weights)[None, :]
         zeros = tl.broadcast_to(zeros, (keys.shape[0], q.shape[0]))
         products = tl.dot_scaled(keys, key_exponents[0], "e4m3", q.T, q_exponents[0], "e4m3", zeros)
-    terms = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weights[None, :]
+    by_head = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weights[None, :]
     if q.shape[0] > HEADS:  # an infinite key times a padding head is NaN
-        terms = tl.where(tl.arange(0, q.shape[0])[None, :] < HEADS, terms, 0.0)
-    return tl.sum(terms, 1) * scales
+        by_head = tl.where(tl.arange(0, q.shape[0])[None, :] < HEADS, by_head, 0.0)
+    return tl.sum(by_head, 1) * scales

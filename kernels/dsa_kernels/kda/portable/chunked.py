@@ -16,7 +16,7 @@ from dsa_kernels.verdict import Unsupported, Verdict
 _WIDEST_KEY = 256
 
 
-def can_implement_scan(call: KdaCall) -> Verdict:
+def can_implement(call: KdaCall, initial_state: Tensor | None) -> Verdict:
     if not _has_fla():
         return Unsupported("fla-core is not installed; the extra dsa-backend[kda] has it")
     if call.q.dtype not in (torch.bfloat16, torch.float16):

@@ -22,7 +22,7 @@ _LEAST_GATE = tl.constexpr(LEAST_LINEAR_GATE)
 _EPSILON = tl.constexpr(NORM_EPSILON)
 
 
-def can_implement_decode(call: KdaCall, states: Tensor) -> Verdict:
+def can_implement(call: KdaCall, states: Tensor) -> Verdict:
     if torch.float64 in (call.q.dtype, states.dtype):
         return Unsupported("the kernel does not compute in FP64")
     if call.q.shape[2] > _WIDEST_KEY:
@@ -36,8 +36,7 @@ def decode(call: KdaCall, states: Tensor, slots: Tensor, out: Tensor) -> None:
     inputs = (call.q, call.k, call.v, call.gate, call.beta)
     with torch.cuda.device_of(out):
         dsa_kda_step[(out.shape[0] * heads * triton.cdiv(value_width, _COLUMNS),)](
-            *inputs,
-            *(x.stride() for x in inputs),
+            *((x, *x.stride()) for x in inputs),
             contiguous(call.a_log),
             contiguous(call.dt_bias),
             states,
@@ -63,16 +62,11 @@ def decode(call: KdaCall, states: Tensor, slots: Tensor, out: Tensor) -> None:
 
 @triton.jit(do_not_specialize=["slot_count"])
 def dsa_kda_step(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    gate: tl.tensor,
-    beta: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
-    gate_strides: tl.tuple,
-    beta_strides: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    gate: tl.tuple,
+    beta: tl.tuple,
     a_log: tl.tensor,
     dt_bias: tl.tensor,
     states: tl.tensor,
@@ -93,6 +87,7 @@ def dsa_kda_step(
     BETA_RANGE: tl.constexpr,
     NORMALISE: tl.constexpr,
 ) -> None:
+    """Each of the first five is a tensor and its strides."""
     PARTS: tl.constexpr = (VALUE_WIDTH + COLUMNS - 1) // COLUMNS
     block = tl.program_id(0)
     token, head = (block // (PARTS * HEADS)).to(tl.int64), (block // PARTS % HEADS).to(tl.int64)
@@ -106,11 +101,11 @@ def dsa_kda_step(
     has_entry = exists & has_row[:, None] & has_column[None, :]
     state = tl.load(entries, has_entry, 0).to(tl.float32)
 
-    query = _load_row(q, q_strides, token, head // KEY_GROUP, rows, has_row)
-    key = _load_row(k, k_strides, token, head // KEY_GROUP, rows, has_row)
-    value = _load_row(v, v_strides, token, head // VALUE_GROUP, columns, has_column)
-    decay = _load_row(gate, gate_strides, token, head, rows, has_row)
-    step = tl.load(beta + token * beta_strides[0] + head * beta_strides[1]).to(tl.float32)
+    query = _load_row(q, token, head // KEY_GROUP, rows, has_row)
+    key = _load_row(k, token, head // KEY_GROUP, rows, has_row)
+    value = _load_row(v, token, head // VALUE_GROUP, columns, has_column)
+    decay = _load_row(gate, token, head, rows, has_row)
+    step = tl.load(beta[0] + token * beta[1] + head * beta[2]).to(tl.float32)
     if NORMALISE:
         query *= tl.rsqrt(tl.sum(query * query) + _EPSILON)
         key *= tl.rsqrt(tl.sum(key * key) + _EPSILON)
@@ -134,12 +129,7 @@ def dsa_kda_step(
 
 @triton.jit
 def _load_row(
-    base: tl.tensor,
-    strides: tl.tuple,
-    token: tl.tensor,
-    head: tl.tensor,
-    channels: tl.tensor,
-    mask: tl.tensor,
+    source: tl.tuple, token: tl.tensor, head: tl.tensor, channels: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    offsets = token * strides[0] + head * strides[1] + channels.to(tl.int64) * strides[2]
-    return tl.load(base + offsets, mask, 0).to(tl.float32)
+    offsets = token * source[1] + head * source[2] + channels.to(tl.int64) * source[3]
+    return tl.load(source[0] + offsets, mask, 0).to(tl.float32)

@@ -7,31 +7,24 @@ A score's gradients sum to zero, so their products cancel. Each therefore enters
 two BF16 halves, which keep 16 bits.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from dsa_kernels.formats import INDEX_DIM
 from dsa_kernels.loss.portable.support import locate
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.rows import Heads, load_rows, locate_heads
 
 _KEYS = tl.constexpr(32)  # as the registers allow
 _DEPTH = tl.constexpr(INDEX_DIM)
 
 
-class Indexer(NamedTuple):
-    q: tl.tensor
-    q_row_stride: tl.tensor
-    q_head_stride: tl.tensor
-    keys: tl.tensor
-    key_stride: tl.tensor
-    weights: tl.tensor  # contiguous FP32
-
-
 @kernel(unaligned="indices score_grad")
 def dsa_sparse_backward(
-    indexer: Indexer,
+    index_q: Heads,
+    index_keys: tl.tensor,
+    key_stride: tl.tensor,
+    head_weights: tl.tensor,
     indices: tl.tensor,
     indices_stride: tl.int64,
     rows: tl.int32,
@@ -47,48 +40,33 @@ def dsa_sparse_backward(
 ) -> None:
     """On a grid of (rows, splits), write each split's share of `q_grad` and `weights_grad`.
 
-    `keys_grad` is FP32, or with `fixed_scales` int64.
+    `head_weights` is contiguous FP32. `keys_grad` is FP32, or with `fixed_scales` int64.
     """
     support = (indices, None, None, indices_stride, rows, columns, key_count)
     row, split = tl.program_id(0), tl.program_id(1)
     heads, channels = tl.arange(0, PADDED_HEADS), tl.arange(0, _DEPTH)[None, :]
-    q, weights = _query(indexer, row, HEADS, PADDED_HEADS)
+    q = load_rows(locate_heads(index_q, row, heads), heads < HEADS, _DEPTH)
+    weights = tl.load(head_weights + row.to(tl.int64) * HEADS + heads, heads < HEADS, 0.0)
     q_sum, weights_sum = tl.zeros(q.shape, tl.float32), tl.zeros(weights.shape, tl.float32)
 
     for first in range(split * _KEYS, columns, tl.num_programs(1) * _KEYS):
         tile = first + tl.arange(0, _KEYS)
         positions, exists = locate(support, row, tile, columns)
-        keys = _keys(indexer, positions, exists)
+        keys = load_rows(index_keys + positions * key_stride, exists, _DEPTH)
         upstream = tl.load(score_grad + row.to(tl.int64) * columns + tile, exists, 0.0)[None, :]
         products = tl.where(exists[None, :], tl.dot(q, keys.T), 0.0)
         weights_sum += tl.sum(tl.maximum(products, 0.0, tl.PropagateNan.ALL) * upstream, 1)
         high, low = _product_grad(products, upstream, weights[:, None], exists[None, :])
         q_sum = tl.dot(high, keys, tl.dot(low, keys, q_sum))
-        terms = tl.dot(high.T, q, tl.dot(low.T, q))
+        dk = tl.dot(high.T, q, tl.dot(low.T, q))
         if fixed_scales is not None:
-            terms = (terms * tl.load(fixed_scales + positions, exists, 0.0)[:, None]).to(tl.int64)
+            dk = (dk * tl.load(fixed_scales + positions, exists, 0.0)[:, None]).to(tl.int64)
         places = positions[:, None] * _DEPTH + channels
-        tl.atomic_add(keys_grad + places, terms, exists[:, None], "relaxed")
+        tl.atomic_add(keys_grad + places, dk, exists[:, None], "relaxed")
 
     lines = (split.to(tl.int64) * rows + row) * HEADS + heads
     tl.store(q_grad + lines[:, None] * _DEPTH + channels, q_sum, heads[:, None] < HEADS)
     tl.store(weights_grad + lines, weights_sum, heads < HEADS)
-
-
-@triton.jit
-def _query(
-    indexer: Indexer, row: tl.tensor, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    row, heads = tl.cast(row, tl.int64), tl.arange(0, PADDED_HEADS)
-    lines = indexer.q + row * indexer.q_row_stride + heads.to(tl.int64) * indexer.q_head_stride
-    q = tl.load(lines[:, None] + tl.arange(0, _DEPTH)[None, :], heads[:, None] < HEADS, 0.0)
-    return q, tl.load(indexer.weights + row * HEADS + heads, heads < HEADS, 0.0)
-
-
-@triton.jit
-def _keys(indexer: Indexer, positions: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    lines = indexer.keys + positions * indexer.key_stride
-    return tl.load(lines[:, None] + tl.arange(0, _DEPTH)[None, :], exists[:, None], 0.0)
 
 
 @triton.jit

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.portable import dense_backward, dense_forward
-from dsa_kernels.loss.portable.dense_forward import Heads
 from dsa_kernels.loss.portable.support import ROW_MULTIPLE, splits_for, total
 from dsa_kernels.portable import gpu
+from dsa_kernels.portable.rows import heads_of
 from dsa_kernels.runtime import workspace
 from dsa_kernels.runtime.layout import ceil_div, chunked, contiguous
 
@@ -69,14 +69,14 @@ def indexer_backward(
 
 
 def _scores(
-    q: Tensor, k: Tensor, support: Support, scale: float, terms: Tensor, *, is_teacher: bool
+    q: Tensor, k: Tensor, support: Support, scale: float, per_head: Tensor, *, is_teacher: bool
 ) -> Tensor:
     rows, heads, width = q.shape
     out = _floats(q, rows, ceil_div(support.keys, ROW_MULTIPLE.value) * ROW_MULTIPLE.value)
     queries, keys = 64, (128 if _has_wgmma(q) else 64) // (1 if width < 256 else 2)
     with torch.cuda.device_of(q):
         dense_forward.dsa_dense_scores[(ceil_div(rows, queries) * ceil_div(support.keys, keys),)](
-            *(*_operands(q, k, support), scale, terms.contiguous(), out),
+            *(*_operands(q, k, support), scale, per_head.contiguous(), out),
             *(is_teacher, heads, k.shape[1], width),
             QUERIES=queries,
             KEYS=keys,
@@ -86,7 +86,7 @@ def _scores(
 
 
 def _operands(q: Tensor, k: Tensor, support: Support) -> tuple[Any, ...]:
-    heads = (Heads(x, x.stride(0), x.stride(1)) for x in (chunked(q), chunked(k)))
+    heads = heads_of(chunked(q)), heads_of(chunked(k))
     return *heads, contiguous(support.starts), contiguous(support.ends), len(q), support.keys
 
 

@@ -11,9 +11,10 @@ the scores' gradient already, and passes on either side of the ReLU.
 import triton
 import triton.language as tl
 
-from dsa_kernels.loss.portable.dense_forward import Heads, load_head
+from dsa_kernels.loss.portable.dense_forward import load_head
 from dsa_kernels.loss.portable.support import key_range, row_offsets
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.rows import Heads
 
 
 @kernel(unaligned="starts ends weights weights_grad")

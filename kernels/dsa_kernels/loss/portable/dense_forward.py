@@ -5,22 +5,13 @@ They serve a grouped-query teacher, and the indexer, whose keys are a single KV 
 64 that is 3 ps of exponentials against 1 ps of memory on Hopper, so the sums go through memory.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from dsa_kernels.loss.portable.support import key_range, row_offsets
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.rows import Heads
 from dsa_kernels.portable.softmax import LN_2, LOG2_E, LOWEST, NO_KEYS, online_softmax
-
-
-class Heads(NamedTuple):
-    """A tensor [tokens, heads, WIDTH] with dense rows."""
-
-    data: tl.tensor
-    token_stride: tl.tensor
-    head_stride: tl.tensor
 
 
 @kernel(unaligned="starts ends lse")
@@ -59,7 +50,7 @@ def dsa_dense_lse(
     tl.store(lse + queries.to(tl.int64) * HEADS + head, result, queries < rows)
 
 
-@kernel(unaligned="starts ends terms")
+@kernel(unaligned="starts ends per_head")
 def dsa_dense_scores(
     q: Heads,
     k: Heads,
@@ -68,7 +59,7 @@ def dsa_dense_scores(
     rows: tl.int32,
     columns: tl.int32,
     scale: tl.float32,
-    terms: tl.tensor,
+    per_head: tl.tensor,
     out: tl.tensor,
     TEACHER: tl.constexpr,
     HEADS: tl.constexpr,
@@ -78,7 +69,7 @@ def dsa_dense_scores(
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Sum one tile over the heads, unless no query sees it. `terms` are the LSEs, or the weights.
+    """Sum one tile over the heads, unless no query sees it. `per_head` is LSEs or weights.
 
     Neighbouring blocks share their keys, so that each key leaves memory once.
     """
@@ -89,18 +80,18 @@ def dsa_dense_scores(
     if tl.max(((start < first + KEYS) & (end > first)).to(tl.int32)) > 0:
         GROUP: tl.constexpr = HEADS // KV_HEADS
         keys = first + tl.arange(0, KEYS)
-        row_terms = terms + queries.to(tl.int64) * HEADS
+        row_values = per_head + queries.to(tl.int64) * HEADS
         sums = tl.zeros((QUERIES, KEYS), tl.float32)
         for kv_head in tl.range(KV_HEADS, num_stages=1):
             k_tile = load_head(k, keys, columns, kv_head, WIDTH)
             for member in tl.range(GROUP, num_stages=STAGES):
                 head = kv_head * GROUP + member
-                term = tl.load(row_terms + head, queries < rows, 0.0)[:, None]
+                value = tl.load(row_values + head, queries < rows, 0.0)[:, None]
                 products = tl.dot(load_head(q, queries, rows, head, WIDTH), k_tile.T)
                 if TEACHER:
-                    sums += tl.exp2(products * (scale * LOG2_E) - term * LOG2_E)
+                    sums += tl.exp2(products * (scale * LOG2_E) - value * LOG2_E)
                 else:
-                    sums += tl.maximum(products, 0.0, tl.PropagateNan.ALL) * term
+                    sums += tl.maximum(products, 0.0, tl.PropagateNan.ALL) * value
         places = row_offsets(queries, columns)[:, None] + keys[None, :]
         tl.store(out + places, sums, queries[:, None] < rows)
 

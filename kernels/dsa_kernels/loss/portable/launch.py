@@ -10,6 +10,7 @@ from torch import Tensor
 from dsa_kernels.loss.call import Student, Support, Teacher
 from dsa_kernels.loss.portable import backward, dense, kl, recompute
 from dsa_kernels.loss.portable.support import splits_for, total
+from dsa_kernels.portable.rows import heads_of
 from dsa_kernels.runtime import fixed_point
 from dsa_kernels.runtime.layout import ceil_div, chunked, contiguous, dense_rows, dot_size
 from dsa_kernels.verdict import Unsupported, Verdict
@@ -89,7 +90,7 @@ def indexer_backward(
         return dense.indexer_backward(student, support, score_grad, q_grad, keys_grad)
     q, keys, score_grad = chunked(student.q), chunked(student.keys), score_grad.contiguous()
     weights, indices = student.weights.float().contiguous(), dense_rows(support.indices)
-    indexer = backward.Indexer(q, q.stride(0), q.stride(1), keys, keys.stride(0), weights)
+    indexer = heads_of(q), keys, keys.stride(0), weights
     splits = splits_for(q, rows, support.columns // _LEAST_SPLIT_COLUMNS)
     q_shares, weights_shares = (keys_grad.new_empty(splits, *x.shape) for x in (q, weights))
 
@@ -99,7 +100,7 @@ def indexer_backward(
         scales = student.keys_grad_scales(support, score_grad)
     with torch.cuda.device_of(q):
         backward.dsa_sparse_backward[rows, splits](
-            *(indexer, indices, indices.stride(0), rows, support.columns, support.keys),
+            *(*indexer, indices, indices.stride(0), rows, support.columns, support.keys),
             *(score_grad, q_shares, weights_shares, sums, scales),
             HEADS=heads,
             PADDED_HEADS=dot_size(heads),
@@ -110,9 +111,9 @@ def indexer_backward(
     return total(weights_shares)
 
 
-def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor | None) -> Tensor:
+def _recompute(result: str, operands: Teacher, support: Support, per_head: Tensor | None) -> Tensor:
     q, keys = chunked(operands.q), chunked(operands.kv)
-    tail = None if operands.q_rope is None else chunked(operands.q_rope)
+    tail = None if operands.q_rope is None else heads_of(chunked(operands.q_rope))
     rows, heads, _ = q.shape
     padded = dot_size(heads)
     queries = _LANES // padded if support.indices is None else 1
@@ -120,12 +121,10 @@ def _recompute(result: str, operands: Teacher, support: Support, terms: Tensor |
     splits = splits_for(q, groups, support.columns // _LEAST_SPLIT_COLUMNS)
     shape = (splits, rows, heads) if result == "lse" else (rows, support.columns)
     out = q.new_full(shape, 0 if result == "attention" else -math.inf, dtype=torch.float32)
-    tail_strides = (0, 0) if tail is None else (tail.stride(0), tail.stride(1))
-    sources = (q, q.stride(0), q.stride(1), tail, *tail_strides, keys, keys.stride(0))
     with torch.cuda.device_of(q):
         recompute.dsa_recompute[groups, splits](
-            recompute.Operands(*sources),
-            *(*_arguments(support, rows), operands.scale, terms, out),
+            recompute.Operands(heads_of(q), tail, keys, keys.stride(0)),
+            *(*_arguments(support, rows), operands.scale, per_head, out),
             RESULT=result,
             WIDTH=keys.shape[1],
             HEADS=heads,

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from dsa_kernels.loss.portable.support import column_range, locate
 from dsa_kernels.portable.jit import kernel
+from dsa_kernels.portable.rows import Heads, locate_heads
 
 KEYS = tl.constexpr(128)
 _CHANNELS = tl.constexpr(64)
@@ -21,17 +22,13 @@ _INFINITY = tl.constexpr(float("inf"))
 class Operands(NamedTuple):
     """A query's channels are those of `q`, then the 64 of `tail`."""
 
-    q: tl.tensor
-    q_row_stride: tl.tensor
-    q_head_stride: tl.tensor
-    tail: tl.tensor | None
-    tail_row_stride: tl.tensor
-    tail_head_stride: tl.tensor
+    q: Heads
+    tail: Heads | None
     keys: tl.tensor
     key_stride: tl.tensor
 
 
-@kernel(unaligned="indices starts ends terms out")
+@kernel(unaligned="indices starts ends per_head out")
 def dsa_recompute(
     operands: Operands,
     indices: tl.tensor | None,
@@ -42,7 +39,7 @@ def dsa_recompute(
     columns: tl.int32,
     key_count: tl.int32,
     scale: tl.float32,
-    terms: tl.tensor | None,
+    per_head: tl.tensor | None,
     out: tl.tensor,
     RESULT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -53,8 +50,8 @@ def dsa_recompute(
     """Write one RESULT. Scores outside the support are left as they are.
 
     "lse": [splits, rows, HEADS], each split's share of attention's LSE.
-    "attention": [rows, columns], with the LSE as `terms`.
-    "indexer": [rows, columns], with the weights as `terms`.
+    "attention": [rows, columns], with the LSE as `per_head`.
+    "indexer": [rows, columns], with the weights as `per_head`.
     """
     support = (indices, starts, ends, indices_stride, rows, columns, key_count)
     first_row = tl.program_id(0) * QUERIES
@@ -68,7 +65,7 @@ def dsa_recompute(
         total = tl.zeros(lanes.shape, tl.float32)
     else:
         out_rows = first_row + tl.arange(0, QUERIES)
-        term = tl.load(terms + places, live, 0.0).to(tl.float32)[None, :]
+        value = tl.load(per_head + places, live, 0.0).to(tl.float32)[None, :]
 
     BY_LANE: tl.constexpr = RESULT == "lse"  # sums are cheaper along a product's second axis
     start, end = column_range(support, out_rows)
@@ -86,9 +83,9 @@ def dsa_recompute(
             largest = grown
         else:
             if RESULT == "attention":
-                parts = tl.exp(products * scale - term)
+                parts = tl.exp(products * scale - value)
             else:
-                parts = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * term
+                parts = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * value
             if PADDED_HEADS > HEADS:
                 parts = tl.where(live[None, :], parts, 0.0)
             sums = tl.sum(parts.reshape(KEYS, QUERIES, PADDED_HEADS), 2)
@@ -110,16 +107,15 @@ def _products(
     BY_LANE: tl.constexpr,
 ) -> tl.tensor:
     """[lanes, KEYS] if BY_LANE, else [KEYS, lanes]."""
-    rows, heads = rows.to(tl.int64), heads.to(tl.int64)
     key_lines = operands.keys + positions * operands.key_stride
-    q_lines = operands.q + rows * operands.q_row_stride + heads * operands.q_head_stride
+    q_lines = locate_heads(operands.q, rows, heads)
     channels = tl.arange(0, _CHANNELS)[None, :]
     products = tl.zeros((rows.shape[0], KEYS) if BY_LANE else (KEYS, rows.shape[0]), tl.float32)
     for first in range(0, WIDTH, _CHANNELS):
         lines = q_lines + first
         if operands.tail is not None:
-            tail = rows * operands.tail_row_stride + heads * operands.tail_head_stride
-            lines = tl.where(first == WIDTH - _CHANNELS, operands.tail + tail, lines)
+            tail = locate_heads(operands.tail, rows, heads)
+            lines = tl.where(first == WIDTH - _CHANNELS, tail, lines)
         # The choice hides the alignment, without which the load is not pipelined.
         q = tl.load(tl.multiple_of(lines[:, None] + channels, (16, 16)), live[:, None], 0.0)
         keys = tl.load(key_lines[:, None] + first + channels, exists[:, None], 0.0)

@@ -7,9 +7,14 @@ from dsa_kernels.formats import INDEX_DIM
 from dsa_kernels.portable import gpu
 from dsa_kernels.projection.call import IndexInputs, IndexQueries, KeyValues
 from dsa_kernels.projection.portable.write import dsa_write_caches
+from dsa_kernels.verdict import Verdict
 
 _NO_INDEX = (None,) * 9 + (0,) * 3, (0, 0, 0, 0, 0.0)
 _NO_KEY_VALUES = (None,) * 7 + (0,) * 6, (0,) * 7
+
+
+def can_implement() -> Verdict:
+    return True
 
 
 def write_caches(index: IndexInputs | None, kv: KeyValues | None, out: IndexQueries | None) -> None:

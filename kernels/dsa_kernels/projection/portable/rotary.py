@@ -6,20 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_kernels.portable import jit
+from dsa_kernels.projection.call import Rotation
+from dsa_kernels.verdict import Unsupported, Verdict
 
 _BLOCK_VALUES = 2048
 
 
-def rotary_embedding(
-    x: Tensor,
-    positions: Tensor,
-    angles: Tensor,
-    interleaved: bool,
-    start: int,
-    backwards: bool,
-    out: Tensor,
-) -> None:
-    tokens, heads, width = x.shape
+def can_implement(x: Tensor) -> Verdict:
+    return x.dtype != torch.float64 or Unsupported("x is FP64")
+
+
+def rotary_embedding(x: Tensor, rotation: Rotation, out: Tensor) -> None:
+    (tokens, heads, width), (positions, angles, interleaved, start, backwards) = x.shape, rotation
     padded = triton.next_power_of_2(width)
     block_heads = min(triton.next_power_of_2(heads), max(_BLOCK_VALUES // padded, 1))
     with torch.cuda.device_of(x):
