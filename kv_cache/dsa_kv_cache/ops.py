@@ -23,8 +23,7 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
     A model without RoPE passes None, which zeroes the tail of a 656-byte row. So does
     DeepSeek-V4, whose RoPE channels are the last 64 of `latent`.
     """
-    check_latent_pages(pages)
-    checks.tensor("slots", slots, (None,), checks.INTEGERS, pages.device)
+    check_latent_pages(pages, slots)
     _check_rows("latent", latent, formats.LATENT_DIM, slots)
     if rope is not None:
         _check_rows("rope", rope, formats.ROPE_DIM, slots)
@@ -38,23 +37,20 @@ def write_latent(pages: Tensor, latent: Tensor, rope: Tensor | None, slots: Tens
 
 def write_index_keys(pages: Tensor, keys: Tensor, slots: Tensor) -> None:
     """Store `keys` [T, 128] at `slots` [T], quantising for FP8 pages."""
-    check_index_pages(pages)
-    checks.tensor("slots", slots, (None,), checks.INTEGERS, pages.device)
+    check_index_pages(pages, slots)
     _check_rows("keys", keys, formats.INDEX_DIM, slots)
     _write_op(pages, keys, None, slots)
 
 
 def read_latent(pages: Tensor, slots: Tensor) -> Tensor:
     """Return the rows at `slots` [T]; FP8 pages give BF16 [T, 576], or [T, 512] if planar."""
-    check_latent_pages(pages)
-    checks.tensor("slots", slots, (None,), checks.INTEGERS, pages.device)
+    check_latent_pages(pages, slots)
     return reference.read(pages, slots)
 
 
 def read_index_keys(pages: Tensor, slots: Tensor) -> Tensor:
     """Return the keys at `slots` [T]; FP8 pages give BF16 [T, 128]."""
-    check_index_pages(pages)
-    checks.tensor("slots", slots, (None,), checks.INTEGERS, pages.device)
+    check_index_pages(pages, slots)
     return reference.read(pages, slots)
 
 

@@ -12,6 +12,7 @@ from dsa_kernels.formats import (
     PLANAR_VALUE_BYTES,
     ROPE_DIM,
 )
+from dsa_kernels.runtime import checks
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float32)
 
@@ -51,13 +52,13 @@ def empty_index_pages(
     return _empty_pages(num_pages, page_size, INDEX_DIM, FP8_INDEX_BYTES, dtype, device)
 
 
-def check_latent_pages(pages: Tensor) -> None:
+def check_latent_pages(pages: Tensor, slots: Tensor) -> None:
     fp8_widths = (FP8_LATENT_BYTES, PLANAR_LATENT_BYTES)
-    _check_pages(pages, "latent", (LATENT_DIM + ROPE_DIM, LATENT_DIM), fp8_widths)
+    _check_pages(pages, slots, "latent", (LATENT_DIM + ROPE_DIM, LATENT_DIM), fp8_widths)
 
 
-def check_index_pages(pages: Tensor) -> None:
-    _check_pages(pages, "index", (INDEX_DIM,), (FP8_INDEX_BYTES,))
+def check_index_pages(pages: Tensor, slots: Tensor) -> None:
+    _check_pages(pages, slots, "index", (INDEX_DIM,), (FP8_INDEX_BYTES,))
 
 
 def _empty_pages(
@@ -78,7 +79,7 @@ def _empty_pages(
 
 
 def _check_pages(
-    pages: Tensor, kind: str, widths: tuple[int, ...], fp8_widths: tuple[int, ...]
+    pages: Tensor, slots: Tensor, kind: str, widths: tuple[int, ...], fp8_widths: tuple[int, ...]
 ) -> None:
     is_fp8 = pages.dtype == torch.uint8
     known_widths = fp8_widths if is_fp8 else widths if pages.dtype in FLOAT_DTYPES else ()
@@ -94,3 +95,4 @@ def _check_pages(
     offset = 0 if torch.compiler.is_compiling() else pages.storage_offset()  # cannot be traced
     if is_fp8 and (pages.stride(0) % 4 or offset % 4):
         raise ValueError(f"each FP8 {kind} page must be 4-byte aligned")
+    checks.tensor("slots", slots, (None,), checks.INTEGERS, pages.device)

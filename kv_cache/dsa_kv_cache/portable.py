@@ -7,67 +7,27 @@ from torch import Tensor
 
 from dsa_kernels import formats
 from dsa_kernels.portable import fp8, gpu
+from dsa_kernels.portable.rows import pointer_to
 
-_LATENT_DIM = tl.constexpr(formats.LATENT_DIM)
 _ROPE_DIM = tl.constexpr(formats.ROPE_DIM)
-_INDEX_DIM = tl.constexpr(formats.INDEX_DIM)
-_GROUP_SIZE = tl.constexpr(formats.GROUP_SIZE)
-_GROUPS = tl.constexpr(formats.LATENT_DIM // formats.GROUP_SIZE)
-_SCALES_OFFSET = tl.constexpr(formats.FP8_SCALES_OFFSET)
-_ROPE_OFFSET = tl.constexpr(formats.FP8_ROPE_OFFSET)
-_MIN_LATENT_SCALE = tl.constexpr(formats.MIN_LATENT_SCALE)
-_MIN_INDEX_SCALE = tl.constexpr(formats.MIN_INDEX_SCALE)
-_MIN_PLANAR_SCALE = tl.constexpr(formats.MIN_PLANAR_SCALE)
-_PLANAR_CODES = tl.constexpr(formats.PLANAR_CODES)
-_PLANAR_GROUP_SIZE = tl.constexpr(formats.PLANAR_GROUP_SIZE)
-_PLANAR_VALUE_BYTES = tl.constexpr(formats.PLANAR_VALUE_BYTES)
-_PLANAR_SCALE_BYTES = tl.constexpr(formats.PLANAR_SCALE_BYTES)
-_PLANAR_BYTES = tl.constexpr(formats.PLANAR_LATENT_BYTES)
 
 
-@triton.jit
-def _write_planar(
-    page: tl.tensor,
-    offset: tl.tensor,
-    latent: tl.tensor,
-    PAGE_SIZE: tl.constexpr,
-    NATIVE: tl.constexpr,
-) -> None:
-    groups = tl.arange(0, _PLANAR_SCALE_BYTES)
-    columns = groups[:, None] * _PLANAR_GROUP_SIZE + tl.arange(0, _PLANAR_GROUP_SIZE)[None, :]
-    values = tl.load(latent + columns).to(tl.float32)
-    scales = fp8.scale_for(tl.max(tl.abs(values), axis=1), _MIN_PLANAR_SCALE)
-    row = page + offset * _PLANAR_VALUE_BYTES
-    codes = fp8.to_e4m3(tl.div_rn(values, scales[:, None]), NATIVE)
-    tl.store(row + columns, codes, columns < _PLANAR_CODES)
-    rope = (row + _PLANAR_CODES).to(tl.pointer_type(tl.bfloat16)) - _PLANAR_CODES
-    tl.store(rope + columns, values, columns >= _PLANAR_CODES)
-    exponents = tl.where(
-        groups < _PLANAR_SCALE_BYTES - 1, scales.to(tl.int32, bitcast=True) >> 23, 0
+def write_rows(pages: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+    (num_pages, page_size, width), channels = pages.shape, rows.shape[1]
+    layout = (channels, formats.GROUP_SIZE, 0.0, width)
+    if pages.dtype == torch.uint8:
+        layout = formats.FP8_FORMATS[width]
+    strides = (
+        pages.stride(0),
+        rows.stride(0),
+        0 if rope is None else rope.stride(0),
+        slots.stride(0),
     )
-    tl.store(
-        page + PAGE_SIZE * _PLANAR_VALUE_BYTES + offset * _PLANAR_SCALE_BYTES + groups, exponents
-    )
-
-
-@triton.jit
-def _write_index_key(
-    page: tl.tensor,
-    offset: tl.tensor,
-    key: tl.tensor,
-    PAGE_SIZE: tl.constexpr,
-    NATIVE: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, _INDEX_DIM)
-    values = tl.load(key + columns)
-    if page.dtype.element_ty == tl.uint8:
-        values = values.to(tl.float32)
-        scale = fp8.scale_for(tl.max(tl.abs(values), axis=0), _MIN_INDEX_SCALE)
-        codes = fp8.to_e4m3(tl.div_rn(values, scale), NATIVE)
-        tl.store(page + offset * _INDEX_DIM + columns, codes)
-        tl.store((page + PAGE_SIZE * _INDEX_DIM).to(tl.pointer_type(tl.float32)) + offset, scale)
-    else:
-        tl.store(page + offset * _INDEX_DIM + columns, values)
+    sizes = num_pages * page_size, page_size, width, channels
+    native = gpu.describe(pages.device).rounds_to_fp8
+    with torch.cuda.device_of(pages):
+        launch = dsa_write_rows[(len(slots),)]
+        launch(pages, rows, rope, slots, *strides, *sizes, *layout, native, num_warps=1)
 
 
 # Triton reads the annotations: a plain `int` would cut a stride to 32 bits.
@@ -75,7 +35,7 @@ def _write_index_key(
 def dsa_write_rows(
     pages: tl.tensor,
     rows: tl.tensor,
-    rope: tl.tensor,
+    rope: tl.tensor | None,
     slots: tl.tensor,
     page_stride: tl.int64,
     row_stride: tl.int64,
@@ -84,63 +44,43 @@ def dsa_write_rows(
     num_slots: tl.int64,
     PAGE_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
-    HAS_ROPE: tl.constexpr,
-    FP8: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CODES: tl.constexpr,
+    GROUP: tl.constexpr,
+    MIN_SCALE: tl.constexpr,
+    ROW_SIZE: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> None:
+    """The four constants from `CODES` on are the pages' `Fp8Format`."""
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
     if (slot < 0) | (slot >= num_slots):
         return
     page, offset = pages + slot // PAGE_SIZE * page_stride, slot % PAGE_SIZE
-    if WIDTH < _LATENT_DIM:
-        _write_index_key(page, offset, rows + token * row_stride, PAGE_SIZE, NATIVE)
-        return
-    if WIDTH == _PLANAR_BYTES:
-        _write_planar(page, offset, rows + token * row_stride, PAGE_SIZE, NATIVE)
-        return
-
-    row = page + offset * WIDTH
-    groups = tl.arange(0, _GROUPS)
-    columns = groups[:, None] * _GROUP_SIZE + tl.arange(0, _GROUP_SIZE)[None, :]
+    row, groups = page + offset * ROW_SIZE, tl.arange(0, CHANNELS // GROUP)
+    columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     values = tl.load(rows + token * row_stride + columns)
-    rope_columns = tl.arange(0, _ROPE_DIM)
-    if HAS_ROPE:
+    rope_columns, tail = tl.arange(0, _ROPE_DIM), tl.zeros([_ROPE_DIM], tl.float32)
+    if rope is not None:
         tail = tl.load(rope + token * rope_stride + rope_columns)
-    else:
-        tail = tl.zeros([_ROPE_DIM], tl.float32)
 
-    if FP8:
-        values = values.to(tl.float32)
-        scales = fp8.scale_for(tl.max(tl.abs(values), axis=1), _MIN_LATENT_SCALE)
-        tl.store(row + columns, fp8.to_e4m3(tl.div_rn(values, scales[:, None]), NATIVE))
-        tl.store((row + _SCALES_OFFSET).to(tl.pointer_type(tl.float32)) + groups, scales)
-        tl.store((row + _ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16)) + rope_columns, tail)
-    else:
+    if pages.dtype.element_ty != tl.uint8:
         tl.store(row + columns, values)
-        if HAS_ROPE:
-            tl.store(row + _LATENT_DIM + rope_columns, tail)
-
-
-def write_rows(pages: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor) -> None:
-    """The pages' width says whether `rows` are latents or index keys."""
-    num_pages, page_size, width = pages.shape
-    rope_or_unread = rows if rope is None else rope
-    with torch.cuda.device_of(pages):
-        dsa_write_rows[(len(slots),)](
-            pages,
-            rows,
-            rope_or_unread,
-            slots,
-            pages.stride(0),
-            rows.stride(0),
-            rope_or_unread.stride(0),
-            slots.stride(0),
-            num_pages * page_size,
-            PAGE_SIZE=page_size,
-            WIDTH=width,
-            HAS_ROPE=rope is not None,
-            FP8=pages.dtype == torch.uint8,
-            NATIVE=gpu.describe(pages.device).rounds_to_fp8,
-            num_warps=1,
-        )
+        if rope is not None:
+            tl.store(row + CHANNELS + rope_columns, tail)
+    else:
+        values = values.to(tl.float32)
+        scales = fp8.scale_for(tl.max(tl.abs(values), axis=1), MIN_SCALE)
+        codes = fp8.to_e4m3(tl.div_rn(values, scales[:, None]), NATIVE)
+        tl.store(row + columns, codes, columns < CODES)
+        planar_scales = page + PAGE_SIZE * ROW_SIZE + offset * (WIDTH - ROW_SIZE)
+        if ROW_SIZE == WIDTH:  # the scales and RoPE follow the codes
+            tl.store(pointer_to(row + CODES, tl.float32) + groups, scales)
+            tl.store(pointer_to(row + WIDTH - 2 * _ROPE_DIM, tl.bfloat16) + rope_columns, tail)
+        elif CODES == CHANNELS:  # an index key
+            tl.store(pointer_to(planar_scales, tl.float32) + groups, scales)
+        else:  # a planar latent, whose last channels stay BF16
+            rest = pointer_to(row + CODES, tl.bfloat16) - CODES
+            tl.store(rest + columns, values, columns >= CODES)
+            exponents = scales.to(tl.int32, bitcast=True) >> 23
+            tl.store(planar_scales + groups, tl.where(groups < CODES // GROUP, exponents, 0))

@@ -10,7 +10,7 @@ from torch.nn import functional
 from dsa_kernels import formats
 from dsa_kernels.formats import GROUP_SIZE, INDEX_DIM, LATENT_DIM, ROPE_DIM
 from dsa_kernels.projection.call import Destination, LatentQueries
-from dsa_kernels.projection.reference import rotate, scatter
+from dsa_kernels.projection.reference import rotate
 from dsa_kernels.projection.weights import LatentWeights, Linear, Norm
 
 
@@ -24,7 +24,8 @@ def project(
 ) -> None:
     angles = weights.angles[positions.clamp(0, len(weights.angles) - 1)]
     q_latent, latent, rope = _linear(x, weights.down).split([weights.rank, LATENT_DIM, ROPE_DIM], 1)
-    _write_rows(rows, _norm(latent, weights.kv_norm), rotate(rope, angles, interleaved=True))
+    cached = _norm(latent, weights.kv_norm), rotate(rope, angles, interleaved=True)
+    formats.write(rows.pages, torch.cat(cached, 1), rows.slots)
 
     q_latent = _norm(q_latent, weights.q_norm).to(x.dtype)
     q = _linear(q_latent, weights.query).unflatten(1, (len(weights.key), -1))
@@ -35,9 +36,7 @@ def project(
         return
     key, head_weights = _linear(x, indexer.key).tensor_split([INDEX_DIM], 1)
     key = rotate(_norm(key, indexer.key_norm), angles, indexer.interleaved)
-    codes, scales = formats.quantize(key, formats.MIN_INDEX_SCALE)
-    for plane, field in zip(formats.planes(keys.pages), (codes, scales[:, None]), strict=True):
-        scatter(plane, field, keys.slots)
+    formats.write(keys.pages, key, keys.slots)
     q = _linear(q_latent, indexer.query).unflatten(1, (-1, INDEX_DIM))
     q = rotate(q, angles[:, None], indexer.interleaved)
     codes, scales = formats.quantize(q, formats.MIN_INDEX_SCALE)
@@ -66,13 +65,3 @@ def _norm(x: Tensor, norm: Norm) -> Tensor:
     if norm.bias is None:
         return functional.rms_norm(x, weight.shape, weight, norm.epsilon)
     return functional.layer_norm(x, weight.shape, weight, norm.bias.double(), norm.epsilon)
-
-
-def _write_rows(rows: Destination, latent: Tensor, rope: Tensor) -> None:
-    pages, slots = rows
-    fields = [latent.to(pages.dtype), rope.to(pages.dtype)]
-    if pages.dtype == torch.uint8:
-        groups = latent.unflatten(1, (-1, GROUP_SIZE))
-        fields = [*formats.quantize(groups, formats.MIN_LATENT_SCALE), rope.bfloat16()]
-    row_bytes = torch.cat([field.flatten(1).view(torch.uint8) for field in fields], 1)
-    scatter(pages.view(torch.uint8), row_bytes, slots)

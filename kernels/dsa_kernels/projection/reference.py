@@ -24,7 +24,8 @@ def write_caches(index: IndexInputs | None, kv: KeyValues | None, out: IndexQuer
         for rows, pages, scale in ((kv.k, kv.k_pages, kv.k_scale), (kv.v, kv.v_pages, kv.v_scale)):
             if scale is not None:
                 rows = (rows.float() / scale.view(-1, 1)).clamp(-_LARGEST, _LARGEST)
-            scatter(pages.view(torch.uint8), rows.to(pages.dtype).contiguous(), kv.slots)
+            stored = rows.to(pages.dtype).contiguous().view(torch.uint8)
+            formats.scatter(pages.view(torch.uint8), stored, kv.slots)
 
 
 def _write_index(index: IndexInputs, out: IndexQueries) -> None:
@@ -37,13 +38,11 @@ def _write_index(index: IndexInputs, out: IndexQueries) -> None:
     step = index.angles.shape[1] // ROPE_DIM
     positions = index.positions.clamp(0, len(index.angles) - 1)
     rows = rotate(rows, index.angles[positions, None, ::step], interleaved=False)
-    codes, scales = formats.quantize(rows.to(index.projected.dtype), MIN_INDEX_SCALE)
-
-    out.q.copy_(codes[:, :heads])
-    out.weights.copy_(weights * (heads * INDEX_DIM) ** -0.5 * scales[:, :heads])
-    key_fields = codes[:, heads], scales[:, heads:]
-    for plane, field in zip(formats.planes(index.pages), key_fields, strict=True):
-        scatter(plane, field, index.slots)
+    rows = rows.to(index.projected.dtype)
+    formats.write(index.pages, rows[:, heads], index.slots)
+    codes, scales = formats.quantize(rows[:, :heads], MIN_INDEX_SCALE)
+    out.q.copy_(codes)
+    out.weights.copy_(weights * (heads * INDEX_DIM) ** -0.5 * scales)
 
 
 def rotary_embedding(x: Tensor, rotation: Rotation, out: Tensor) -> None:
@@ -63,10 +62,3 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     first, second = turning.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
     turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
     return torch.cat([turned.flatten(-2), rest], -1)
-
-
-def scatter(page_bytes: Tensor, rows: Tensor, slots: Tensor) -> None:
-    pages, page_size = page_bytes.shape[:2]
-    exists = (slots >= 0) & (slots < pages * page_size)
-    slots = slots[exists]
-    page_bytes[slots // page_size, slots % page_size] = rows.view(torch.uint8)[exists]
