@@ -1,7 +1,11 @@
-"""Views a pool of large pages as smaller ones, since Hopper's kernels need a power of two.
+"""Views a pool of large blocks as smaller pages, since Hopper's kernels need a power of two.
 
-Other layers' pages may lie between a pool's. The view spans them, and no table names them.
+An engine makes a block as large as a recurrent state, and puts other layers' blocks between one and
+the next. So in the view a page begins every so many elements, and pages may overlap. A table of its
+own picks those that lie within the requests' blocks.
 """
+
+import math
 
 import torch
 import triton
@@ -11,54 +15,77 @@ from torch import Tensor
 _ENTRIES = 1024
 
 
-def subdivided(pages: Tensor, size: int) -> Tensor:
-    """[P, page, ...] as pages of `size` rows."""
-    if pages.shape[1] == size:
-        return pages
-    count = (len(pages) - 1) * _distance(pages, size) + pages.shape[1] // size
-    strides = size * pages.stride(1), *pages.stride()[1:]
-    return pages.as_strided((count, size, *pages.shape[2:]), strides)
+def subdivided(blocks: Tensor, size: int) -> Tensor:
+    """[P, block, ...] as pages of `size` rows."""
+    if blocks.shape[1] == size:
+        return blocks
+    parts, between, within = _distances(blocks, size)
+    count = (len(blocks) - 1) * between + (parts - 1) * within + 1
+    strides = blocks.stride(0) // between, *blocks.stride()[1:]
+    return blocks.as_strided((count, size, *blocks.shape[2:]), strides)
 
 
-def subdivided_table(block_table: Tensor, pages: Tensor, size: int) -> Tensor:
-    """The table that goes with `subdivided(pages, size)`."""
-    if pages.shape[1] == size:
+def subdivided_table(block_table: Tensor, blocks: Tensor, size: int) -> Tensor:
+    """The table that goes with `subdivided(blocks, size)`, made anew for one call."""
+    if blocks.shape[1] == size:
         return block_table
-    parts, (requests, width) = pages.shape[1] // size, block_table.shape
+    (parts, *distances), (requests, width) = _distances(blocks, size), block_table.shape
     table = block_table.new_empty(requests, width * parts)
     with torch.cuda.device_of(table):
         dsa_subdivide_table[requests, triton.cdiv(width * parts, _ENTRIES)](
-            *(block_table, block_table.stride(0), table, width * parts),
-            *(parts, _distance(pages, size)),
+            *(block_table, block_table.stride(0), table, width * parts, parts, *distances),
             ENTRIES=_ENTRIES,
         )
     return table
 
 
-def _distance(pages: Tensor, size: int) -> int:
-    """From one large page to the next, in small ones."""
-    distance, rest = divmod(pages.stride(0), size * pages.stride(1))
-    if rest or pages.shape[1] % size:
-        raise ValueError(
-            f"pages of shape {tuple(pages.shape)} and strides {pages.stride()} do not divide "
-            f"into pages of {size} rows"
+class PageTable:
+    """The same table for all of a step's layers, in a buffer that persists for CUDA graphs."""
+
+    def __init__(self, blocks: Tensor, size: int, requests: int, columns: int) -> None:
+        parts, self._between, within = _distances(blocks, size)
+        self._block = blocks.shape[1]
+        self._within = torch.arange(parts, dtype=torch.int32, device=blocks.device) * within
+        self._table = self._within.new_zeros((requests, columns, parts))
+
+    def fill(self, block_table: Tensor, longest: int | None = None) -> Tensor:
+        """Translate the blocks that hold the first `longest` tokens, or all."""
+        used = None if longest is None else -(-longest // self._block)
+        table = self._table[: len(block_table)]
+        torch.add(
+            self._within, block_table[:, :used, None], alpha=self._between, out=table[:, :used]
         )
-    return distance
+        return table.flatten(1)
+
+
+def _distances(blocks: Tensor, size: int) -> tuple[int, int, int]:
+    """A block's number of parts, and the view's pages from block to block and from part to part."""
+    parts, rest = divmod(blocks.shape[1], size)
+    if rest:
+        raise ValueError(
+            f"blocks of {blocks.shape[1]} rows do not divide into pages of {size} rows"
+        )
+    if parts == 1:
+        return 1, 1, 1
+    between, within = blocks.stride(0), size * blocks.stride(1)
+    unit = math.gcd(between, within)
+    return parts, between // unit, within // unit
 
 
 # Nothing is specialised on, so that this compiles once.
-@triton.jit(do_not_specialize=list(range(6)))
+@triton.jit(do_not_specialize=list(range(7)))
 def dsa_subdivide_table(
     large: tl.tensor,
     stride: int,
     small: tl.tensor,
     width: int,
     parts: int,
-    distance: int,
+    between: int,
+    within: int,
     ENTRIES: tl.constexpr,
 ) -> None:
     request = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * ENTRIES + tl.arange(0, ENTRIES)
     page = tl.load(large + request * stride + columns // parts, mask=columns < width)
-    entries = page * distance + columns % parts
+    entries = page * between + columns % parts * within
     tl.store(small + request * width + columns, entries, mask=columns < width)

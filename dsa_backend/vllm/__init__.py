@@ -15,9 +15,4 @@ def register() -> None:
     """
     models.register()
     internals.register_models("dsa_backend.vllm.converted.models", support.CONVERTED_MODELS)
-    patches.register_backend(
-        support.NAME,
-        "dsa_backend.vllm.backend.AttentionBackend",
-        refusals.check_config,
-        worker.prepare,
-    )
+    patches.register_backend(refusals.check_config, worker.prepare)

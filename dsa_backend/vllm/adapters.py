@@ -4,71 +4,89 @@ vLLM runs the families of a kind on the same code, as it runs GLM on DeepSeek-V3
 family with code of its own is named here. The rest of the backend tests no model's name.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from dsa_backend import models
-from dsa_backend.vllm import saved
+
+# Features of an engine, as a refusal names them. So is "METHOD speculation".
+CONTEXT_PARALLELISM = "--decode-context-parallel-size above 1"
+PIPELINE = "--pipeline-parallel-size above 1"
+CONNECTOR = "a KV connector or --kv-offloading-size"
+HISPARSE = "HiSparse"
+INVARIANCE = "VLLM_BATCH_INVARIANT=1"
+SELECTIONS = "dsa_selections"
+OWN_DECODE = "decode_backend latency_specialized, which has attention kernels of its own"
+
+_ONLY_V32 = (CONTEXT_PARALLELISM, HISPARSE, INVARIANCE)
+_OWN_DRAFTS = ("mtp speculation", "dfly speculation", "dspark speculation")
+_PLAIN_CACHES = ("auto", "bfloat16", "fp8", "fp8_e4m3")
+_NO_KERNELS = "vLLM's kernels for it need SM90 or later"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    group: str  # what its patched names start with, in `internals.names`
-    has_our_layer: bool = False  # in place of its attention layer
-    has_triton_writers: bool = False  # which convert to E4M3 themselves
-    wrapper_needs_hopper: bool = False  # since it has such writers, which we do not replace
-    is_hybrid: bool = False  # with delta layers between the sparse ones
+    module: str | None  # of this package, whose `prepare(worker)` puts our layers into the model
+    refuses: tuple[str, ...] = ()  # of the features above
+    needs_hopper: str = ""  # why, if it does
+    wrapper_needs_hopper: str = ""  # the same for its vision wrapper alone
+    cache_dtypes: tuple[str, ...] = (*_PLAIN_CACHES, "fp8_ds_mla")
+    index_dtypes: tuple[str, ...] = ("auto", "fp8")
+    is_hybrid: bool = False  # with KDA layers between the sparse ones
     has_pools: bool = False  # of index keys, and rows without RoPE
     has_dense_layers: bool = False  # wherever `layer_types` does not say otherwise
-    has_context_parallelism: bool = False
-    is_batch_invariant: bool = False  # if asked; see `invariance`
-    can_offload: bool = False  # under HiSparse; see `offload`
-    refused_speculation: tuple[str, ...] = ()
-    weight_name: Callable[[str], str] | None = None  # vLLM's, for one that transformers saved
-    index_dtypes: tuple[str, ...] = ("auto", "fp8")
     # What a model that selects blocks may have.
     head_widths: tuple[int, ...] = ()
     block_sizes: tuple[int, ...] = ()
 
 
 _BY_KIND = {
-    "latent": Adapter(
-        group="v32",
-        has_our_layer=True,
-        has_triton_writers=True,
-        has_context_parallelism=True,
-        is_batch_invariant=True,
-        can_offload=True,
+    "latent": Adapter(module="v32"),
+    "compressed": Adapter(
+        module="v4",
+        refuses=(*_ONLY_V32, "dspark speculation"),  # whose drafts attend in both directions
+        needs_hopper="vLLM runs its hyper-connections and its FP8 output projection on DeepGEMM, "
+        "which needs SM90 or later",
+        cache_dtypes=("auto", "fp8", "fp8_e4m3", "fp8_ds_mla"),
     ),
-    "compressed": Adapter(group="v4", weight_name=saved.v4_weight_name),
-    "grouped": Adapter(group="converted", is_batch_invariant=True),
+    # The classes are ours. A connector that works layer by layer would leave the index keys behind.
+    "grouped": Adapter(
+        module=None, refuses=(CONTEXT_PARALLELISM, HISPARSE, CONNECTOR), cache_dtypes=_PLAIN_CACHES
+    ),
 }
-_OWN_DRAFTS = ("mtp", "dfly", "dspark")
 _BY_MODEL_TYPE = {
     # Under context parallelism, each rank's partial softmax would count its sink.
     "hy_v4": Adapter(
-        group="hunyuan",
-        wrapper_needs_hopper=True,
+        module="hunyuan",
+        refuses=(*_ONLY_V32, *_OWN_DRAFTS),
+        wrapper_needs_hopper="vLLM's indexer for it converts to FP8 in Triton",
         has_dense_layers=True,
-        refused_speculation=_OWN_DRAFTS,
-        weight_name=saved.hunyuan_weight_name,
     ),
+    "mistral_large4_text": Adapter(module="mistral", refuses=(*_ONLY_V32, *_OWN_DRAFTS)),
     "glm5_next_text": Adapter(
-        group="pooled", is_hybrid=True, has_pools=True, refused_speculation=("dspark",)
+        module="hybrid.pooled",
+        refuses=(*_ONLY_V32, SELECTIONS, PIPELINE, "dspark speculation"),
+        needs_hopper=_NO_KERNELS,
+        is_hybrid=True,
+        has_pools=True,
     ),
-    "kimi_k31": Adapter(group="kimi", is_hybrid=True, refused_speculation=(*_OWN_DRAFTS, "eagle3")),
-    "mistral_large4_text": Adapter(
-        group="mistral", has_triton_writers=True, refused_speculation=_OWN_DRAFTS
+    "kimi_k31": Adapter(
+        module="hybrid.kimi",
+        refuses=(*_ONLY_V32, SELECTIONS, OWN_DECODE, *_OWN_DRAFTS, "eagle3 speculation"),
+        needs_hopper=_NO_KERNELS,
+        is_hybrid=True,
     ),
     "minimax_m3_vl_text": Adapter(
-        group="minimax",
-        refused_speculation=("dflash", "dspark"),
+        module="blocks.minimax",
+        refuses=(*_ONLY_V32, SELECTIONS, OWN_DECODE, "dflash speculation", "dspark speculation"),
+        cache_dtypes=_PLAIN_CACHES,
         index_dtypes=("auto", "bf16", "fp8"),
         head_widths=(128,),
         block_sizes=(128,),
     ),
     "qwen4_exp_text": Adapter(
-        group="qwen",
+        module="blocks.qwen",
+        refuses=(*_ONLY_V32, SELECTIONS, OWN_DECODE),
+        cache_dtypes=_PLAIN_CACHES,
         index_dtypes=("auto", "bf16"),  # its FP8 keys have no scales
         head_widths=(128, 256),
         block_sizes=(2, 4, 8),

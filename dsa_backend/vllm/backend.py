@@ -27,36 +27,6 @@ from dsa_kernels.formats import LATENT_DIM, ROPE_DIM
 Query = Tensor | tuple[Tensor, Tensor]
 
 
-class AttentionBackend(OurAttention, OurBackend):
-    builder = MetadataBuilder
-    supported_dtypes: ClassVar = [torch.bfloat16, torch.float32]  # `refusals` narrows this
-    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", FP8_PAGES]
-
-    @staticmethod
-    def get_impl_cls() -> type:
-        return Attention
-
-    @classmethod
-    def get_supported_head_sizes(cls) -> list[int]:
-        return [LATENT_DIM + ROPE_DIM]
-
-    @classmethod
-    def is_mla(cls) -> bool:
-        return True
-
-    @classmethod
-    def is_sparse(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_sink(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_compute_capability(cls, capability: Any) -> bool:
-        return capability.major in GPU_GENERATIONS
-
-
 class Attention(SparseMLACommonImpl):
     """Sparse attention over pages. The base class keeps vLLM's dense path for short prefills."""
 
@@ -106,7 +76,8 @@ class Attention(SparseMLACommonImpl):
             output_width = self.num_heads * self.dcp_world_size * self.kv_lora_rank
             cache_name = indexer.k_cache.prefix
             ours = self.indexer_class(cache_name, config, self.implementation, output_width)
-            patches.replace_indexer(indexer, ours.select, self.index_backend)
+            indexer.k_cache.dsa_select = ours.select  # (pages, q, weights, indices)
+            patches.replace_cache_backend(indexer.k_cache, self.index_backend)
 
     def describe(self, heads: int) -> Layer:
         k, fp8_cache = self.topk_indices_buffer.shape[1], self.kv_cache_dtype == FP8_PAGES
@@ -158,3 +129,30 @@ class Attention(SparseMLACommonImpl):
         if self._is_passed_on(layer.layer_name):
             return indices.index_select(0, metadata.tokens)
         return indices[metadata.all_prefills.rows]
+
+
+class AttentionBackend(OurAttention, OurBackend):
+    builder = MetadataBuilder
+    impl: type = Attention
+    supported_dtypes: ClassVar = [torch.bfloat16, torch.float32]  # `refusals` narrows this
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", FP8_PAGES]
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return [LATENT_DIM + ROPE_DIM]
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return capability.major in GPU_GENERATIONS

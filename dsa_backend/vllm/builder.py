@@ -11,6 +11,7 @@ from dsa_backend.vllm.internals import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
+    get_compressed_slot_mapping,
     max_decode_query_len,
     split_decodes_and_prefills,
 )
@@ -84,28 +85,56 @@ class RowsBuilder(AttentionMetadataBuilder):
 class Step:
     segments: tuple[Segment, ...]
     batch: CommonAttentionMetadata
+    # vLLM's layers and cache writers read these.
     slot_mapping: Tensor
+    block_size: int
+    max_query_len: int
+    max_seq_len: int
+    num_actual_tokens: int
+    num_decode_tokens: int
+    num_prefill_tokens: int
+    all_keys: Tensor | None = None  # every row's selection, if the step need not make one
 
 
 class StepBuilder(RowsBuilder):
     """For layers that attend sparsely in every row: the decodes, and then the prefills."""
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.ratio = self.kv_cache_spec.tokens_per_state
+        self.page_rows = self.kv_cache_spec.block_size // self.ratio
+        self.rows = Rows(self.most_rows, self.top_k(), self.device, ratio=self.ratio)
+
+    def top_k(self) -> int:
+        return self.vllm_config.model_config.hf_text_config.index_topk
+
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Step:
         batch = common_attn_metadata
-        decodes, _, decode_tokens, _ = split_decodes_and_prefills(batch, self.decode_tokens)
+        decodes, _, *tokens = split_decodes_and_prefills(batch, self.decode_tokens)
         self.describe_rows(batch, decodes, batch.num_reqs)
         segments = tuple(
             self.cut_segment(batch, first, last, is_decode=is_decode)
             for first, last, is_decode in ((0, decodes, True), (decodes, batch.num_reqs, False))
             if first < last
         )
-        return self.metadata_for(segments, batch, decode_tokens)
+        sizes = batch.max_query_len, batch.max_seq_len, batch.num_actual_tokens, *tokens
+        return Step(segments, batch, batch.slot_mapping, self.kv_cache_spec.block_size, *sizes)
 
     def update_draft_decode_metadata(self, step: Step) -> None:
         self.describe_rows(step.batch, step.batch.num_reqs, step.batch.num_reqs)
 
-    def metadata_for(self, segments: tuple[Segment, ...], batch: Any, decode_tokens: int) -> Step:
-        """Add what the model's layers read. The first `decode_tokens` rows are decodes."""
-        raise NotImplementedError
+
+def compressed_slots(batch: Any, page_rows: int, ratio: int, out: Tensor) -> Tensor:
+    """The step's slots in a cache whose keys each stand for `ratio` tokens."""
+    return get_compressed_slot_mapping(
+        num_tokens=batch.num_actual_tokens,
+        slot_mapping=batch.slot_mapping,
+        query_start_loc=batch.query_start_loc,
+        seq_lens=batch.seq_lens,
+        block_table=batch.block_table_tensor,
+        block_size=page_rows,
+        compress_ratio=ratio,
+        out=out,
+    )

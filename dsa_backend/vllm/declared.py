@@ -32,6 +32,12 @@ class OurAttention(OurMetadata):
 
 
 class OurBackend(OurMetadata, AttentionBackend):
+    impl: type
+
+    @classmethod
+    def get_impl_cls(cls) -> type:
+        return cls.impl
+
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
         return [PAGE_SIZE]

@@ -1,29 +1,17 @@
-"""Ours in place of the conversions to E4M3 in vLLM's Triton kernels, on cards before Hopper.
+"""Ours in place of the conversions to E4M3 in V3.2's cache writer, on cards before Hopper.
 
 SM80 has no such instruction, and Triton's conversion on SM89 rounds twice.
 """
 
-import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsa_backend.vllm import internals
-from dsa_backend.vllm.internals import fused_norm_rope, patches
-from dsa_backend.vllm.queries import prepare_queries
+from dsa_backend.vllm.internals import fused_norm_rope
 from dsa_backend.vllm.support import FP8_PAGES
 from dsa_kernels.formats import INDEX_DIM
 from dsa_kv_cache import write_index_keys, write_latent
-
-
-def replace_in_mistral() -> None:
-    # Without this fusion, the model leaves its keys to our indexer layer, and quantises the queries
-    # that have no RoPE with a CUDA operator.
-    fusions = filter(internals.mistral_fusion_enabled, internals.mistral_fusions)
-    os.environ["VLLM_ML4_FUSIONS"] = ",".join(name for name in fusions if name != "indexer_q")
-    patches.wrap("mistral_index_queries", _index_queries)
 
 
 def normalise_then_write(positions: Tensor, *inputs: Any, **options: Any) -> Tensor:
@@ -46,18 +34,3 @@ def normalise_then_write(positions: Tensor, *inputs: Any, **options: Any) -> Ten
         latent_out.copy_(latent)
         rope_out.copy_(rope)
     return q_residual
-
-
-def _index_queries(
-    stock: Callable[..., Any],
-    positions: Tensor,
-    q: Tensor,
-    angles: Tensor,
-    weights: Tensor,
-    softmax_scale: float,
-    head_scale: float,
-    is_neox: bool,
-) -> tuple[Tensor | None, Tensor | None]:
-    no_heads = q[:, :0]  # the model rotates its attention's queries elsewhere
-    index = (q, angles, weights, softmax_scale, head_scale, not is_neox)
-    return prepare_queries(positions, no_heads, angles, no_heads, *index)

@@ -2,14 +2,14 @@
 
 import functools
 import os
+from typing import Any
 
 import torch
 
 from dsa_backend.vllm import internals
-from dsa_backend.vllm.internals import logger
-from dsa_backend.vllm.support import HOPPER, NAME
-from dsa_backend.vllm.warm_up import GroupedLayer, Layer, launch_every_variant
-from dsa_kernels import LatentWeights
+from dsa_backend.vllm.support import HOPPER, NAME, logger
+from dsa_kernels import LatentWeights, catalog
+from dsa_kernels.jit import driver
 from dsa_kernels.portable import gpu
 from dsa_kernels.projection import latent
 from dsa_kernels.runtime import dispatch, workspace
@@ -44,8 +44,6 @@ def fuses(weights: LatentWeights, tokens: int, implementation: str) -> bool:
 @functools.cache
 def load_fused(device: torch.device, implementation: str) -> None:
     if implementation == "sm90":
-        from dsa_kernels import catalog
-
         catalog.preload_layer(device)
     logger.info("%s fuses the layer in steps of up to %d decoded tokens", NAME, latent.MOST_TOKENS)
 
@@ -53,8 +51,6 @@ def load_fused(device: torch.device, implementation: str) -> None:
 @functools.cache
 def take_over_delta(device: torch.device, implementation: str, gate_lower_bound: float) -> None:
     if implementation == "sm90":
-        from dsa_kernels import catalog
-
         catalog.preload_kda(device, gate_lower_bound)
     logger.info("%s took over KDA's prefill with its %s kernels", NAME, implementation)
 
@@ -66,43 +62,25 @@ def reserve_workspace(device: torch.device, implementation: str) -> None:
 
 
 @functools.cache
-def take_over(device: torch.device, implementation: str, layer: Layer | GroupedLayer) -> None:
-    """Load every kernel that such a layer can reach, so that none compiles while serving."""
+def take_over(device: torch.device, implementation: str, layer: Any) -> None:
+    """Load every kernel that a `warm_up` layer can reach, so that none compiles while serving."""
     if implementation == "sm90":
-        _preload_hopper_kernels(device, layer)
+        if (verdict := driver.can_implement(device)) is not True:
+            raise ValueError(f"The {NAME} attention backend cannot run here: {verdict.reason}")
+        layer.preload(device)
     elif implementation == "portable":
         launch_every_variant(device, layer, internals.is_batch_invariant())
     logger.info(
-        "%s took over the indexer (%d heads) and sparse attention (%d heads, %s cache) "
-        "with its %s kernels",
+        "%s took over %ssparse attention (%d heads, %s cache) with its %s kernels",
         NAME,
-        layer.index_heads,
+        "" if layer.index_heads is None else f"the indexer ({layer.index_heads} heads) and ",
         layer.heads,
         "FP8" if layer.fp8_cache else "unquantised",
         implementation,
     )
 
 
-def _preload_hopper_kernels(device: torch.device, layer: Layer | GroupedLayer) -> None:
-    from dsa_kernels import catalog
-    from dsa_kernels.jit import driver
-
-    if (verdict := driver.can_implement(device)) is not True:
-        raise ValueError(f"The {NAME} attention backend cannot run here: {verdict.reason}")
-    if isinstance(layer, GroupedLayer):
-        catalog.preload_gqa(
-            device,
-            index_heads=layer.index_heads,
-            width=layer.width,
-            fp8_cache=layer.fp8_cache,
-        )
-        return
-    catalog.preload(
-        device,
-        index_heads=layer.index_heads,
-        index_dtype=torch.float8_e4m3fn,
-        attention_heads=layer.heads,
-        rope=layer.rope and not layer.window,
-        fp8_cache=layer.fp8_cache,
-        window=bool(layer.window),
-    )
+def launch_every_variant(device: torch.device, layer: Any, batch_invariant: bool = False) -> None:
+    # One query leaves a GPU nearly idle and 1,024 fill it, so these span the launchers' choices.
+    for count in (1 << power for power in range(11)):
+        layer.launch(torch.zeros(count, dtype=torch.int32, device=device), batch_invariant)

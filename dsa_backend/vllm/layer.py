@@ -41,6 +41,8 @@ class LatentAttention(internals.DeepseekV32Attention):
         )
         self._converts_to_fp8 = kernels.capability(self.impl.device) >= HOPPER
         self._up_projections: Tensor | None = None
+        if self.impl.batch_invariant:
+            internals.avoid_low_latency_gemm(self.fused_qkv_a_proj)
 
     def process_weights_after_loading(self) -> None:
         super().process_weights_after_loading()

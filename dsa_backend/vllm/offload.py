@@ -27,7 +27,7 @@ from dsa_backend.vllm.internals import (
     CommonAttentionMetadata,
     SparseMLAPrefillRoute,
     align_blocks_to_rows,
-    build_staging_plan,
+    build_hisparse_prefill_staging_plan,
     get_current_vllm_config,
     get_forward_context,
 )
@@ -72,7 +72,7 @@ class Prefills:
             rows = slice(int(self.starts[first]), int(self.starts[last]))
             if rows.start == rows.stop:  # other ranks have these requests' tokens
                 continue
-            plan = build_staging_plan(
+            plan = build_hisparse_prefill_staging_plan(
                 whole.block_table[first:last],
                 self.batch.seq_lens[requests][first:last],
                 PAGE_SIZE,
@@ -214,11 +214,7 @@ class OffloadAttention(backend.Attention):
 
 
 class OffloadBackend(backend.AttentionBackend):
-    builder = OffloadBuilder
-
-    @staticmethod
-    def get_impl_cls() -> type:
-        return OffloadAttention
+    builder, impl = OffloadBuilder, OffloadAttention
 
     @classmethod
     def supports_hisparse(cls) -> bool:

@@ -1,9 +1,12 @@
 """What an engine's configuration asks of the backend, and the backend's fixed choices."""
 
+import logging
 from typing import Any
 
 from dsa_backend import models
 from dsa_backend.vllm import adapters
+
+logger = logging.getLogger("vllm.dsa_backend")  # vLLM prints only those below its own
 
 NAME = "DSA"
 FP8_PAGES = "fp8_ds_mla"
@@ -11,7 +14,7 @@ PAGE_SIZE = 64
 GPU_GENERATIONS = (8, 9, 10, 12)
 HOPPER = 90
 REFUSAL = f"The {NAME} attention backend does not support"
-SELECTIONS = "dsa_selections"  # in an engine's `additional_config` and a request's `extra_args`
+SELECTIONS = adapters.SELECTIONS  # in an engine's `additional_config` and a request's `extra_args`
 
 CONVERTED_MODELS = tuple(f.architectures[0] for f in models.all_families() if f.converted_from)
 
@@ -41,10 +44,18 @@ def is_converted(config: Any) -> bool:
     return config.model_config is not None and config.model_config.architecture in CONVERTED_MODELS
 
 
+def needs_backend(config: Any) -> bool:
+    return is_selected(config) or is_converted(config)
+
+
+def extra(config: Any, name: str) -> Any:
+    """An entry of `additional_config`, which need not be a dictionary, or None."""
+    entries = config.additional_config
+    return entries.get(name) if isinstance(entries, dict) else None
+
+
 def is_recording(config: Any) -> bool:
-    extra = config.additional_config
-    is_asked = isinstance(extra, dict) and bool(extra.get(SELECTIONS))
-    return is_asked and (is_selected(config) or is_converted(config))
+    return bool(extra(config, SELECTIONS)) and needs_backend(config)
 
 
 def is_offloading(config: Any) -> bool:

@@ -10,11 +10,23 @@ import torch
 from torch import Tensor
 
 from dsa_backend import serving
-from dsa_backend.vllm import kernels, recorder
-from dsa_backend.vllm.internals import DeepseekV4FlashMLAAttention, get_forward_context
-from dsa_backend.vllm.v4_metadata import CompressedBackend, IndexBackend, WindowBackend
+from dsa_backend.vllm import kernels, recorder, saved
+from dsa_backend.vllm.builder import Step
+from dsa_backend.vllm.internals import DeepseekV4FlashMLAAttention, get_forward_context, patches
+from dsa_backend.vllm.v4_metadata import (
+    CompressedBackend,
+    IndexBackend,
+    WindowBackend,
+)
 from dsa_backend.vllm.warm_up import Layer
 from dsa_kernels import Window
+
+
+def prepare(worker: Any) -> None:
+    patches.substitute("v4_layer", _select_layer)
+    patches.plug_in("SparseAttnIndexer", Indexer)
+    patches.keep_fp32_index_scales("v4_uses_mx_scales", Step)
+    patches.rename_weights("DeepseekV4ForCausalLM", saved.v4_weight_name)
 
 
 class Attention(DeepseekV4FlashMLAAttention):
@@ -46,6 +58,7 @@ class Attention(DeepseekV4FlashMLAAttention):
             fp8_cache=True,
             has_sink=True,
             window=self.window_size,
+            rope=False,
         )
         kernels.take_over(self.topk_indices_buffer.device, self.implementation, layer)
 
@@ -75,7 +88,7 @@ class Attention(DeepseekV4FlashMLAAttention):
         )
 
 
-def select_layer(vllm_config: Any) -> type:
+def _select_layer(vllm_config: Any) -> type:
     return Attention
 
 
@@ -83,7 +96,7 @@ class Indexer:
     """Takes the place of vLLM's `SparseAttnIndexer`. The keys are in the cache already."""
 
     def __init__(self, k_cache: Any, topk_indices_buffer: Tensor, **_: Any) -> None:
-        k_cache.get_attn_backend = lambda: IndexBackend
+        patches.replace_cache_backend(k_cache, IndexBackend)
         self.k_cache, self._indices = k_cache, topk_indices_buffer
         self._implementation = kernels.implementation(topk_indices_buffer.device)
 

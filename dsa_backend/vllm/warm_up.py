@@ -1,4 +1,8 @@
-"""Makes Triton compile the portable kernels, which it does only when they are launched."""
+"""What decides which kernels a layer can reach, and how to load them before it serves.
+
+Hopper's are loaded by name. Triton compiles the portable ones only when they are launched, so each
+layer also makes its calls, with queries that see no keys.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +12,7 @@ from torch import Tensor
 from dsa_backend.vllm.support import PAGE_SIZE
 from dsa_kernels import (
     Window,
+    catalog,
     paged_gqa_sparse_attention,
     paged_indexer_topk,
     paged_sparse_attention,
@@ -17,12 +22,10 @@ from dsa_kv_cache import empty_index_pages, empty_latent_pages
 
 _POOL_PAGE_SIZES = (32, 64)  # vLLM takes the larger that divides its block
 _V4_PAGE_SIZES = (64, 2)  # 256 tokens at ratios 4 and 128
-# One query leaves a GPU nearly idle and this many fill it, so they span the launchers' choices.
-QUERY_COUNTS = [1 << power for power in range(11)]
 
 
 class Layer(NamedTuple):
-    """What decides which kernels an attention layer and its indexer launch."""
+    """A layer of latent attention, or DeepSeek-V4's, and its indexer."""
 
     index_heads: int
     heads: int
@@ -33,9 +36,27 @@ class Layer(NamedTuple):
     rope: bool = True  # whether a row has channels for it beside the latent
     pools: int = 0  # how many the indexer selects, if its keys stand for pools
 
+    def preload(self, device: torch.device) -> None:
+        catalog.preload(
+            device,
+            index_heads=self.index_heads,
+            index_dtype=torch.float8_e4m3fn,
+            attention_heads=self.heads,
+            rope=self.rope,
+            fp8_cache=self.fp8_cache,
+            window=bool(self.window),
+        )
+
+    def launch(self, zeros: Tensor, batch_invariant: bool) -> None:
+        """`zeros` has an int32 for each query."""
+        for page_size in _POOL_PAGE_SIZES if self.pools else (PAGE_SIZE,):
+            select(self.index_heads, self.pools or self.k, zeros, page_size)
+        for page_size in _V4_PAGE_SIZES if self.window else (PAGE_SIZE,):
+            _attend(self, zeros, page_size, batch_invariant)
+
 
 class GroupedLayer(NamedTuple):
-    """The same for a converted model's layer."""
+    """A converted model's layer."""
 
     index_heads: int
     heads: int
@@ -44,23 +65,16 @@ class GroupedLayer(NamedTuple):
     k: int
     fp8_cache: bool
 
+    def preload(self, device: torch.device) -> None:
+        catalog.preload_gqa(
+            device, index_heads=self.index_heads, width=self.width, fp8_cache=self.fp8_cache
+        )
 
-def launch_every_variant(
-    device: torch.device, layer: Layer | GroupedLayer, batch_invariant: bool = False
-) -> None:
-    """The queries see no keys, so nothing is read."""
-    for count in QUERY_COUNTS:
-        zeros = torch.zeros(count, dtype=torch.int32, device=device)
-        if isinstance(layer, GroupedLayer):
-            select(layer.index_heads, layer.k, zeros, PAGE_SIZE)
-            for requests in (1, count):  # a prefill, and decodes
-                sizes = PAGE_SIZE, (layer.k,), requests
-                attend_grouped(layer, zeros, *sizes, batch_invariant=batch_invariant)
-            continue
-        for page_size in _POOL_PAGE_SIZES if layer.pools else (PAGE_SIZE,):
-            select(layer.index_heads, layer.pools or layer.k, zeros, page_size)
-        for page_size in _V4_PAGE_SIZES if layer.window else (PAGE_SIZE,):
-            _attend(layer, zeros, page_size, batch_invariant)
+    def launch(self, zeros: Tensor, batch_invariant: bool) -> None:
+        select(self.index_heads, self.k, zeros, PAGE_SIZE)
+        for requests in (1, len(zeros)):  # a prefill, and decodes
+            sizes = PAGE_SIZE, (self.k,), requests
+            attend_grouped(self, zeros, *sizes, batch_invariant=batch_invariant)
 
 
 def select(
@@ -92,7 +106,7 @@ def _attend(layer: Layer, zeros: Tensor, page_size: int, batch_invariant: bool) 
         return rows if layer.fp8_cache else rows[:, :, :width]
 
     table = zeros.new_zeros(1, 1)
-    width = LATENT_DIM + (ROPE_DIM if layer.rope and not layer.window else 0)
+    width = LATENT_DIM + (ROPE_DIM if layer.rope else 0)
     paged_sparse_attention(
         zeros.new_zeros((len(zeros), layer.heads, width), dtype=torch.bfloat16),
         pages(page_size),

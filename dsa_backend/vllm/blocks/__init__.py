@@ -1,7 +1,7 @@
 """Grouped-query models that select blocks of tokens.
 
-vLLM builds their sparse layers without asking for a backend. Each model's module has an `adopt`,
-which gives such a layer our backend once the model has loaded, and before its caches are planned.
+vLLM builds their sparse layers without asking for a backend. So each model's module adopts such
+a layer once the model has loaded, and before its caches are planned.
 """
 
 PAGE_SIZE = 128

@@ -1,6 +1,6 @@
-"""Attention over the listed blocks, on a layer's pages as vLLM holds them."""
+"""Takes over a model's sparse layers, and attends on their pages as vLLM holds them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,37 @@ from torch import Tensor
 
 from dsa_backend import serving
 from dsa_backend.serving import Segment, pages
-from dsa_backend.vllm import internals
+from dsa_backend.vllm import internals, kernels, support
 from dsa_backend.vllm.blocks import PAGE_SIZE
+from dsa_backend.vllm.builder import StepBuilder
+from dsa_backend.vllm.internals import patches
+
+
+def adopt_after_loading(worker: Any, kind: Any, adopt: Callable[[Any, torch.device], None]) -> None:
+    """`adopt` gives each layer of that class our backend and an `impl` of ours."""
+    config = worker.vllm_config
+    # The dense layers and a dense draft model would ask for our latent attention.
+    if config.attention_config.backend and config.attention_config.backend.name == support.NAME:
+        config.attention_config.backend = None
+
+    def adopt_layers(*_: Any, **__: Any) -> None:
+        for layer in config.compilation_config.static_forward_context.values():  # drafts' too
+            if isinstance(layer, kind):
+                adopt(layer, worker.device)
+                kernels.take_over(worker.device, layer.impl.implementation, layer.impl.sizes)
+                if layer.impl.implementation != "reference":
+                    layer.impl.sizes.launch_helpers(worker.device)
+
+    patches.follow(worker, "load_model", adopt_layers)
+
+
+class MetadataBuilder(StepBuilder):
+    supports_draft_decode_metadata_update = True
+
+    def top_k(self) -> int:
+        """The rows' lengths count tokens, so they only bound the blocks. The lists end in -1s."""
+        layers = self.vllm_config.compilation_config.static_forward_context
+        return layers[self.layer_names[0]].impl.sizes.k
 
 
 def attend(

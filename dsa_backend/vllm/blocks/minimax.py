@@ -9,8 +9,7 @@ from torch import Tensor
 from dsa_backend.serving.best_blocks import best_blocks
 from dsa_backend.vllm import kernels
 from dsa_backend.vllm.blocks import PAGE_SIZE, warm_up
-from dsa_backend.vllm.blocks.attention import attend
-from dsa_backend.vllm.blocks.metadata import MetadataBuilder
+from dsa_backend.vllm.blocks.attention import MetadataBuilder, adopt_after_loading, attend
 from dsa_backend.vllm.declared import OurAttention
 from dsa_backend.vllm.internals import (
     MiniMaxM3SparseAttention,
@@ -21,17 +20,19 @@ from dsa_backend.vllm.internals import (
     patches,
 )
 
-LAYER = MiniMaxM3SparseAttention
 _LONGEST_RANKED = 1 << 17  # tokens; the work of `best_blocks` grows with their square
 
 
-def adopt(layer: Any, device: torch.device) -> None:
+def prepare(worker: Any) -> None:
+    patches.wrap("minimax_m3_index_decode", _select_decodes)
+    adopt_after_loading(worker, MiniMaxM3SparseAttention, _adopt)
+
+
+def _adopt(layer: Any, device: torch.device) -> None:
     layer.attn_backend, layer.impl = Backend, Implementation(layer, device)
     # vLLM's memory profile calls this in place of the attention.
     reserve = functools.partial(kernels.reserve_workspace, device, layer.impl.implementation)
     patches.follow(layer.indexer, "reserve_workspace", reserve)
-    patches.wrap("minimax_select_decodes", _select_decodes)
-    warm_up.take_over(device, layer.impl.implementation, layer.impl.sizes)
 
 
 class Backend(OurAttention, MiniMaxM3SparseBackend):

@@ -12,8 +12,8 @@ from dsa_backend.serving import open_block, pages
 from dsa_backend.serving.gate import apply_gate
 from dsa_backend.vllm import kernels
 from dsa_backend.vllm.blocks import PAGE_SIZE, warm_up
-from dsa_backend.vllm.blocks.attention import attend
-from dsa_backend.vllm.blocks.metadata import Metadata, MetadataBuilder
+from dsa_backend.vllm.blocks.attention import MetadataBuilder, adopt_after_loading, attend
+from dsa_backend.vllm.builder import Step
 from dsa_backend.vllm.declared import OurAttention
 from dsa_backend.vllm.internals import (
     MultipleOf,
@@ -24,17 +24,18 @@ from dsa_backend.vllm.internals import (
     patches,
 )
 
-LAYER = Qwen4ExpQSAAttention
+
+def prepare(worker: Any) -> None:
+    patches.wrap("qsa_select_paged_decode", _select_decodes)
+    patches.wrap("qsa_select_paged_prefill", _select_prefills)
+    adopt_after_loading(worker, Qwen4ExpQSAAttention, _adopt)
 
 
-def adopt(layer: Any, device: torch.device) -> None:
+def _adopt(layer: Any, device: torch.device) -> None:
     layer.attn_backend, layer.impl = Backend, Implementation(layer, device)
     layer.indexer.topk_backend = Selector(
         layer.layer_name, layer.indexer.compressed_key_cache.prefix
     )
-    patches.wrap("qwen_select_decodes", _select_decodes)
-    patches.wrap("qwen_select_prefills", _select_prefills)
-    warm_up.take_over(device, layer.impl.implementation, layer.impl.sizes)
 
 
 class Builder(MetadataBuilder):
@@ -81,7 +82,7 @@ class Implementation(Qwen4ExpQSAImpl):
         layer: Any,
         query: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Metadata,
+        attn_metadata: Step,
         output: Tensor,
         *,
         output_gate: Tensor,

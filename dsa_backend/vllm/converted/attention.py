@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from dsa_backend import models, serving
-from dsa_backend.vllm import internals, invariance, kernels, recorder
-from dsa_backend.vllm.converted.metadata import IndexCache, Metadata, MetadataBuilder
+from dsa_backend.vllm import internals, kernels, recorder
+from dsa_backend.vllm.converted.metadata import IndexCache, MetadataBuilder
 from dsa_backend.vllm.declared import OurAttention, OurBackend
 from dsa_backend.vllm.internals import (
     CUDAGraphMode,
@@ -96,14 +96,6 @@ class SparseAttention(internals.Attention):
         self.impl.warm_up(self)
 
 
-class Backend(OurAttention, OurBackend):
-    builder = MetadataBuilder
-
-    @staticmethod
-    def get_impl_cls() -> type:
-        return Implementation
-
-
 class Implementation(internals.AttentionImpl):
     def __init__(
         self,
@@ -120,7 +112,9 @@ class Implementation(internals.AttentionImpl):
         self._kernels = kernels.implementation(indices.device)
         self._writer = "reference" if self._kernels == "reference" else "portable"
         self._batch_invariant = internals.is_batch_invariant()
-        self._linear = invariance.linear_on(indices.device)
+        self._linear = nn.functional.linear  # for which cuBLAS picks a kernel by the batch
+        if self._batch_invariant and indices.is_cuda:
+            self._linear = internals.linear_batch_invariant
 
     def begin(self, layer: Any, hidden: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
         if not _uses_side_stream():
@@ -147,7 +141,7 @@ class Implementation(internals.AttentionImpl):
             kernels.reserve_workspace(q.device, self._kernels)
             out.zero_()
             return
-        metadata: Metadata = step[layer.layer_name]
+        metadata = step[layer.layer_name]
         kv = _key_values(layer, k, v, layer.kv_cache, metadata.slot_mapping)
         if projected is None:
             write_caches(None, kv, implementation=self._writer)
@@ -215,6 +209,10 @@ class Implementation(internals.AttentionImpl):
                 implementation=self._kernels,
             )
             recorder.note(cache, self._indices, metadata.segments[-1].rows.stop)
+
+
+class Backend(OurAttention, OurBackend):
+    builder, impl = MetadataBuilder, Implementation
 
 
 def _key_values(layer: Any, k: Tensor, v: Tensor, pages: Tensor, slots: Tensor) -> KeyValues:

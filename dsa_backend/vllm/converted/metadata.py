@@ -1,13 +1,10 @@
 """What a converted model's layers share in one step, and the cache of their index keys."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dsa_backend.serving import Segment
-from dsa_backend.serving.rows import Rows
 from dsa_backend.vllm.builder import Step, StepBuilder
 from dsa_backend.vllm.index_cache import IndexerBackend
 from dsa_backend.vllm.internals import (
@@ -20,22 +17,17 @@ from dsa_backend.vllm.internals import (
 from dsa_kernels.formats import FP8_INDEX_BYTES
 
 
-@dataclass
-class Metadata(Step):
-    all_keys: Tensor | None  # every row's selection, if no row sees more than top-k
-
-
 class MetadataBuilder(StepBuilder):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._k = self.vllm_config.model_config.hf_config.index_topk
-        self.rows = Rows(self.most_rows, self._k, self.device)
-        positions = torch.arange(self._k, dtype=torch.int32, device=self.device)
+        positions = torch.arange(self.top_k(), dtype=torch.int32, device=self.device)
         self._all_keys = positions.expand(self.most_rows, -1)
 
-    def metadata_for(self, segments: tuple[Segment, ...], batch: Any, decode_tokens: int) -> Step:
-        all_keys = self._all_keys if batch.max_seq_len <= self._k else None
-        return Metadata(segments, batch, batch.slot_mapping, all_keys)
+    def build(self, *arguments: Any, **options: Any) -> Step:
+        step = super().build(*arguments, **options)
+        if step.max_seq_len <= self._all_keys.shape[1]:  # no row sees more than top-k
+            step.all_keys = self._all_keys
+        return step
 
 
 class IndexCache(nn.Module, AttentionLayerBase):

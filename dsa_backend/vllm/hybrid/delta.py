@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_backend.serving.delta import Prefills
-from dsa_backend.vllm import kernels
+from dsa_backend.vllm import kernels, support
 from dsa_backend.vllm.internals import async_tensor_h2d, get_forward_context, patches
 
 _COPIES = 3  # of its state, that a request's prefill may hold at once
@@ -16,9 +16,9 @@ _COPIES = 3  # of its state, that a request's prefill may hold at once
 
 def take_over(layer: Any, config: Any, gate_lower_bound: float) -> bool:
     """Get ready for the layer's prefills, unless the card or the user leaves them to vLLM."""
-    device, extra = _device(config), config.additional_config
+    device = torch.empty(0, device=config.device_config.device).device  # with its index
     implementation = kernels.implementation(device)
-    is_named = isinstance(extra, dict) and extra.get("kda_prefill_backend", "auto") != "auto"
+    is_named = support.extra(config, "kda_prefill_backend") not in (None, "auto")
     if is_named or not kernels.runs_as_hopper(device, implementation):
         return False
     kernels.take_over_delta(device, implementation, gate_lower_bound)
@@ -65,8 +65,3 @@ def prefill(
         use_qk_l2norm_in_kernel=True,
         implementation=kernels.implementation(out.device),
     )
-
-
-def _device(config: Any) -> torch.device:
-    """With its index."""
-    return torch.empty(0, device=config.device_config.device).device

@@ -6,19 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_backend.vllm.builder import compressed_slots
 from dsa_backend.vllm.declared import OurMetadata
-from dsa_backend.vllm.hybrid import attention
+from dsa_backend.vllm.hybrid import attention, kimi_delta
 from dsa_backend.vllm.index_cache import IndexerMetadataBuilder
 from dsa_backend.vllm.indexer import IndexerLayer
 from dsa_backend.vllm.internals import (
     DeepseekV32IndexerMetadata,
     KimiK3DSAIndexer,
     KimiK3IndexerBackend,
-    get_compressed_slot_mapping,
     indexer_q_quant_fold_weights,
+    patches,
     split_decodes_and_prefills,
 )
 from dsa_backend.vllm.support import PAGE_SIZE
+
+
+def prepare(worker: Any) -> None:
+    patches.substitute("hybrid_layer", attention.build_layer)
+    patches.substitute("KimiK3DSAIndexer", Indexer)
+    patches.keep_fp32_index_scales("kimi_uses_mx_scales", IndexMetadata)
+    patches.plug_in("KimiK3DeltaAttention", kimi_delta.DeltaAttention)
+    patches.wrap("kimi_prefill", kimi_delta.prefill)
 
 
 @dataclass
@@ -39,16 +48,7 @@ class IndexMetadataBuilder(IndexerMetadataBuilder):
     ) -> Any:
         batch = common_attn_metadata
         # The runner's slots count whole blocks, and this cache's table their pages.
-        slots = get_compressed_slot_mapping(
-            num_tokens=batch.num_actual_tokens,
-            slot_mapping=batch.slot_mapping,
-            query_start_loc=batch.query_start_loc,
-            seq_lens=batch.seq_lens,
-            block_table=batch.block_table_tensor,
-            block_size=PAGE_SIZE,
-            compress_ratio=1,
-            out=self._slots,
-        )
+        slots = compressed_slots(batch, PAGE_SIZE, 1, self._slots)
         decodes, prefills, decode_tokens, prefill_tokens = split_decodes_and_prefills(batch)
         return IndexMetadata(
             seq_lens=batch.seq_lens,
@@ -71,9 +71,7 @@ class Attention(attention.Attention):
 
 
 class AttentionBackend(attention.AttentionBackend):
-    @staticmethod
-    def get_impl_cls() -> type:
-        return Attention
+    impl = Attention
 
 
 class _IndexerLayer(IndexerLayer):

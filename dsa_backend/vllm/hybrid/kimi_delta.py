@@ -10,17 +10,18 @@ from dsa_backend.vllm.internals import (
     KimiK3DeltaAttention,
     KimiK3KDAAttentionBackend,
     KimiK3KDAMetadataBuilder,
-    patches,
 )
 
 
-def build_layer(vllm_config: Any, **arguments: Any) -> Any:
-    layer = KimiK3DeltaAttention(vllm_config=vllm_config, **arguments)
-    # vLLM chooses FlashKDA for just the widths and gates that our kernel takes.
-    is_suited = layer.kda_prefill_backend == "flashkda"
-    if is_suited and delta.take_over(layer, vllm_config, layer.gate_lower_bound):
-        patches.replace_cache_backend(layer, DeltaBackend)
-    return layer
+class DeltaAttention(KimiK3DeltaAttention):
+    def __init__(self, vllm_config: Any, **arguments: Any) -> None:
+        super().__init__(vllm_config=vllm_config, **arguments)
+        # vLLM chooses FlashKDA for just the widths and gates that our kernel takes.
+        is_suited = self.kda_prefill_backend == "flashkda"
+        self._is_ours = is_suited and delta.take_over(self, vllm_config, self.gate_lower_bound)
+
+    def get_attn_backend(self) -> type:
+        return DeltaBackend if self._is_ours else super().get_attn_backend()
 
 
 class DeltaMetadataBuilder(KimiK3KDAMetadataBuilder):

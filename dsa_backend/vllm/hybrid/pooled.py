@@ -15,7 +15,7 @@ from dsa_backend.serving.pools import write_pools
 from dsa_backend.serving.rows import Rows
 from dsa_backend.vllm.backend import Query
 from dsa_backend.vllm.declared import OurMetadata
-from dsa_backend.vllm.hybrid import attention
+from dsa_backend.vllm.hybrid import attention, pooled_delta
 from dsa_backend.vllm.index_cache import IndexerMetadataBuilder
 from dsa_backend.vllm.indexer import Indexer, IndexerLayer
 from dsa_backend.vllm.internals import (
@@ -33,6 +33,12 @@ from dsa_backend.vllm.metadata import Metadata
 from dsa_backend.vllm.support import FP8_PAGES
 from dsa_backend.vllm.warm_up import Layer
 from dsa_kernels.formats import LATENT_DIM
+
+
+def prepare(worker: Any) -> None:
+    patches.substitute("hybrid_layer", attention.build_layer)
+    patches.plug_in("SparseAttnIndexerKpool", PoolIndexerLayer)
+    patches.plug_in("Glm5NextLinearAttention", pooled_delta.DeltaAttention)
 
 
 @dataclass
@@ -120,11 +126,7 @@ class Attention(attention.Attention):
 
 
 class AttentionBackend(attention.AttentionBackend):
-    builder = MetadataBuilder
-
-    @staticmethod
-    def get_impl_cls() -> type:
-        return Attention
+    builder, impl = MetadataBuilder, Attention
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from dsa_backend.serving.delta import Prefills
 from dsa_backend.vllm.hybrid import delta
-from dsa_backend.vllm.hybrid.pooled import PoolMetadata
 from dsa_backend.vllm.internals import (
     Glm5NextLinearAttention,
     MambaPrefillCheckpointExporter,
@@ -91,10 +90,10 @@ class DeltaAttention(Glm5NextLinearAttention):
 
 
 def _prefills_of(metadata: Any) -> Prefills:
-    """The first layer makes them for the others. Only our metadata has the lengths on the host."""
+    """The first layer makes them for the others. Only the pools' metadata has the host's batch."""
     if not hasattr(metadata, "dsa_prefills"):
         step = get_forward_context().attn_metadata
-        batch = next(x.batch for x in step.values() if isinstance(x, PoolMetadata))
+        batch = next(x.batch for x in step.values() if hasattr(x, "batch"))
         lengths = batch.query_start_loc_cpu.diff()
         if metadata.spec_sequence_masks_cpu is not None:
             lengths = lengths[~metadata.spec_sequence_masks_cpu]

@@ -7,20 +7,10 @@ plugin into processes that never run a model.
 from collections.abc import Iterable
 from typing import Any
 
-from dsa_backend.vllm.internals.names import PLACES, logger
+from dsa_backend.vllm.internals.names import PLACES
 from dsa_backend.vllm.internals.release import check_release, checked, has_group, verify_all
 
-__all__ = [
-    "avoid_low_latency_gemms",
-    "cache_scales",
-    "check_release",
-    "has_group",
-    "is_batch_invariant",
-    "is_sm100",
-    "logger",
-    "register_models",
-    "verify_all",
-]
+__all__ = ["check_release", "has_group", "verify_all"]
 
 
 def __getattr__(name: str) -> Any:
@@ -50,11 +40,9 @@ def is_sm100() -> bool:
     return bool(current_platform.is_cuda() and current_platform.is_device_capability_family(100))
 
 
-def avoid_low_latency_gemms(model: Any) -> None:
+def avoid_low_latency_gemm(linear: Any) -> None:
     """vLLM keeps this one, which it picks by the number of tokens, even under batch invariance."""
-    for module in model.modules():
-        if hasattr(module, "_use_min_latency_gemm"):
-            module._use_min_latency_gemm = False
+    linear._use_min_latency_gemm = False
 
 
 def cache_scales(layer: Any) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """Every change that the backend makes inside vLLM.
 
-docs/development/vllm.md says why no public hook serves in place of each.
+`plug_in` uses a public hook. docs/development/vllm.md says why none serves for the rest.
 """
 
 import functools
@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from dsa_backend.vllm.internals import names, release
+from dsa_backend.vllm.support import NAME, is_selected, logger
 
 Hook = Callable[[Any], None]
-Predicate = Callable[[Any], bool]
+
+_BACKEND = "dsa_backend.vllm.backend.AttentionBackend"
+_plugged_in: dict[str, type] = {}  # for the engine that started last
 
 
-def register_backend(name: str, class_path: str, check_config: Hook, prepare_worker: Hook) -> None:
+def register_backend(check_config: Hook, prepare_worker: Hook) -> None:
     """Add the backend's name, and show the hooks every engine's configuration and every worker.
 
     Some models never ask for their attention backend, so only the configuration shows that the
@@ -25,14 +28,14 @@ def register_backend(name: str, class_path: str, check_config: Hook, prepare_wor
         from vllm.v1.attention.backends import registry
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-        if name in registry.AttentionBackendEnum.__members__:
+        if NAME in registry.AttentionBackendEnum.__members__:
             return
         verify_config = VllmConfig.try_verify_and_update_config
         init_device = WorkerWrapperBase.init_device
-        member = registry.AttentionBackendEnum.register(name, class_path)
+        member = registry.AttentionBackendEnum.register(NAME, _BACKEND)
     except (ImportError, AttributeError) as error:
         # Raising here would stop engines that select another backend too.
-        names.logger.warning("The %s attention backend needs %s: %s", name, release.NEEDED, error)
+        logger.warning("The %s attention backend needs %s: %s", NAME, release.NEEDED, error)
         return
 
     @functools.wraps(verify_config)
@@ -48,32 +51,43 @@ def register_backend(name: str, class_path: str, check_config: Hook, prepare_wor
     VllmConfig.try_verify_and_update_config = verify_with_backend
     WorkerWrapperBase.init_device = init_device_with_backend
     # A spawned process unpickles its configuration before it loads any plugin.
-    registration = (name, class_path, check_config, prepare_worker)
-    member.__reduce_ex__ = lambda protocol: (_unpickle_backend, registration)
-
-
-def replace_indexer(indexer: Any, select: Callable[..., None], cache_backend: type) -> None:
-    """Make one layer call `select(pages, q, weights, indices)` in place of vLLM's indexer."""
-    replace_cache_backend(indexer.k_cache, cache_backend)
-    indexer.k_cache.dsa_select = select
+    member.__reduce_ex__ = lambda protocol: (_unpickle_backend, (check_config, prepare_worker))
 
 
 def replace_cache_backend(cache: Any, backend: type) -> None:
     cache.get_attn_backend = lambda: backend
 
 
+def plug_in(name: str, ours: type) -> None:
+    """Make models that select the backend build `ours` for a pluggable layer, by keywords."""
+    stock = release.checked(name)
+
+    # vLLM takes one subclass for the whole process, so each instance chooses what it becomes.
+    def become(layer: Any, *arguments: Any, **options: Any) -> None:
+        layer.__class__ = _plugged_in[name] if _is_building_ours() else stock
+        layer.__init__(**inspect.signature(stock).bind(*arguments, **options).arguments)
+
+    if name not in _plugged_in:
+        stock.register_oot(type(name, (stock,), {"__init__": become}))
+    _plugged_in[name] = ours
+
+
 @functools.cache
-def substitute(name: str, ours: Callable[..., Any], is_selected: Predicate) -> None:
-    """Make models that select the backend build `ours` in place of `name`, with keywords only."""
-    stock, get_config = release.checked(name), names.resolve("get_current_vllm_config")
+def substitute(name: str, ours: Callable[..., Any]) -> None:
+    """The same for a class that is not pluggable, or a function, in the module that calls it."""
+    stock = release.checked(name)
 
     @functools.wraps(stock, updated=())
     def dispatch(*arguments: Any, **options: Any) -> Any:
-        if is_selected(get_config()):
+        if _is_building_ours():
             return ours(**inspect.signature(stock).bind(*arguments, **options).arguments)
         return stock(*arguments, **options)
 
     names.rebind(name, dispatch)
+
+
+def _is_building_ours() -> bool:
+    return is_selected(names.resolve("get_current_vllm_config")())
 
 
 @functools.cache
@@ -124,8 +138,8 @@ def follow(owner: Any, name: str, then: Callable[..., None]) -> None:
     setattr(owner, name, followed)
 
 
-def _unpickle_backend(name: str, *registration: Any) -> Any:
+def _unpickle_backend(*hooks: Hook) -> Any:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    register_backend(name, *registration)
-    return AttentionBackendEnum[name]
+    register_backend(*hooks)
+    return AttentionBackendEnum[NAME]

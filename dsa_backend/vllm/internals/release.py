@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from dsa_backend.vllm.internals import names
 
 _RELEASES = ("0.35", "0.36")
 NEEDED = "vLLM " + " or ".join(_RELEASES)
-# For a group of names. There Qwen's indexer lists tokens, and HiSparse has another interface.
-_TOO_OLD = {"qwen": ("0.35",), "offload": ("0.35",)}
+# Groups of names. There Qwen's indexer lists tokens, and HiSparse has another interface.
+_NOT_IN_035 = ("blocks.qwen", "offload")
 
 # What the backend reads or overrides on vLLM's classes.
 _MEMBERS = {
@@ -27,32 +28,35 @@ _MEMBERS = {
     "FullAttentionManager": "layer_config",
     "GDNAttentionMetadata": "checkpoint has_initial_state non_spec_query_start_loc num_decodes "
     "num_prefills num_spec_decodes spec_sequence_masks_cpu",
-    "Glm5NextLinearAttention": "_flashinfer_prefill",
+    "Glm5NextLinearAttention": "_flashinfer_prefill register_oot",
     "GPUModelRunner": "add_requests execute_model get_model",
     "HiSparseCacheHandle": "resolve_residency stage_prefill_rows",
     "InputBatch": "num_tokens positions query_start_loc_np req_ids",
     "KimiK3DSAIndexer": "score",
+    "KimiK3DeltaAttention": "get_attn_backend register_oot",
     "LlamaForCausalLM": "_init_model",
     "MLAAttentionSpec": "cache_role max_tp_shards",
     "MambaPrefillCheckpointMetadata": "offsets",
     "MiniMaxM3SparseAttention": "get_attn_backend",
     "NewRequestData": "prefill_token_ids prompt_len req_id sampling_params",
+    "QSAIndexer": "block_topk",
+    "QSAIndexerMetadata": "block_table max_seq_len num_actual_tokens num_decode_tokens "
+    "token_to_req visible_blocks",
     "Qwen3MoeModel": "hf_to_vllm_mapper",
     "Qwen4ExpQSAAttention": "get_attn_backend",
     "Qwen4ExpQSABackend": "customize_spec",
     "ShardQMetadata": "attn_metadata local_token_ids num_decode_tokens",
+    "SparseAttnIndexer": "register_oot",
+    "SparseAttnIndexerKpool": "register_oot",
     "SparseMLACommonImpl": "can_return_lse_for_decode forward_mqa init_topk_indices_buffer "
     "process_weights_after_loading supports_dcp supports_dense_mha_prefill supports_pcp "
     "supports_mtp_with_cp_non_trivial_interleave_size supports_shardq topk_indices_buffer",
     "SparseMLACommonMetadata": "num_decode_tokens num_decodes prefill shardq",
+    "SparseMLAPrefillMetadata": "chunked_context host_staging_plan",
     "SparseMLAPrefillRoute": "DENSE_MHA",
     "VllmConfig": "try_verify_and_update_config",
     "offload_builder": "_prefill_route",
     "offload_impl": "forward_mha prepare_for_batch record_logical_topk_ready",
-    "offload_prefill": "chunked_context host_staging_plan",
-    "qwen_index_metadata": "block_table max_seq_len num_actual_tokens num_decode_tokens "
-    "token_to_req visible_blocks",
-    "qwen_indexer": "block_topk",
 }
 # What the backend passes or receives by name.
 _PARAMETERS = {
@@ -60,6 +64,8 @@ _PARAMETERS = {
     "LlamaDecoderLayer": "attn_layer_type",
     "LlamaForCausalLM": "layer_type",
     "MLAAttention": "attn_backend",
+    "SparseAttnIndexer": "k_cache topk_indices_buffer",
+    "SparseAttnIndexerKpool": "k_cache tail_cache topk_indices_buffer",
     "expand_pools_and_append_tail": "out",
     "fused_recurrent_kda": "a_log compute_gate cu_seqlens g_bias initial_state lower_bound out "
     "sigmoid_beta ssm_state_indices",
@@ -69,38 +75,35 @@ _PARAMETERS = {
     "slot_mapping",
     "get_compressed_slot_mapping": "num_tokens slot_mapping query_start_loc seq_lens block_table "
     "block_size compress_ratio out",
-    "hunyuan_indexer_layer": "k_cache topk_indices_buffer",
-    "kimi_delta_prefill": "q k v g beta A_log dt_bias lower_bound initial_state cu_seqlens out "
+    "kimi_prefill": "q k v g beta A_log dt_bias lower_bound initial_state cu_seqlens out "
     "final_state workspace checkpoint_state",
-    "minimax_select_decodes": "out",
-    "mistral_index_queries": "positions q cos_sin_cache weights softmax_scale head_scale is_neox",
-    "mistral_indexer_layer": "k_cache topk_indices_buffer",
-    "pooled_indexer_layer": "k_cache tail_cache topk_indices_buffer",
-    "v32_indexer_layer": "k_cache topk_indices_buffer",
+    "minimax_m3_index_decode": "out",
+    "fused_indexer_q_rope_quant": "positions q cos_sin_cache weights softmax_scale head_scale "
+    "is_neox",
     "v32_layer": "config vllm_config",
-    "v4_indexer_layer": "k_cache topk_indices_buffer",
-    "v4_layer_selector": "vllm_config",
+    "v4_layer": "vllm_config",
 }
 # What it passes by position.
 _POSITIONS = {
-    "build_staging_plan": "block_table seq_lens block_size staging_block_capacity first_request",
+    "build_hisparse_prefill_staging_plan": "block_table seq_lens block_size "
+    "staging_block_capacity first_request",
     "fused_norm_rope": "positions q_c q_rms_norm_w q_rms_eps kv_c kv_rms_norm_w kv_rms_eps k_pe "
     "k_rope_cos_sin_cache index_k index_k_layer_norm_w index_k_layer_norm_bias "
     "index_k_layer_norm_eps index_k_rope_cos_sin_cache topk_indices_buffer",
     "minimax_m3_index_decode_score": "idx_q index_kv_cache block_table seq_lens max_seq_len "
     "init_blocks local_blocks num_kv_heads decode_query_len max_decode_query_len",
-    "minimax_select_decodes": "idx_q index_kv_cache block_table seq_lens max_seq_len topk "
+    "minimax_m3_index_decode": "idx_q index_kv_cache block_table seq_lens max_seq_len topk "
     "init_blocks local_blocks num_kv_heads decode_query_len max_decode_query_len",
-    "qwen_select_decodes": "q k_cache page_table visible_blocks token_topk compress_ratio "
+    "qsa_select_paged_decode": "q k_cache page_table visible_blocks token_topk compress_ratio "
     "decode_query_len block_indices topk_backend",
-    "qwen_select_prefills": "q k_cache page_table query_start_loc visible_blocks token_topk "
+    "qsa_select_paged_prefill": "q k_cache page_table query_start_loc visible_blocks token_topk "
     "compress_ratio max_query_len block_indices max_seq_len topk_backend",
 }
 
 
 def checked(name: str) -> Any:
     """What vLLM has under this name, once the name's whole group is verified."""
-    verify(next(group for group, members in names.GROUPS.items() if name in members))
+    verify(names.PLACES[name].group)
     return names.resolve(name)
 
 
@@ -113,19 +116,16 @@ def check_release() -> None:
         )
 
 
-def has_group(group: str) -> bool:
-    return _installed() not in _TOO_OLD.get(group, ())
+def has_group(group: str | None) -> bool:
+    return _installed() != "0.35" or group not in _NOT_IN_035
 
 
 @functools.cache
-def verify(group: str = "common") -> None:
+def verify(group: str) -> None:
     """Refuse a vLLM that lacks anything the backend relies on."""
     check_release()
-    used = names.GROUPS[group]
-    missing = [".".join(names.locate(name)) for name in used if names.resolve(name) is None]
-    if not missing:
-        missing = [gap for name in used for gap in _missing_members(name) + _moved_arguments(name)]
-    if missing:
+    used = [name for name, place in names.PLACES.items() if place.group == group]
+    if missing := [gap for name in used for gap in _gaps(name)]:
         raise ValueError(
             "The DSA attention backend cannot work with this build of vLLM, which lacks "
             + ", ".join(missing)
@@ -143,29 +143,21 @@ def _installed() -> str:
     return ".".join(vllm.__version__.split(".")[:2])
 
 
-def _missing_members(name: str) -> list[str]:
-    owner = names.resolve(name)
-    fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
-    present = {field.name for field in fields}
-    return [
-        f"{name}.{member}"
-        for member in _MEMBERS.get(name, "").split()
-        if member not in present and not hasattr(owner, member)
-    ]
-
-
-def _moved_arguments(name: str) -> list[str]:
-    positions = dict(enumerate(_POSITIONS.get(name, "").split()))
-    keywords = _PARAMETERS.get(name, "").split()
-    if not positions and not keywords:
-        return []
-    actual, owner = (
-        dict(enumerate(inspect.signature(names.resolve(name)).parameters)),
-        names.locate(name)[1],
-    )
-    moved = [
-        f"{argument} as argument {position} of {owner}"
-        for position, argument in positions.items()
-        if actual.get(position) != argument
-    ]
-    return moved + [f"the argument {k} of {owner}" for k in keywords if k not in actual.values()]
+def _gaps(name: str) -> Iterator[str]:
+    found, (_, module, owner) = names.resolve(name), names.PLACES[name]
+    if found is None:
+        yield f"{module}.{owner}"
+        return
+    fields = [x.name for x in dataclasses.fields(found)] if dataclasses.is_dataclass(found) else []
+    for member in _MEMBERS.get(name, "").split():
+        if member not in fields and not hasattr(found, member):
+            yield f"{owner}.{member}"
+    if name not in _POSITIONS and name not in _PARAMETERS:
+        return
+    actual = list(inspect.signature(found).parameters)
+    for position, argument in enumerate(_POSITIONS.get(name, "").split()):
+        if argument not in actual[position : position + 1]:
+            yield f"{argument} as argument {position} of {owner}"
+    for argument in _PARAMETERS.get(name, "").split():
+        if argument not in actual:
+            yield f"the argument {argument} of {owner}"

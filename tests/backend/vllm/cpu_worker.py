@@ -88,8 +88,8 @@ def _pretend(capability):
             module.mqa_logits_use_mx_scales = lambda: capability // 10 == 10
     layer = attention.SparseAttnIndexer
     layer.__init__ = functools.wraps(layer.__init__)(_needs_deep_gemm)
-    writers = importlib.import_module("dsa_backend.vllm.fp8_writers")
-    for name in ("write_latent", "prepare_queries"):
+    for module, name in (("fp8_writers", "write_latent"), ("mistral", "prepare_queries")):
+        writers = importlib.import_module(f"dsa_backend.vllm.{module}")
         setattr(writers, name, _announced(f"{name} of ours", getattr(writers, name)))
 
 

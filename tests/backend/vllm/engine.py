@@ -170,6 +170,19 @@ class Engine:
             self.llm.generate({"prompt_token_ids": [40, 41, 42]}, sampling, use_tqdm=False)
         return [(name, arguments[0]) for name, arguments, _ in connector.method_calls if arguments]
 
+    def plugged_in(self):
+        """What `SparseAttnIndexer` builds for this engine, and for one on another backend."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
+
+        config = self.llm.llm_engine.vllm_config
+        arguments = (None, 128, "ue8m0", 16, 128, 256, 256, torch.empty(4, 16, dtype=torch.int32))
+        with set_current_vllm_config(config):
+            ours = SparseAttnIndexer(*arguments)
+            with mock.patch.object(config.attention_config, "backend", None):
+                stock = SparseAttnIndexer(*arguments)
+        return type(ours).__module__, type(stock) is SparseAttnIndexer, stock.topk_tokens
+
     def without_sinks(self):
         """`fresh`, with sinks that take no share."""
         self.llm.apply_model(_drop_sinks)

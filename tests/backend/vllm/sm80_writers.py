@@ -16,6 +16,7 @@ from vllm.models.mistral.nvidia import ops as mistral_ops
 from vllm.platforms import current_platform
 
 from dsa_backend.vllm import fp8_writers, kernels
+from dsa_backend.vllm.mistral import replace_fp8_conversions
 from dsa_kv_cache import empty_index_pages, empty_latent_pages, ops, portable
 from tests.triton_host import interpreted, recorded
 
@@ -104,7 +105,7 @@ def main():
     ops._writers, kernels.capability = (lambda device: portable), (lambda device: 80)
     stock = {name: (written_bytes(call), compilation_error(call)) for name, call in CALLS.items()}
     v32.fused_norm_rope = fp8_writers.normalise_then_write
-    fp8_writers.replace_in_mistral()
+    replace_fp8_conversions()
     assert [x for x in mistral_ops.FUSIONS if not mistral.fusion_enabled(x)] == ["indexer_q"]
     assert compilation_error(mistral_keys) is None
     report = {

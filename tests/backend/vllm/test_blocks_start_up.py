@@ -8,8 +8,8 @@ import torch
 from dsa_backend.serving import open_block, pages
 from dsa_backend.serving.best_blocks import best_blocks
 from dsa_backend.serving.gate import apply_gate
-from dsa_backend.vllm.blocks import warm_up
 from dsa_backend.vllm.blocks.warm_up import BlockedLayer
+from dsa_backend.vllm.kernels import launch_every_variant, take_over
 from dsa_kernels import Selection, paged_gqa_sparse_attention, paged_indexer_topk
 from dsa_kernels.jit import compile_cache, driver
 from tests.triton_host import CAPABILITIES, recorded
@@ -28,8 +28,8 @@ LAYERS = {
 def test_no_step_needs_a_kernel_that_the_warm_up_missed(name, capability):
     draw = random.Random(capability)
     with recorded(capability) as kernels:
-        warm_up.launch_every_variant(CPU, LAYERS[name])
-        warm_up.launch_helpers(CPU, LAYERS[name])
+        launch_every_variant(CPU, LAYERS[name])
+        LAYERS[name].launch_helpers(CPU)
         warmed = len(kernels)
         for tokens in (1, 2, 16, 700, *draw.sample(range(3, 600), 6)):
             serve_a_segment(LAYERS[name], tokens, draw, "portable")
@@ -55,7 +55,7 @@ def test_the_hopper_kernels_take_the_same_steps_with_what_was_preloaded(monkeypa
     monkeypatch.setattr(compile_cache, "ensure", lambda variant: variant)
     monkeypatch.setattr(driver, "load", lambda variant, device: loaded.add(variant))
     monkeypatch.setattr(driver, "run", lambda variant, *_: launched.add(variant))
-    warm_up.preload_hopper_kernels(torch.device("cuda:0"), LAYERS[name])
+    take_over.__wrapped__(torch.device("cuda:0"), "sm90", LAYERS[name])
     with recorded(90):
         for tokens in (1, 2, 16, 700, *draw.sample(range(3, 600), 20)):
             serve_a_segment(LAYERS[name], tokens, draw, "sm90")
@@ -65,7 +65,7 @@ def test_the_hopper_kernels_take_the_same_steps_with_what_was_preloaded(monkeypa
 
 def test_pages_that_do_not_divide_are_refused():
     with pytest.raises(ValueError, match="do not divide into pages of 4 rows"):
-        pages.subdivided(torch.empty(3, 10, 16)[:, :8], 4)
+        pages.subdivided(torch.empty(3, 12, 16)[:, :10], 4)
 
 
 def serve_a_segment(layer, tokens, draw, implementation):

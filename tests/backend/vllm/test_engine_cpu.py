@@ -108,7 +108,7 @@ RUNS = {
     "v4": V4 | {"phases": ["fresh", "cached", *FAULTS["v4"]]},
     "v4_mtp": V4 | SHORT | {"speculative_config": LONG_MTP, "phases": ["fresh", "wrong"]},
     "v4_sm100": V4 | SHORT | TWO_RANKS | pretending(100),
-    "hunyuan": HUNYUAN | {"phases": ["fresh", "wrong", "without_sinks"]},
+    "hunyuan": HUNYUAN | {"phases": ["fresh", "wrong", "without_sinks", "plugged_in"]},
     "hunyuan_token_sharded": HUNYUAN | TOKEN_SHARDED | FP8,
     "mistral": MISTRAL | {"phases": ["fresh", "wrong"]},
     "mistral_sm80": MISTRAL | {"prompts": GLM_PROMPTS[1:2]} | pretending(80),
@@ -126,7 +126,7 @@ REFUSED = {
     ),
     "geometry": (
         {"hf_overrides": {"index_topk": 4096, "index_head_dim": 64}},
-        "index_head_dim=64 (only 128); a model with index_topk=4096 (at most 2048)",
+        "index_head_dim=64 (only 128); GLM-5 with index_topk=4096 (at most 2048)",
     ),
     "dtype": ({"dtype": "float16"}, "does not support --dtype float16"),
     "cache": ({"kv_cache_dtype": "fp8_e5m2"}, "does not support --kv-cache-dtype fp8_e5m2"),
@@ -146,7 +146,8 @@ REFUSED = {
     ),
     "context_pipeline": (
         CONTEXT_PARALLEL | {"pipeline_parallel_size": 2} | recorded.RECORDING,
-        "together with --pipeline-parallel-size; selections with --decode-context-parallel-size",
+        "above 1 with --pipeline-parallel-size above 1 (stages pass on one rank's shared indices); "
+        "dsa_selections with --decode-context-parallel-size",
     ),
     "gpu": (pretending(75), "does not support SM75 GPUs"),
     "v4_gpu": (V4 | pretending(89), "does not support DeepSeek-V4 on SM89"),
@@ -154,15 +155,15 @@ REFUSED = {
         V4
         | CONTEXT_PARALLEL
         | {"kv_cache_dtype": "bfloat16", "hf_overrides": {"num_attention_heads": 24}},
-        "DeepSeek-V4 with 12 heads a rank (only 8, 16, 32, 64, 128); DeepSeek-V4 with "
-        "--kv-cache-dtype bfloat16 (its pages are FP8); DeepSeek-V4 with --decode-context",
+        "DeepSeek-V4 with --decode-context-parallel-size above 1; DeepSeek-V4 with 12 heads a rank "
+        "(only 8, 16, 32, 64, 128); --kv-cache-dtype bfloat16 (only auto, fp8,",
     ),
     "v4_internals": (
         V4 | {"patches": {"vllm.models.deepseek_v4.nvidia.model._select_dsv4_attn_cls": None}},
         "lacks vllm.models.deepseek_v4.nvidia.model._select_dsv4_attn_cls",
     ),
-    "hunyuan_context": (HUNYUAN | CONTEXT_PARALLEL, "HYV4ForCausalLM with --decode-context"),
-    "v4_invariant": (V4 | INVARIANT, "does not support VLLM_BATCH_INVARIANT=1 with DeepSeek-V4"),
+    "hunyuan_context": (HUNYUAN | CONTEXT_PARALLEL, "Hunyuan with --decode-context"),
+    "v4_invariant": (V4 | INVARIANT, "does not support DeepSeek-V4 with VLLM_BATCH_INVARIANT=1"),
     "release": ({"patches": {"vllm.__version__": "0.37.1"}}, "vLLM 0.35 or 0.36, but 0.37.1"),
     "internals": (
         {"patches": {"vllm.models.deepseek_v32.attention.sp_all_gather": None}},
@@ -307,6 +308,11 @@ def test_selecting_the_lowest_scores_is_noticed(runs, models, name):
 @pytest.mark.parametrize("name", ["hunyuan"])
 def test_a_missing_sink_is_noticed(runs, models, name):
     assert replayed(runs[name], models, "without_sinks")[0] > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["hunyuan"])
+def test_an_engine_on_another_backend_keeps_vllms_pluggable_layer(runs, name):
+    assert runs[name].result("plugged_in") == ("dsa_backend.vllm.indexer", True, 16)
 
 
 @pytest.mark.parametrize(("name", "fault"), [(name, x) for name in FAULTS for x in FAULTS[name]])

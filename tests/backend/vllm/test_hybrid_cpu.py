@@ -70,10 +70,10 @@ QUICK = ["plain", "kimi"]
 REFUSED = {
     "options": (
         {"pipeline_parallel_size": 2, "prefix_match_unit": 2} | recorded.RECORDING,
-        "with --pipeline-parallel-size above 1; Glm5NextForConditionalGeneration with "
-        "--prefix-match-unit 2 (only multiples of 4); Glm5NextForConditionalGeneration with dsa_",
+        "with --pipeline-parallel-size above 1; GLM without RoPE with dsa_selections; "
+        "GLM without RoPE with --prefix-match-unit 2 (only multiples of 4)",
     ),
-    "gpu": (latent.pretending(89), "does not support Glm5NextForConditionalGeneration on SM89"),
+    "gpu": (latent.pretending(89), "does not support GLM without RoPE on SM89"),
     "kimi_k3": (
         KIMI | {"hf_overrides": {"text_config": {"dsa_config": None}}},
         "does not support KimiK31ForConditionalGeneration unless all its attention is sparse",

@@ -3,19 +3,18 @@
 import itertools
 import math
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from dsa_backend.serving.delta import Prefills
+from dsa_backend.serving.pages import PageTable, subdivided, subdivided_table
 from dsa_backend.serving.pools import write_pools
-from dsa_backend.vllm.hybrid import blocks
 from dsa_kernels import formats, paged_sparse_attention
 from dsa_kv_cache import read_index_keys, write_latent
 from tests.backend.vllm.cpu_math import hadamard
 from tests.kernels.kda_problem import FUSED, assert_near, make_inputs, oracle
-from tests.triton_host import CAPABILITIES, recorded
+from tests.triton_host import CAPABILITIES, interpreted, recorded
 
 PAGE = 8
 
@@ -85,17 +84,18 @@ def test_the_pools_kernel_compiles_once(capability):
 
 
 @pytest.mark.parametrize(
-    ("size", "width", "gap"), [(384, 512, 3 * 512), (192, 656, 1024), (64, 512, 0)]
+    ("size", "width", "gap"), [(384, 512, 3 * 512), (192, 656, 1024), (64, 512, 0), (64, 656, 1024)]
 )
 def test_pages_are_the_rows_of_a_requests_blocks(size, width, gap):
     stride = size * width + gap
     cache = torch.randn(5 * stride + 16)[16:].as_strided((5, size, width), (stride, width, 1))
-    table, pages = blocks.PageTable(SimpleNamespace(kv_cache=cache), 3), blocks.as_pages(cache)
+    table, pages = PageTable(cache, 64, 3, 3), subdivided(cache, 64)
     first, second = torch.tensor(
         [[[4, 1, 3], [0, 2, 1]], [[2, 4, 0], [3, 1, 4]]], dtype=torch.int32
     )
-    table.fill(first)
-    kept = table.pages  # as a CUDA graph does
+    kept = table.fill(first)  # as a CUDA graph does
+    with interpreted(90):
+        assert torch.equal(subdivided_table(first, cache, 64), kept)
     assert torch.equal(pages[kept].flatten(1, 2), cache[first].flatten(1, 2))
     table.fill(second, size + 1)
     assert torch.equal(pages[kept].flatten(1, 2)[:, : 2 * size], cache[second[:, :2]].flatten(1, 2))
@@ -107,18 +107,15 @@ def test_the_kernels_read_such_pages_and_lists_longer_than_top_k(target, width):
     dtype, tokens = torch.uint8 if width == 656 else torch.bfloat16, target.sized(gpu=700, cpu=2)
     dense = torch.empty(12, 192, width, dtype=dtype)
     write_latent(dense, torch.randn(12 * 192, 512).bfloat16(), None, torch.arange(12 * 192))
-    stride = 192 * width + blocks.ALIGNMENT // dtype.itemsize
+    stride = 192 * width + 1024 // dtype.itemsize
     cache = torch.full((12 * stride,), 255, dtype=dtype).as_strided(dense.shape, (stride, width, 1))
-    table, order = (
-        blocks.PageTable(SimpleNamespace(kv_cache=cache.copy_(dense)), 1),
-        torch.randperm(12),
-    )
-    table.fill(order[None].int())
+    order = torch.randperm(12)
+    table = PageTable(cache.copy_(dense), 64, 1, 12).fill(order[None].int())
     q = torch.randn(tokens, 8, 512).bfloat16()
     lists = torch.rand(tokens, 12 * 192).argsort()[:, :2176].int()
     lists[:, 2050], lengths = -1, torch.full((tokens,), 2051, dtype=torch.int32)
-    paging = table.pages, torch.zeros_like(lengths)
-    pages = blocks.as_pages(cache)
+    paging = table, torch.zeros_like(lengths)
+    pages = subdivided(cache, 64)
     out, _ = target.call(paged_sparse_attention, q, pages, lists, 0.2, *paging, lengths=lengths)
     rows = formats.dequantise(dense[order].flatten(0, 1))[:, :512].float()[lists[:, :2050]]
     assert_near("out", out.float(), (0.2 * q.float() @ rows.mT).softmax(2) @ rows, 2**-7)

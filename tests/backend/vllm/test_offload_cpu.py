@@ -74,9 +74,9 @@ PAIRS = RUNS | {"crowded": (CROWDED | {"new_tokens": 30}, offloading(15, host_gi
 REFUSED = {
     "options": (
         offloading(15) | recorded.RECORDING | {"speculative_config": plain.DENSE_DRAFT},
-        "HiSparse with selections; HiSparse with draft_model speculation",
+        "HiSparse with dsa_selections; HiSparse with draft_model speculation",
     ),
-    "family": (connector(15) | {"model": "hunyuan"}, "HiSparse with Hunyuan"),
+    "family": (connector(15) | {"model": "hunyuan"}, "Hunyuan with HiSparse"),
     "release": (offloading(15) | {"patches": {"vllm.__version__": "0.35.0"}}, "on vLLM 0.35"),
 }
 SLOW = pytest.mark.skipif(not os.environ.get("DSA_TEST_SLOW"), reason="set DSA_TEST_SLOW=1")

@@ -7,9 +7,9 @@ import random
 import pytest
 import torch
 
-from dsa_backend.vllm.hybrid.blocks import as_pages
-from dsa_backend.vllm.kernels import take_over
-from dsa_backend.vllm.warm_up import GroupedLayer, Layer, launch_every_variant
+from dsa_backend.serving.pages import subdivided
+from dsa_backend.vllm.kernels import launch_every_variant, take_over
+from dsa_backend.vllm.warm_up import GroupedLayer, Layer
 from dsa_kernels import (
     Selection,
     Window,
@@ -25,8 +25,8 @@ LAYERS = {
     "v32": Layer(64, 16, 2048, fp8_cache=False),
     "glm_fp8": Layer(32, 8, 2048, fp8_cache=True),
     "hunyuan": Layer(16, 32, 2048, fp8_cache=True, has_sink=True),
-    "v4": Layer(64, 64, 512, fp8_cache=True, has_sink=True, window=128),
-    "v4_sharded": Layer(64, 8, 512, fp8_cache=True, has_sink=True, window=128),
+    "v4": Layer(64, 64, 512, fp8_cache=True, has_sink=True, window=128, rope=False),
+    "v4_sharded": Layer(64, 8, 512, fp8_cache=True, has_sink=True, window=128, rope=False),
     "pooled": Layer(16, 8, 2176, fp8_cache=False, rope=False, pools=512),
     "pooled_fp8": Layer(32, 64, 2176, fp8_cache=True, rope=False, pools=128),
     "qwen3": GroupedLayer(8, 32, 8, 128, 2048, fp8_cache=False),
@@ -134,7 +134,8 @@ def serve_a_segment(layer, tokens, draw, invariant, implementation="portable"):
             paged_sparse_attention(q, pages(size, 584), lists, 0.1, table, rows(), **options)
         return
     if not layer.rope:
-        cache = as_pages(pages(192, 656) if layer.fp8_cache else pages(192, 512, torch.bfloat16))
+        blocks = pages(192, 656) if layer.fp8_cache else pages(192, 512, torch.bfloat16)
+        cache = subdivided(blocks, 64)
         q = rows(layer.heads, 512, dtype=torch.bfloat16)
         paged_sparse_attention(q, cache, indices, 0.1, table, rows(), **options)
         return
