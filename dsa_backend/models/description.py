@@ -65,6 +65,9 @@ class Layer:
 class Family:
     name: str  # as people write it
     kind: Kind  # of the layers that set it apart from a dense model
+    # The first family with such layers, unless they are the plainest of their kind. An engine has
+    # one implementation for all the families of a lineage.
+    lineage: str | None = None
     model_types: tuple[str, ...]  # transformers', then any other that vLLM has for it
     architectures: tuple[str, ...]  # the main model's, then others whose name tells the family
     describe: Callable[[Any], tuple[Layer, ...]]  # takes a transformers configuration

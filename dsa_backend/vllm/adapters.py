@@ -1,7 +1,7 @@
 """What is particular to each of vLLM's implementations of the models that the backend serves.
 
-vLLM runs the families of a kind on the same code, as it runs GLM on DeepSeek-V3.2's, so only a
-family with code of its own is named here. The rest of the backend tests no model's name.
+vLLM runs the families of one lineage, or else of one kind, on the same code, as it runs GLM on
+DeepSeek-V3.2's. So the backend tests no model's name.
 """
 
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Adapter:
     block_sizes: tuple[int, ...] = ()
 
 
-_BY_KIND = {
+_ADAPTERS = {
     "latent": Adapter(module="v32"),
     "compressed": Adapter(
         module="v4",
@@ -52,30 +52,28 @@ _BY_KIND = {
     "grouped": Adapter(
         module=None, refuses=(CONTEXT_PARALLELISM, HISPARSE, CONNECTOR), cache_dtypes=_PLAIN_CACHES
     ),
-}
-_BY_MODEL_TYPE = {
     # Under context parallelism, each rank's partial softmax would count its sink.
-    "hy_v4": Adapter(
+    "Hunyuan": Adapter(
         module="hunyuan",
         refuses=(*_ONLY_V32, *_OWN_DRAFTS),
         wrapper_needs_hopper="vLLM's indexer for it converts to FP8 in Triton",
         has_dense_layers=True,
     ),
-    "mistral_large4_text": Adapter(module="mistral", refuses=(*_ONLY_V32, *_OWN_DRAFTS)),
-    "glm5_next_text": Adapter(
+    "Mistral Large 4": Adapter(module="mistral", refuses=(*_ONLY_V32, *_OWN_DRAFTS)),
+    "GLM without RoPE": Adapter(
         module="hybrid.pooled",
         refuses=(*_ONLY_V32, SELECTIONS, PIPELINE, "dspark speculation"),
         needs_hopper=_NO_KERNELS,
         is_hybrid=True,
         has_pools=True,
     ),
-    "kimi_k31": Adapter(
+    "Kimi K3.1": Adapter(
         module="hybrid.kimi",
         refuses=(*_ONLY_V32, SELECTIONS, OWN_DECODE, *_OWN_DRAFTS, "eagle3 speculation"),
         needs_hopper=_NO_KERNELS,
         is_hybrid=True,
     ),
-    "minimax_m3_vl_text": Adapter(
+    "MiniMax-M3": Adapter(
         module="blocks.minimax",
         refuses=(*_ONLY_V32, SELECTIONS, OWN_DECODE, "dflash speculation", "dspark speculation"),
         cache_dtypes=_PLAIN_CACHES,
@@ -83,7 +81,7 @@ _BY_MODEL_TYPE = {
         head_widths=(128,),
         block_sizes=(128,),
     ),
-    "qwen4_exp_text": Adapter(
+    "Qwen4-Exp": Adapter(
         module="blocks.qwen",
         refuses=(*_ONLY_V32, SELECTIONS, OWN_DECODE),
         cache_dtypes=_PLAIN_CACHES,
@@ -95,9 +93,8 @@ _BY_MODEL_TYPE = {
 
 
 def find(family: models.Family) -> Adapter:
-    return _BY_MODEL_TYPE.get(family.model_types[0]) or _BY_KIND[family.kind]
+    return _ADAPTERS[family.lineage or family.kind]
 
 
 def served() -> list[models.Family]:
-    families = models.all_families()
-    return [f for f in families if f.kind in _BY_KIND or f.model_types[0] in _BY_MODEL_TYPE]
+    return [f for f in models.all_families() if (f.lineage or f.kind) in _ADAPTERS]

@@ -29,6 +29,7 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 FAMILY = Family(
     name="GLM without RoPE",
     kind="latent",
+    lineage="GLM without RoPE",
     model_types=("glm5_next_text", "glm5_next"),
     architectures=("Glm5NextForCausalLM", "Glm5NextForConditionalGeneration", "Glm5NextMTPModel"),
     describe=_describe,

@@ -25,6 +25,7 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 FAMILY = Family(
     name="Hunyuan",
     kind="latent",
+    lineage="Hunyuan",
     model_types=("hy_v4",),
     architectures=("HYV4ForCausalLM",),
     describe=_describe,

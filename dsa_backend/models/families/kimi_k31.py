@@ -28,6 +28,7 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 FAMILY = Family(
     name="Kimi K3.1",
     kind="latent",
+    lineage="Kimi K3.1",
     model_types=("kimi_k31", "kimi_k3"),
     architectures=("KimiK31ForConditionalGeneration", "KimiK3ForConditionalGeneration"),
     describe=_describe,

@@ -20,6 +20,7 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 FAMILY = Family(
     name="MiniMax-M3",
     kind="blocked",
+    lineage="MiniMax-M3",
     model_types=("minimax_m3_vl_text",),
     architectures=(
         "MiniMaxM3SparseForCausalLM",

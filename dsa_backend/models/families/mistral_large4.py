@@ -29,6 +29,7 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 FAMILY = Family(
     name="Mistral Large 4",
     kind="latent",
+    lineage="Mistral Large 4",
     model_types=("mistral_large4_text", "mistral_large_4"),
     architectures=("MistralLarge4ForCausalLM",),
     describe=_describe,

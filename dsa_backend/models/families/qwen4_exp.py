@@ -30,6 +30,7 @@ def _describe(config: Any) -> tuple[Layer, ...]:
 FAMILY = Family(
     name="Qwen4-Exp",
     kind="blocked",
+    lineage="Qwen4-Exp",
     model_types=("qwen4_exp_text",),
     architectures=(
         "Qwen4ExpForCausalLM",

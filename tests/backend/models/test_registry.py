@@ -151,6 +151,31 @@ def test_a_renamed_copy_of_a_family_is_one_file(add_family, file, model_type, pr
     assert vllm_adapter("FurtherForCausalLM") is vllm_adapter(relative)
 
 
+_FURTHER = """
+import dataclasses
+from dsa_backend.models.families.{} import FAMILY
+FAMILY = dataclasses.replace(
+    FAMILY, name="Further", model_types=("further",), architectures=("FurtherForCausalLM",), {}
+)
+"""
+
+
+@pytest.mark.parametrize(
+    "file", ["hunyuan", "mistral_large4", "glm_next", "kimi_k31", "minimax_m3", "qwen4_exp"]
+)
+def test_a_further_family_of_a_lineage_is_one_file(add_family, file):
+    first = importlib.import_module(f"{families.__name__}.{file}").FAMILY
+    add_family(_FURTHER.format(file, ""))
+    assert vllm_adapter("FurtherForCausalLM") is vllm_adapter(first.architectures[0])
+    assert vllm_adapter("FurtherForCausalLM") is not vllm_adapter("DeepseekV32ForCausalLM")
+
+
+def test_vllm_is_refused_a_lineage_that_it_does_not_know(add_family):
+    add_family(_FURTHER.format("glm", 'lineage="Further"'))
+    with pytest.raises(ValueError, match="does not support the model FurtherForCausalLM"):
+        vllm_adapter("FurtherForCausalLM")
+
+
 def test_a_vision_wrapper_around_a_dense_model_is_refused():
     with pytest.raises(ValueError, match="does not support the model PixtralForConditional"):
         vllm_adapter("PixtralForConditionalGeneration")
