@@ -40,6 +40,8 @@ class ByHead(NamedTuple):
 
 def from_token(parameter: Any, first: int) -> Any:
     """One of these, a tensor or None, without its first tokens."""
+    if parameter is None or first == 0:
+        return parameter
     if isinstance(parameter, tuple):
         return type(parameter)(from_token(parameter[0], first), *parameter[1:])
-    return parameter if parameter is None or first == 0 else parameter[first:]
+    return parameter[first:]
