@@ -101,7 +101,8 @@ def write(pages: Tensor, rows: Tensor, slots: Tensor) -> None:
 def scatter(pages: Tensor, rows: Tensor, slots: Tensor) -> None:
     slots, page_size = slots.long(), pages.shape[1]
     exists = (slots >= 0) & (slots < len(pages) * page_size)
-    pages[slots[exists] // page_size, slots[exists] % page_size] = rows[exists]
+    slots = slots[exists]
+    pages[slots // page_size, slots % page_size] = rows[exists]
 
 
 def dequantise(rows: Tensor) -> Tensor:

@@ -51,8 +51,7 @@ class Implementations:
         return module(self._folder, self._files[name])
 
     def choose(self, device: torch.device, implementation: str | None, *call: object) -> ModuleType:
-        name = choose(self._operator, device, implementation, *call, **self.verdicts)
-        return module(self._folder, self._files[name])
+        return self[choose(self._operator, device, implementation, *call, **self.verdicts)]
 
     def _ask(self, file: str, *call: object) -> Verdict:
         return getattr(module(self._folder, file), self._check)(*call)

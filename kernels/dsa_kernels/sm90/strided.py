@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from dsa_kernels.jit.parameters import Long, Pointer
-from dsa_kernels.runtime.layout import chunked, strides
+from dsa_kernels.runtime.layout import chunked, from_row, strides
 
 
 class ByRow(NamedTuple):
@@ -40,8 +40,6 @@ class ByHead(NamedTuple):
 
 def from_token(parameter: Any, first: int) -> Any:
     """One of these, a tensor or None, without its first tokens."""
-    if parameter is None or first == 0:
-        return parameter
-    if isinstance(parameter, tuple):
-        return type(parameter)(from_token(parameter[0], first), *parameter[1:])
-    return parameter[first:]
+    if first and isinstance(parameter, ByRow | ByHead):
+        return parameter._replace(address=from_row(parameter.address, first))
+    return from_row(parameter, first)

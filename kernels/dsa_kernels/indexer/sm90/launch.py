@@ -102,7 +102,7 @@ def top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
     pyramids, lengths = ByRow(workspace.borrow(device), pitch), lengths.contiguous()
     for first, size in chunks(count, workspace.BYTES // pitch, 1):
         rows = Rows(None, from_row(lengths, first), None, 1, keys, keys, pyramids, width)
-        stage = Stage(rows, ByRow.of(scores[first:]), strides(scores, 2)[1])
+        stage = Stage(rows, from_token(ByRow.of(scores), first), strides(scores, 2)[1])
         driver.run(_STAGERS[scores.dtype], device, (size, width // 2048, 1), stage)
         _select_rows(rows, first, size, Selection(out))
 
