@@ -25,9 +25,10 @@ def descriptor(address: Int32, offset: int = 0) -> Int64:
     In a cluster, an address also holds the block's rank, which would spoil that stride. So an
     operand that spans blocks there needs `address & 0x3FFFF`, and the emulator does not notice.
     """
-    low = (address >> 4) + ((offset >> 4) + (BLOCK_BYTES >> 4 << 16))
+    low = (address >> 4) + (BLOCK_BYTES >> 4 << 16)
     high = (8 * ROW_BYTES >> 4) | _SWIZZLE_128
-    return emit("mov.b64 $0, {$1, $2};", "l", "rr", low, high, pure=True)[0]
+    # A 64-bit sum takes one instruction a step; a new pair of words takes two or three.
+    return emit("mov.b64 $0, {$1, $2};", "l", "rr", low, high, pure=True)[0] + (offset >> 4)
 
 
 def narrow_descriptor(address: Int32) -> Int64:

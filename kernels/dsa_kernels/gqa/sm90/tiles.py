@@ -195,7 +195,7 @@ def start_row_product(
 
     def step(i: int) -> wgmma.Step:
         offset = i // 4 * (width // 64) * BLOCK_BYTES + i % 4 * 16 * ROW_BYTES
-        return a[4 * i :][:4], wgmma.descriptor(tile, offset)
+        return a[4 * i :][:4], _descriptor(tile, offset, width)
 
     return wgmma.start(total, map(step, range(len(a) // 4)), transpose_b=True)
 
@@ -203,9 +203,14 @@ def start_row_product(
 def start_scores(queries: Int32, tile: Int32, keys: int, width: int) -> list[Float32]:
     def step(i: int) -> wgmma.Step:
         offset = i // 4 * keys * ROW_BYTES + i % 4 * wgmma.STEP_BYTES
-        return wgmma.descriptor(queries, wgmma.step_offset(i)), wgmma.descriptor(tile, offset)
+        return _descriptor(queries, wgmma.step_offset(i), width), _descriptor(tile, offset, width)
 
     return wgmma.chain(keys, map(step, range(width // 16)))
+
+
+def _descriptor(address: Int32, offset: int, width: int) -> Int64:
+    """Offsetting the address makes prefill 4% faster with 128 channels, and 6% slower with 256."""
+    return wgmma.descriptor(address + offset) if width <= 128 else wgmma.descriptor(address, offset)
 
 
 def flag_unless_finite(flag: Int32, values: Sequence[Float32]) -> None:
