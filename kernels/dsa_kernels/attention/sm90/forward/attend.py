@@ -47,9 +47,10 @@ class Kernel:
     threads = 384
     shared_bytes = P_READY + STAGES * 8
 
-    def __init__(self, fp8: bool, rope: bool, queries: int, window: bool) -> None:
+    def __init__(self, fp8: bool, rope: bool, queries: int, window: bool, scores: bool) -> None:
         self.fp8, self.rope, self.queries, self.window = fp8, rope, queries, window
         self.planar, self.lookup = fp8 and window, lists.Lookup(queries, window)
+        self.stores_scores = scores  # for split_channels.py
         self.lead = 12 if fp8 else 20  # steps of the next product still to run at the release
 
     @cute.kernel
@@ -89,9 +90,8 @@ class Kernel:
             else:
                 if ~complete:
                     scores = lists.masked(scores, seen, 1)
-            if const_expr(self.queries == 1 and not self.window):
-                if p.scores != 0:
-                    _store_scores(p, warp, tile, scores)
+            if const_expr(self.stores_scores):
+                _store_scores(p, warp, tile, scores)
             maxima, sums, row_scales = _raise_maxima(p, scores, maxima, sums)
             _store_scales(shared(ROW_SCALES) + stage * (TILE * 4), warp, row_scales)
             sums = _write_p(p, scores, maxima, sums, shared(stage * TILE_BYTES), warp)
@@ -262,13 +262,13 @@ def _write_p(
     warp: Int32,
 ) -> list[Float32]:
     """Returns the new sums."""
-    lane, (fragments, added) = (
-        ptx.lane(),
-        online_softmax.probabilities(scores, p.scale_log2, maxima),
-    )
+    lane = ptx.lane()
     target = tile + memory.swizzled(16 * warp + (lane & 15), lane >> 4)
-    for step in range(4):
-        memory.store_matrices((target ^ (step << 5)) + ROPE_BLOCK, fragments[4 * step :][:4])
+
+    def store(step: int, fragment: list[Int32]) -> None:
+        memory.store_matrices((target ^ (step << 5)) + ROPE_BLOCK, fragment)
+
+    added = online_softmax.probabilities(scores, p.scale_log2, maxima, store)
     return [sums[half] + added[half] for half in range(2)]
 
 

@@ -73,7 +73,9 @@ def variants(heads: int, rows: Format) -> list[Variant]:
         if not rows.window:
             kinds = itertools.product({1, 2, SWAP_AB_COLUMNS // padded}, (1, 2))
             found += [_swap_ab_variant(rows.rope, padded, *kind) for kind in kinds]
-    return found if rows.window else [*found, _SPLIT_CHANNELS[rows.fp8]]
+    if not rows.window:
+        found += [_attend_variant(rows, 1, scores=True), _SPLIT_CHANNELS[rows.fp8]]
+    return found
 
 
 def can_implement(call: AttentionCall) -> Verdict:
@@ -173,17 +175,17 @@ def _swap_ab(
 
 def _attend_invariantly(p: Attend, rows: Format) -> None:
     """Only `attend` without split-KV, or what has its bits."""
-    variant, blocks = _attend_variant(rows, 1), p.tokens * ceil_div(p.heads, TILE)
+    blocks = p.tokens * ceil_div(p.heads, TILE)
     grid = LATENT_DIM // CHANNEL_SLICE, ceil_div(p.heads, HEAD_GROUP), p.tokens
     is_small = math.prod(grid) <= SPLIT_CHANNEL_WAVES * p.multiprocessors
     if rows.window or not is_small or p.split_tiles not in SPLIT_CHANNEL_TILES:
-        _launch(p, variant, blocks, 1)
+        _launch(p, _attend_variant(rows, 1), blocks, 1)
         return
     splits = min(p.multiprocessors // blocks, p.split_tiles, split_kv.MOST_SPLITS)
     tiles = ceil_div(p.split_tiles, splits) * splits
     size = blocks * (TILE // HEAD_GROUP) * tiles * SCORE_BYTES
     p = p._replace(scores=workspace.allocate((size,), torch.uint8, p.out.device))
-    _launch(p, variant, blocks, splits)  # for its scores alone
+    _launch(p, _attend_variant(rows, 1, scores=True), blocks, splits)  # for its scores alone
     driver.run(_SPLIT_CHANNELS[rows.fp8], p.out.device, grid, p._replace(split_tiles=tiles))
 
 
@@ -243,8 +245,9 @@ def _dequantised(p: Attend, rows: Format) -> Attend:
 
 
 @functools.cache
-def _attend_variant(rows: Format, queries: int) -> Variant:
-    return Variant.of("attention.sm90.forward.attend", **rows._asdict(), queries=queries)
+def _attend_variant(rows: Format, queries: int, scores: bool = False) -> Variant:
+    options = {"queries": queries, "scores": scores}
+    return Variant.of("attention.sm90.forward.attend", **rows._asdict(), **options)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ All warps gather the values, while the scores are still being computed, and turn
 then run the chain of products, whose latency is the limit.
 """
 
+import functools
 from operator import add
 
 import cutlass
@@ -151,11 +152,14 @@ def _store_p(p: Attend, warp: Int32, scores: list[list[Float32]]) -> None:
             [memory.load(_cell(shared(MAXIMA), at, half), "f") for half in range(2)]
             for at in (tile, tile + 1)
         )
-        fragments, sums = online_softmax.probabilities(tile_scores, p.scale_log2, maxima)
-        for step in range(4):
-            memory.store(own + P + tile * 2048 + step * 512, *fragments[4 * step :][:4])
+        store = functools.partial(_store_fragment, own + P + tile * 2048)
+        sums = online_softmax.probabilities(tile_scores, p.scale_log2, maxima, store)
         factors = [ptx.exp2(old - new) for old, new in zip(before, maxima, strict=True)]
         memory.store(own + UPDATES + tile * 512, *sums, *factors)
+
+
+def _store_fragment(first: Int32, step: int, fragment: list[Int32]) -> None:
+    memory.store(first + step * 512, *fragment)
 
 
 def _add_tile(
