@@ -104,8 +104,9 @@ class Gemms:
         for tile in cutlass.range(start + (start + (warp >> 2) & 1), end, 2, unroll=1):
             stage = tile & (STAGES - 1)
             sync.wait(shared(self.full_at) + stage * 8, tile >> 1 & 1)
+            running = self.start_dkv(stage, head_blocks)
             rows = scatter.own_rows(shared(self.targets_at) + stage * (2 * TARGET_BYTES), warp)
-            total = wgmma.wait(self.start_dkv(stage, head_blocks))
+            total = wgmma.wait(running)
             sync.warp()
             frees = (ptx.lane() == 0) & loads.returned(rows[::2], after=total[0])
             sync.arrive(shared(self.empty_at) + stage * 8, when=frees)

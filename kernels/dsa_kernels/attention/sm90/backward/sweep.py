@@ -14,7 +14,6 @@ from dsa_kernels.sm90 import memory, ptx, sync
 
 class Sweep(NamedTuple):
     start: Int32  # the cursor counts on through every turn
-    first: Int32  # tile
     tiles: Int32
 
     @classmethod
@@ -23,13 +22,10 @@ class Sweep(NamedTuple):
         leads = ptx.thread() % threads == 0
         memory.store(word, memory.load(cursor, when=leads & (cursor != 0)), when=leads)
         sync.named_barrier_sync(barrier, threads)
-        start, tiles = ptx.shuffle(memory.load(word), 0), ptx.imax(tiles, 1)
-        return cls(start, start % tiles, tiles)
+        return cls(ptx.shuffle(memory.load(word), 0), ptx.imax(tiles, 1))
 
     def tile(self, step: Int32) -> Int32:
-        """Steps past the end give the first tile. A division here would delay every fetch."""
-        tile = self.first + ptx.imin(step, self.tiles)
-        return ptx.choose(tile < self.tiles, tile, tile - self.tiles)
+        return (self.start + step) % self.tiles
 
     def report(self, cursor: Int64, step: Int32, leads: Boolean) -> None:
         text = "red.global.max.s32 [$0], $1;"
